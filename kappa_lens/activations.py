@@ -16,6 +16,7 @@ from kappa_lens.models.model import hook_name
 from kappa_lens.prompts import Prompt
 from kappa_lens.questions.question import SPLITS
 from kappa_lens.questions.splits import SHARES, deal
+from kappa_lens.resources.stack import Stack
 
 _NOT_BY_PROMPT = ("hook_point", "option_directions", "origin", "warnings")
 
@@ -29,7 +30,7 @@ class Activations(ShowsFrame):
     made from your own tensors have no prompts, and None in the fields that need a model.
     """
 
-    residuals: Float[Tensor, "prompt layer *head d"]
+    stack: Stack
     option_logits: Float[Tensor, "prompt option"]
     answers: Int[Tensor, " prompt"]
     n_options: Int[Tensor, " prompt"]
@@ -52,15 +53,20 @@ class Activations(ShowsFrame):
         return f"<Activations: {len(self)} prompts, {self.n_layers} layers of {self.hook_point}>"
 
     @property
+    def residuals(self) -> Float[Tensor, "prompt layer *head d"]:
+        """All layers at once, in memory. `layer` reads one, however large the whole is."""
+        return self.stack.whole()
+
+    @property
     def n_layers(self) -> int:
-        return self.residuals.shape[1]
+        return self.stack.shape[1]
 
     @property
     def tokens(self) -> list[list[int]]:
         return [list(prompt.tokens) for prompt in self.prompts]
 
     def layer(self, layer: int) -> Float[Tensor, "prompt *head d"]:
-        return self.residuals[:, layer].float()
+        return self.stack.layer(layer).float()
 
     def rows(self, split: str) -> list[int]:
         return [row for row, own in enumerate(self.splits) if own == split]
@@ -83,12 +89,12 @@ class Activations(ShowsFrame):
         return frame.assign(split=list(self.splits), answer=self.answers.tolist(), choice=choices)
 
     def _select(self, rows: Sequence[int]) -> "Activations":
-        run = slice(rows[0], rows[-1] + 1)
-        consecutive = list(rows) == list(range(run.start, run.stop))  # then a view will do
         chosen: dict[str, Any] = {}
         for name in (f.name for f in fields(self) if f.name not in _NOT_BY_PROMPT):
             if isinstance(value := getattr(self, name), Tensor):
-                chosen[name] = value[run] if consecutive else value[list(rows)]
+                chosen[name] = value[list(rows)]
+            elif isinstance(value, Stack):
+                chosen[name] = value.select(rows)
             elif value:
                 chosen[name] = [value[row] for row in rows]
         return replace(self, **chosen)
@@ -111,7 +117,9 @@ class Activations(ShowsFrame):
         be logits. Without `splits`, rows are split at random, each of `groups` on one side.
         """
         residuals = torch.as_tensor(residuals).detach().cpu()
-        if residuals.ndim not in (3, 4) or not residuals.isfinite().all():
+        if residuals.ndim not in (3, 4) or not all(
+            layer.isfinite().all() for layer in residuals.unbind(1)
+        ):
             raise KappaLensError(
                 "residuals must be finite, and [prompt, layer, d] or [prompt, layer, head, d]; "
                 f"got shape {list(residuals.shape)}."
@@ -129,7 +137,8 @@ class Activations(ShowsFrame):
         splits = deal(clusters, SHARES, seed) if splits is None else list(splits)
         if unknown := set(splits) - set(SPLITS):
             raise KappaLensError(f"Unknown split {unknown.pop()!r}; use {', '.join(SPLITS)}.")
-        return cls(residuals, logits, labels, n_options, n_answers, splits, clusters, hook_point)
+        stack = Stack.of(residuals)
+        return cls(stack, logits, labels, n_options, n_answers, splits, clusters, hook_point)
 
     @classmethod
     def from_cache(

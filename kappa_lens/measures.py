@@ -75,10 +75,9 @@ def measure_geometry(
     halves = list(_half_probes(activations, seed)) if bands else []
     generator = torch.Generator().manual_seed(int(seed))
     records = []
-    for site in np.ndindex(*rows.residuals.shape[1:-1]):
+    for site in np.ndindex(*rows.stack.shape[1:-1]):
         seen = rows.layer(site[0])[:, *site[1:]].double()
-        knowledge = readout_basis(probes.knowledge.weight[site], n_answers)
-        prediction = readout_basis(probes.prediction.weight[site], n_options)
+        knowledge, prediction = probe_bases(probes, rows, site)
         record = dict(zip(("mean_angle", "cka"), compare(knowledge, prediction, seen), strict=True))
         for name, bases in others.items():
             for own, basis in (("knowledge", knowledge), ("prediction", prediction)):
@@ -94,12 +93,22 @@ def measure_geometry(
     return site_frame(rows).join(pd.DataFrame(records))
 
 
+def probe_bases(
+    probes: Probes, rows: Activations, site: tuple[int, ...]
+) -> tuple[Float[Tensor, "d rank"], Float[Tensor, "d rank"]]:
+    """The knowledge and the prediction subspace, for the commonest option count."""
+    return (
+        readout_basis(probes.knowledge.weight[site], int(rows.n_answers.mode().values)),
+        readout_basis(probes.prediction.weight[site], int(rows.n_options.mode().values)),
+    )
+
+
 def _named_bases(
     against: Tensor | Mapping[str, Tensor] | None, rows: Activations
 ) -> dict[str, list[Tensor]]:
     if against is None:
         return {}
-    bases, width = {}, rows.residuals.shape[-1]
+    bases, width = {}, rows.stack.shape[-1]
     for name, given in (against if isinstance(against, Mapping) else {"against": against}).items():
         directions = torch.atleast_2d(torch.as_tensor(given).detach().cpu())
         if directions.shape[-1] != width or directions.shape[:-2] not in ((), (rows.n_layers,)):

@@ -78,7 +78,7 @@ class Probes(ShowsFrame):
 
     def _require_match(self, activations: Activations) -> None:
         fitted = self.hook_point, list(self.knowledge.weight.shape[:-1])
-        given = activations.hook_point, list(activations.residuals.shape[1:])
+        given = activations.hook_point, list(activations.stack.shape[1:])
         if fitted != given:
             raise KappaLensError(
                 "The probes read {} with shape {}, but these activations are {} with shape {}; "
@@ -145,7 +145,7 @@ def fit_layers(
     """Probes as [layer, *head, kind], then their losses and penalties as [site, kind]."""
     parts = [(split, *_targets(split, kinds)) for split in (train, validation)]
     step = max(1, _FEATURES_A_FIT // train.layer(0).numel())
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = "cuda" if torch.cuda.is_available() else "cpu"  # the process's current GPU
     fits = []
     for first in tqdm(range(0, train.n_layers, step), "Fitting probes", disable=not progress):
         layers = range(first, min(first + step, train.n_layers))
@@ -160,7 +160,7 @@ def fit_layers(
         probe, loss, penalty = fit_softmax(fitting, tuning, penalties)
         fits.append([tensor.cpu() for tensor in (probe.weight, probe.bias, loss, penalty)])
     weight, bias, loss, penalty = map(torch.cat, zip(*fits, strict=True))
-    sites = train.residuals.shape[1:-1]
+    sites = train.stack.shape[1:-1]
     return LinearProbe(weight.unflatten(0, sites), bias.unflatten(0, sites)), loss, penalty
 
 
@@ -184,7 +184,7 @@ def by_site(values: Float[Tensor, "prompt *head d"]) -> Float[Tensor, "site prom
 
 def site_frame(activations: Activations) -> pd.DataFrame:
     """The columns that name each site: layer, head where there are heads, and hook point."""
-    counts = activations.residuals.shape[1:-1]
+    counts = activations.stack.shape[1:-1]
     names = ["layer", "head"][: len(counts)]
     sites = pd.MultiIndex.from_product([range(count) for count in counts], names=names)
     return sites.to_frame(index=False).assign(hook_point=activations.hook_point)

@@ -3,7 +3,7 @@
 import random
 import re
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cache
@@ -61,6 +61,12 @@ class PromptFormat:
             )
         choices = [f"({s}) {option}" for s, option in zip(self.symbols, options, strict=False)]
         return "\n".join(filter(None, [self.instruction, text, "Choices:", *choices]))
+
+
+def fitted_format(parts: Iterable[Any]) -> PromptFormat:
+    """The format that probes or edits were fitted with."""
+    formats = (part.origin["prompt_format"] for part in parts if "prompt_format" in part.origin)
+    return PromptFormat(**next(formats, {}))
 
 
 @dataclass(frozen=True)

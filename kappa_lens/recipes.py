@@ -2,7 +2,7 @@
 
 from kappa_lens.errors import KappaLensError
 
-RECIPES = ("default", "paper")
+RECIPES = ("paper", "default")
 
 
 def require_recipe(recipe: str) -> None:

@@ -1,8 +1,8 @@
 """Stored files: safetensors with a JSON description, a kind and a format version. No pickle."""
 
 import json
-import os
-import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,10 @@ import safetensors.torch
 from torch import Tensor
 
 from kappa_lens import __version__
+from kappa_lens.atomic import replace_files
 from kappa_lens.errors import KappaLensError
 
-FORMATS = {"kappa": 1, "study": 1, "table": 1}
+FORMATS = {"kappa": 1, "study": 1, "table": 1, "shard": 1}
 
 
 def serialise(kind: str, description: dict[str, Any], tensors: dict[str, Tensor]) -> bytes:
@@ -35,14 +36,9 @@ def _plain(value: Any) -> Any:
 def write(path: str | Path, content: bytes) -> None:
     """An interrupted write leaves any earlier file as it was."""
     path = Path(path)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            temporary.write_bytes(content)
-            os.replace(temporary, path)
-        finally:
-            temporary.unlink(missing_ok=True)
+        replace_files({path: content})
     except OSError as error:
         raise KappaLensError(
             f"Cannot write {path} ({error.strerror}); choose another place."
@@ -50,6 +46,20 @@ def write(path: str | Path, content: bytes) -> None:
 
 
 def read(path: str | Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    with _opened(path, kind) as file:
+        # Copied out of the mapped file, which may later be replaced or cut short.
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        return json.loads(file.metadata()["description"]), tensors
+
+
+def describe(path: str | Path, kind: str) -> dict[str, Any]:
+    """The description alone."""
+    with _opened(path, kind) as file:
+        return json.loads(file.metadata()["description"])
+
+
+@contextmanager
+def _opened(path: str | Path, kind: str) -> Iterator[Any]:
     if not Path(path).is_file():
         raise KappaLensError(f"There is no file {path}; name one that `save` wrote.")
     try:
@@ -63,8 +73,7 @@ def read(path: str | Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]
                     f"{path} has format {metadata['format']}, and this version reads up to "
                     f"{FORMATS[kind]}; upgrade kappa_lens."
                 )
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            return json.loads(metadata["description"]), tensors
+            yield file
     except KappaLensError:
         raise
     except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:

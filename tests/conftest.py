@@ -1,3 +1,4 @@
+import os
 import warnings
 
 import pytest
@@ -5,9 +6,37 @@ import tiny
 import torch
 
 import kappa_lens as kl
+from kappa_lens.models.model import Model
 
 # Tiny models gain nothing from threads, and lose much when the cores are busy.
 torch.set_num_threads(1)
+# With the cache on, a test that compares two runs would compare one run with itself.
+os.environ["KAPPA_LENS_NO_CACHE"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["KAPPA_LENS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """An empty cache that is switched on."""
+    monkeypatch.delenv("KAPPA_LENS_NO_CACHE")
+    monkeypatch.setenv("KAPPA_LENS_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The shapes of the token batches that go through any model."""
+    shapes, run = [], Model.run
+    monkeypatch.setattr(
+        Model,
+        "run",
+        lambda self, tokens, *a, **k: shapes.append(tokens.shape) or run(self, tokens, *a, **k),
+    )
+    return shapes
 
 
 @pytest.fixture(scope="session")

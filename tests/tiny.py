@@ -151,3 +151,8 @@ def last_logits(model, tokens, hooks=()):
 def option_logits(model, prompt, edit=None):
     hooks = edit.hooks(n_options=len(prompt.option_ids)) if edit else ()
     return last_logits(model, prompt.tokens, hooks)[list(prompt.option_ids)]
+
+
+def findings(results):
+    """A study's results without its timings, as text, in which NaN equals NaN."""
+    return repr({key: own for key, own in results.items() if key not in ("seconds", "timings")})

@@ -10,7 +10,6 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from kappa_lens.analyses.evaluation import fitted_format
 from kappa_lens.errors import KappaLensError
 from kappa_lens.maths.options import centered
 from kappa_lens.methods.edit import require_compatible
@@ -18,6 +17,7 @@ from kappa_lens.models.batch import Batch
 from kappa_lens.models.model import Hook, Model, hook_name
 from kappa_lens.models.runner import Runner
 from kappa_lens.probes import Probes
+from kappa_lens.prompts import fitted_format
 from kappa_lens.questions.question import Question
 from kappa_lens.questions.splits import select_split
 
@@ -60,14 +60,20 @@ def attribute_gap(
     weights, biases = torch.stack([p.weight for p in pair]), torch.stack([p.bias for p in pair])
     points = ("resid_pre", "z", "attn_out", "mlp_out", "resid_post")
     names = [hook_name(point, own) for own in range(layer + 1) for point in points]
-    runner = Runner(wrapped, prompts, names, progress=progress)
-    totals: dict[Part, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
-    for _, batch in runner.batches(range(len(prompts)), "Attributing", layer + 1):
+
+    def sum_up(_: list[int], batch: Batch) -> dict[Part, Tensor]:
         right = centered(torch.eye(n_slots)[[p.answer for p in batch.prompts]], batch.n_options)
         readout = einsum(weights, right, "probe d option, prompt option -> probe prompt d").double()
-        for part, written in _writes(batch, layer):
-            totals[part] += einsum(readout, written.cpu().double(), "probe p d, p d -> probe")
-        totals[None, "bias", None] += (biases @ right.T).sum(-1)
+        return {
+            part: einsum(readout, written.cpu().double(), "probe p d, p d -> probe")
+            for part, written in _writes(batch, layer)
+        } | {(None, "bias", None): (biases @ right.T).sum(-1)}
+
+    runner = Runner(wrapped, prompts, names, progress=progress)
+    totals: dict[Part, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+    for _, sums in runner.map(range(len(prompts)), sum_up, "Attributing", layer + 1):
+        for part, own in sums.items():
+            totals[part] += own
     records = [(*part, *(total / len(prompts)).tolist()) for part, total in totals.items()]
     frame = pd.DataFrame(records, columns=["layer", "component", "head", "knowledge", "prediction"])
     frame = frame.astype({"layer": "Int64", "head": "Int64"})

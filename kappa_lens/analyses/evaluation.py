@@ -9,12 +9,12 @@ from torch import Tensor
 from kappa_lens.activations import Activations
 from kappa_lens.collection import Collector
 from kappa_lens.errors import KappaLensError
-from kappa_lens.maths.intervals import paired_interval
-from kappa_lens.maths.options import agreement, divergence
+from kappa_lens.maths.intervals import accuracy_lead
+from kappa_lens.maths.options import accuracy, agreement, divergence
 from kappa_lens.methods.edit import Edit, require_compatible
 from kappa_lens.models.model import Hook, Model
 from kappa_lens.probes import Probes, require_answers
-from kappa_lens.prompts import PromptFormat
+from kappa_lens.prompts import PromptFormat, fitted_format
 from kappa_lens.questions.question import Question
 from kappa_lens.questions.splits import select_split
 from kappa_lens.study.result import Study
@@ -71,17 +71,12 @@ def evaluate(
     rows, logits = runs[0]
     unhooked = runs[-1][1]
 
-    def correct(scored: Tensor) -> Tensor:
-        return (scored.argmax(-1) == rows.answers).double()
-
     records = []
     for name, own in logits.items():
-        record = {"name": name, "questions": len(chosen), "accuracy": correct(own).mean().item()}
-        record["unhooked_accuracy"] = correct(unhooked[name]).mean().item()
+        record = {"name": name, "questions": len(chosen), "accuracy": accuracy(own, rows.answers)}
+        record["unhooked_accuracy"] = accuracy(unhooked[name], rows.answers)
         for column, other in (("difference", unhooked[name]), ("gain", logits["base"])):
-            differences = (correct(own) - correct(other)).numpy()
-            interval = paired_interval(differences, rows.clusters, seed, same=own.equal(other))
-            record |= zip((column, f"{column}_low", f"{column}_high"), interval, strict=True)
+            record |= accuracy_lead(own, other, rows.answers, rows.clusters, seed).columns(column)
         if probes:
             knowledge = logits[next(iter(probes))]
             record |= {
@@ -105,9 +100,3 @@ def _named(fitted: Any) -> dict[str, Probes | Edit]:
     raise KappaLensError(
         "Pass a Study, Probes, an edit, or a dict of probes and edits with names other than 'base'."
     )
-
-
-def fitted_format(parts: Iterable[Probes | Edit]) -> PromptFormat:
-    """The prompt format that probes or edits were fitted with."""
-    formats = (part.origin["prompt_format"] for part in parts if "prompt_format" in part.origin)
-    return PromptFormat(**next(formats, {}))

@@ -6,12 +6,12 @@ from typing import Any
 import pandas as pd
 from tqdm.auto import tqdm
 
-from kappa_lens.analyses.evaluation import fitted_format
 from kappa_lens.analyses.judge import reference_match
 from kappa_lens.errors import KappaLensError
 from kappa_lens.methods.edit import Edit, require_compatible
 from kappa_lens.models.generation import continue_greedily, perplexities
 from kappa_lens.models.model import Model
+from kappa_lens.prompts import fitted_format
 from kappa_lens.questions.question import Question
 
 Judge = Callable[[Question, str], float]

@@ -4,12 +4,12 @@ from typing import Any
 
 import pandas as pd
 
-from kappa_lens.analyses.evaluation import fitted_format
 from kappa_lens.collection import Collector
 from kappa_lens.errors import KappaLensError
 from kappa_lens.methods.edit import Edit, require_compatible
 from kappa_lens.models.model import Model
 from kappa_lens.probes import Probes
+from kappa_lens.prompts import fitted_format
 from kappa_lens.questions.question import Question
 
 

@@ -4,15 +4,19 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
+from io import StringIO
 
 from cyclopts import App
 
 from kappa_lens import __version__
+from kappa_lens.cli.cache import cache
 from kappa_lens.cli.generate import generate
 from kappa_lens.cli.questions import questions
 from kappa_lens.cli.reproduce import reproduce
 from kappa_lens.cli.run import run
 from kappa_lens.errors import KappaLensError, KappaLensWarning
+from kappa_lens.resources import processes
 
 app = App(
     name="kappa-lens",
@@ -24,12 +28,14 @@ app.command(run)
 app.command(questions)
 app.command(reproduce)
 app.command(generate)
+app.command(cache)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    with warnings.catch_warnings():
-        warnings.simplefilter("default", KappaLensWarning)
+    echo = processes.rank() > 0  # it would only repeat what the first process says
+    with warnings.catch_warnings(), redirect_stdout(StringIO()) if echo else nullcontext():
+        warnings.simplefilter("ignore" if echo else "default", KappaLensWarning)
         warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
         try:
             app(arguments)

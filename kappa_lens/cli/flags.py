@@ -3,7 +3,7 @@
 import runpy
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -11,15 +11,18 @@ from kappa_lens.errors import KappaLensError
 from kappa_lens.prompts import PromptFormat
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CacheFlag = Annotated[
+    bool, Parameter(show_default=False, help="Reuse and store activations, as is the default.")
+]
 
 
 @Parameter(name="*", group="The model", negative=())
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags:
     dtype: str = "float32"
-    """float32, bfloat16 or float16."""
+    """float32, bfloat16, float16, or auto for bfloat16 where it measures much faster."""
     device: str | None = None
-    """By default CUDA, then Apple's GPU, then the CPU."""
+    """By default CUDA, then Apple's GPU, then the CPU. auto splits the model over all GPUs."""
     trust_remote_code: bool = False
     """Run the code that comes with the model."""
 

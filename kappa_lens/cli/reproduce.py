@@ -8,10 +8,11 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from kappa_lens.cli.flags import DEMO_MODEL, GenerationFlags, ModelFlags, PromptFlags
+from kappa_lens.cli.flags import DEMO_MODEL, CacheFlag, GenerationFlags, ModelFlags, PromptFlags
 from kappa_lens.cli.questions import ReadingFlags
 from kappa_lens.errors import KappaLensError
 from kappa_lens.questions.benchmarks import BENCHMARKS
+from kappa_lens.resources.budget import Budget
 
 EXPERIMENTS = (
     *("main", "gap", "geometry", "correlation", "strength", "layers"),
@@ -30,6 +31,8 @@ def reproduce(
     protocol: str | None = None,
     experiments: str = "all",
     generated: int = 100,
+    memory: float | None = None,
+    cache: CacheFlag = True,
     generation: GenerationFlags = GenerationFlags(),
     loading: ModelFlags = ModelFlags(),
     prompt: PromptFlags = PromptFlags(),
@@ -47,6 +50,7 @@ def reproduce(
         experiments: all, or some of main,gap,geometry,correlation,strength,layers,
             data_efficiency,transfer,formats,generation.
         generated: How many test questions of a set get free answers.
+        memory: GiB for activations, beyond which they go to disk. By default half of what is free.
     """
     from kappa_lens.report.files import check_writable
     from kappa_lens.study.plan import plan_splits, protocol_format
@@ -59,12 +63,15 @@ def reproduce(
     if generated < 1:
         raise KappaLensError(f"--generated is {generated}; give 1 or more.")
     protocol_format(protocol, [])
+    Budget(memory or 0)
     check_writable(out, ["report.html", "results.json", *(f"{name}.csv" for name in chosen)])
     settings = loading.dtype, protocol, prompt.format(), seed, generation.load_judge()
 
     from kappa_lens.experiments._reproduction import Reproduction
+    from kappa_lens.experiments._subject import spare_memory
 
-    run = Reproduction(out, chosen, *settings, generated, generation.max_new_tokens)
+    resources = cache, spare_memory() if memory is None else memory
+    run = Reproduction(out, chosen, *settings, generated, generation.max_new_tokens, *resources)
     sets: dict[str, Any] = {}
     for source in dict.fromkeys(data):
         with run.attempt(source):

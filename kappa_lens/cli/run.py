@@ -5,8 +5,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from kappa_lens.cli.flags import DEMO_MODEL, ModelFlags, PromptFlags
+from kappa_lens.cli.flags import DEMO_MODEL, CacheFlag, ModelFlags, PromptFlags
 from kappa_lens.cli.questions import ReadingFlags
+from kappa_lens.resources.budget import DEFAULT_MEMORY, Budget
 
 
 def run(
@@ -21,6 +22,8 @@ def run(
     folds: int | None = None,
     baselines: str = "all",
     controls: Annotated[bool, Parameter(show_default=False)] = True,
+    memory: float = DEFAULT_MEMORY,
+    cache: CacheFlag = True,
     loading: ModelFlags = ModelFlags(),
     prompt: PromptFlags = PromptFlags(),
     reading: ReadingFlags = ReadingFlags(),
@@ -38,6 +41,7 @@ def run(
         folds: Test every question, by cross-validation with this many folds.
         baselines: all, none, or some of caa,dola,cyclic,pride,recalibration.
         controls: Run the controls and measure side effects, as is the default.
+        memory: GiB for activations, beyond which they go to disk.
     """
     from kappa_lens.report.files import check_writable
     from kappa_lens.study.plan import BASELINES, check_methods, plan_splits, protocol_format
@@ -45,6 +49,7 @@ def run(
     listed = [name.strip() for name in baselines.split(",")]
     rivals = {"all": list(BASELINES), "none": []}.get(baselines, listed)
     check_methods(recipe or "default", rivals, {})
+    Budget(memory)
     check_writable(out)
     questions = reading.load(data, limit=limit, seed=seed)
     prompt_format = protocol_format(protocol, questions, prompt.format())
@@ -65,6 +70,8 @@ def run(
         controls=controls,
         folds=folds,
         seed=seed,
+        cache=cache,
+        memory=memory,
     )
     try:  # files first, since a closed pipe stops printing; the table even if writing fails
         study.write_report(out)

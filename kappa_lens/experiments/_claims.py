@@ -9,7 +9,8 @@ from scipy import stats
 
 from kappa_lens.experiments._describing import pooled
 from kappa_lens.experiments._paper import KNOWLEDGE, REASONING, TRUTHFULNESS
-from kappa_lens.experiments._subject import RECIPES, Row
+from kappa_lens.experiments._subject import Row
+from kappa_lens.recipes import RECIPES
 
 HOLDS, FAILS, UNKNOWN = "holds", "does not hold", "too little data to tell"
 Finding = tuple[str, str]  # the measurement and the verdict

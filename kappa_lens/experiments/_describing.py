@@ -7,8 +7,10 @@ import pandas as pd
 from scipy import stats
 
 from kappa_lens.experiments._paper import KINDS
-from kappa_lens.experiments._subject import RECIPES, Row, Subject, Subjects, tabulate
-from kappa_lens.measures import measure_geometry
+from kappa_lens.experiments._subject import Row, Subject, Subjects, tabulate
+from kappa_lens.maths.subspaces import compare
+from kappa_lens.measures import measure_geometry, probe_bases
+from kappa_lens.recipes import RECIPES
 
 
 def main(subjects: Subjects) -> pd.DataFrame:
@@ -95,13 +97,12 @@ def correlation(subjects: Subjects) -> pd.DataFrame:
 
 def correlation_rows(subject: Subject) -> Iterator[Row]:
     (gap_row,) = gap_rows(subject)
-    for row in geometry_rows(subject):
-        if row["layer"] == gap_row["knowledge_layer"]:
-            yield {
-                "recipe": row["recipe"],
-                "mean_angle": row["mean_angle"],
-                "disagreement": 1 - gap_row["agr"],
-            }
+    for recipe in RECIPES:
+        probes, layer = subject._fold(recipe).probes, gap_row["knowledge_layer"]
+        angle, _ = compare(
+            *probe_bases(probes, subject._test, (layer,)), subject._test.layer(layer)
+        )
+        yield {"recipe": recipe, "mean_angle": angle, "disagreement": 1 - gap_row["agr"]}
 
 
 def with_correlation(frame: pd.DataFrame) -> pd.DataFrame:

@@ -11,19 +11,20 @@ from torch import Tensor
 from kappa_lens.analyses.generation import INSTRUCTION, Judge, answer_freely
 from kappa_lens.errors import KappaLensError
 from kappa_lens.experiments._subject import (
-    RECIPES,
     Row,
     Subject,
     Subjects,
-    interval_columns,
     listed,
     tabulate,
 )
+from kappa_lens.maths.intervals import paired_interval
 from kappa_lens.methods.edit import Edit
 from kappa_lens.methods.kappa import Kappa
 from kappa_lens.prompts import PromptFormat
 from kappa_lens.questions.sampling import sample_questions
 from kappa_lens.questions.splits import clusters
+from kappa_lens.recipes import RECIPES
+from kappa_lens.resources.budget import GIB
 
 Sources = Mapping[str, Mapping[str, Kappa]]
 
@@ -83,7 +84,10 @@ def formats_rows(
     subject: Subject, variants: Mapping[str, PromptFormat] | None = None
 ) -> Iterator[Row]:
     changes = _changes(subject) if variants is None else {n: vars(f) for n, f in variants.items()}
-    shown = {"original": subject} | {n: subject._reformatted(**c) for n, c in changes.items()}
+    share = subject._bench.budget.room / GIB / max(len(changes), 1)
+    shown = {"original": subject} | {
+        n: subject._reformatted(share, **c) for n, c in changes.items()
+    }
     sources = {name: own._fitted for name, own in shown.items()}
     for name, own in shown.items():
         yield from ({"tested_on": name} | row for row in transfer_rows(own, sources))
@@ -120,7 +124,7 @@ def generation_rows(
     for recipe in RECIPES:
         differences = frame[f"{recipe}_score"] - frame["base_score"]
         row = {"recipe": recipe, "judge": frame["judge"][0], "questions": len(asked)}
-        row |= interval_columns("gain", differences, clusters(asked), bench.seed)
+        row |= paired_interval(differences, clusters(asked), bench.seed).columns()
         for side, own in (("base", "base"), ("edited", recipe)):
             row |= {
                 f"{side}_{c}": frame[f"{own}_{c}"].mean() for c in ("score", "broken", "repetition")

@@ -1,21 +1,24 @@
 """Finished pieces of a reproduction, kept on disk so that a stopped run resumes."""
 
-import hashlib
-import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from kappa_lens import __version__, storage
 from kappa_lens.errors import KappaLensError
-from kappa_lens.experiments._subject import RECIPES, Row
+from kappa_lens.experiments._subject import Row
 from kappa_lens.methods.kappa import Kappa
+from kappa_lens.recipes import RECIPES
 from kappa_lens.report.formats import plain
+from kappa_lens.resources import processes
+from kappa_lens.resources.fingerprint import fingerprint
+
+Part = TypeVar("Part")
 
 
-def fingerprint(*settings: Any) -> str:
-    text = json.dumps([__version__, *settings], default=repr)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+def part_key(*settings: Any) -> str:
+    return fingerprint(__version__, repr(settings))[:16]
 
 
 class Parts:
@@ -27,21 +30,32 @@ class Parts:
 
     def rows(self, name: str, compute: Callable[[], Iterable[Row]]) -> list[Row]:
         path = self._folder / f"{name}.safetensors"
-        try:
-            return storage.read(path, "table")[0]["rows"]
-        except KappaLensError:  # absent, damaged or newer: the work is simply done again
-            rows = plain(list(compute()))
-        storage.write(path, storage.serialise("table", {"rows": rows}, {}))
-        return rows
+        return _stored(
+            lambda: storage.read(path, "table")[0]["rows"],
+            lambda: plain(list(compute())),
+            lambda rows: storage.write(path, storage.serialise("table", {"rows": rows}, {})),
+        )
 
     def edits(self, compute: Callable[[], dict[str, Kappa]]) -> dict[str, Kappa]:
         paths = {
             name: self._folder / f"kappa-{name}.safetensors" for name in (*RECIPES, "knowledge")
         }
-        try:
-            return {name: Kappa.load(path) for name, path in paths.items()}
-        except KappaLensError:
-            edits = compute()
-        for name, path in paths.items():
-            edits[name].save(path)
-        return edits
+        return _stored(
+            lambda: {name: Kappa.load(path) for name, path in paths.items()},
+            compute,
+            lambda edits: [edits[name].save(path) for name, path in paths.items()],
+        )
+
+
+def _stored(
+    load: Callable[[], Part], compute: Callable[[], Part], save: Callable[..., Any]
+) -> Part:
+    """The first process's files decide for all, since computing takes every process."""
+    found = None
+    if processes.rank() == 0:
+        with suppress(KappaLensError):  # absent, damaged or newer: the work is simply done again
+            found = load()
+    if (found := processes.gathered(found)[0]) is None:
+        found = compute()
+        list(processes.shared([found], save))
+    return found

@@ -19,13 +19,14 @@ from kappa_lens.errors import KappaLensError, KappaLensWarning
 from kappa_lens.experiments import _describing, _generalising, _varying
 from kappa_lens.experiments._claims import check_claims
 from kappa_lens.experiments._paper import FREE_FORM, KINDS, PUBLISHED
-from kappa_lens.experiments._parts import Parts, fingerprint
+from kappa_lens.experiments._parts import Parts, part_key
 from kappa_lens.experiments._subject import Row, Subject
 from kappa_lens.methods.kappa import Kappa
 from kappa_lens.prompts import PromptFormat
 from kappa_lens.questions.question import QuestionSet
 from kappa_lens.report.files import as_csv, as_json, write_files
 from kappa_lens.report.page import render_reproduction
+from kappa_lens.resources import processes
 
 REPRODUCTION_FORMAT = 1
 _ON_ONE_SET: dict[str, Callable[[Subject], Iterable[Row]]] = {
@@ -52,6 +53,8 @@ class Reproduction:
     judge: Judge | None
     generated: int
     max_new_tokens: int
+    cache: bool
+    memory: float
     failures: list[str] = field(default_factory=list)
     _warnings: list[Row] = field(default_factory=list)
     _rows: dict[str, list[Row]] = field(default_factory=lambda: defaultdict(list))
@@ -74,22 +77,31 @@ class Reproduction:
         ]
         common = name, files, self.dtype, self.protocol, self.prompt_format, self.seed
 
+        held: dict[str, Subject] = {}
+
         def subject(questions: QuestionSet) -> Subject:
-            shown = {"protocol": self.protocol, "prompt_format": self.prompt_format}
-            return Subject(model(), questions, seed=self.seed, **shown)  # type: ignore[arg-type]
+            if questions.name not in held:
+                held[questions.name] = Subject(
+                    model(),
+                    questions,
+                    protocol=self.protocol,
+                    prompt_format=self.prompt_format,
+                    seed=self.seed,
+                    cache=self.cache,
+                    memory=max(self.memory - sum(own._held for own in held.values()), 0),
+                )
+            return held[questions.name]
 
         done: list[tuple[QuestionSet, Parts]] = []
         sources: dict[str, dict[str, Kappa]] = {}
         for questions in sets:
-            parts = Parts(self.out, fingerprint(*common, questions.name, list(questions)))
+            parts = Parts(self.out, part_key(*common, questions.name, list(questions)))
             with self.attempt(f"{name} on {questions.name}"):
-                own = cache(partial(subject, questions))
                 sources[questions.name] = self._run_set(
-                    name, questions, own, parts, questions is sets[0]
+                    name, questions, partial(subject, questions), parts, questions is sets[0]
                 )
                 done.append((questions, parts))
-                del own
-            gc.collect()  # a subject holds gigabytes, in cycles
+            self._hold_for_transfer(held, questions.name)
         for questions, parts in done * ("transfer" in self.experiments):
 
             def transfer(questions: QuestionSet = questions) -> Iterable[Row]:
@@ -97,11 +109,21 @@ class Reproduction:
                 target._fitted = sources[questions.name]
                 return _generalising.transfer_rows(target, sources)
 
-            version = fingerprint([own.key for _, own in done])
+            version = part_key([own.key for _, own in done])
             self._add(
                 "transfer", name, questions, partial(parts.rows, f"transfer-{version}", transfer)
             )
+            held.pop(questions.name, None)
             gc.collect()
+
+    def _hold_for_transfer(self, held: dict[str, Subject], name: str) -> None:
+        """Its test batches spare a second pass, but half the memory is left for the next set."""
+        if name in held:
+            held[name]._finish_fitting()
+            fits = sum(own._held for own in held.values()) <= self.memory / 2
+            if not all(processes.gathered(fits and "transfer" in self.experiments)):
+                del held[name]
+        gc.collect()  # a subject holds gigabytes, in cycles
 
     def _run_set(
         self,
@@ -127,7 +149,7 @@ class Reproduction:
         if questions.name in FREE_FORM or questions.name not in KINDS:
             settings = self.judge, self.generated, self.max_new_tokens
             # A user's judge may have changed since the last run, so its scores are not reused.
-            version = fingerprint(*settings[1:], self.judge and time.time_ns())
+            version = part_key(*settings[1:], self.judge and time.time_ns())
             add(
                 "generation",
                 f"generation-{version}",

@@ -7,13 +7,12 @@ from typing import Any
 
 import pandas as pd
 import psutil
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from kappa_lens.activations import Activations
 from kappa_lens.errors import KappaLensError
-from kappa_lens.maths.intervals import paired_interval
+from kappa_lens.maths.intervals import accuracy_lead
 from kappa_lens.maths.options import divergence
 from kappa_lens.methods.edit import Edit
 from kappa_lens.methods.kappa import Kappa, KappaSweep, fit_kappa
@@ -21,6 +20,9 @@ from kappa_lens.methods.method import Method
 from kappa_lens.models.model import Model
 from kappa_lens.prompts import PromptFormat
 from kappa_lens.questions.question import Question
+from kappa_lens.recipes import RECIPES
+from kappa_lens.resources import processes
+from kappa_lens.resources.budget import GIB, Budget
 from kappa_lens.study import cautions
 from kappa_lens.study.bench import Bench
 from kappa_lens.study.fold import Fold
@@ -29,7 +31,6 @@ from kappa_lens.study.plan import LAYER_COUNTS, protocol_format
 Logits = Float[Tensor, "prompt option"]
 Row = dict[str, Any]
 
-RECIPES = ("paper", "default")
 _TUNED_ALPHAS = (1, 2, 5, 10, 20, 30)
 
 
@@ -37,7 +38,7 @@ class Subject:
     """Nothing runs until an experiment asks, and then only once.
 
     `protocol="paper"` shows the questions with the paper's symbols and option orders. Both
-    recipes are always fitted.
+    recipes are always fitted. `memory` is in GiB, by default half of what is free.
     """
 
     def __init__(
@@ -48,6 +49,8 @@ class Subject:
         protocol: str | None = None,
         prompt_format: PromptFormat | None = None,
         seed: int = 0,
+        cache: bool = True,
+        memory: float | None = None,
         progress: bool = True,
     ) -> None:
         wrapped = Model(model)
@@ -59,7 +62,9 @@ class Subject:
             folds=None,
             seed=seed,
             progress=progress,
-            keep_bytes=_spare_bytes(wrapped.device) // 2,
+            budget=Budget(spare_memory() if memory is None else memory),
+            cache=cache,
+            repeated=True,
         )
         self._labels = {"model": wrapped.describe()["model"], "data": self._bench.data_name}
         self._folds: dict[str, Fold] = {}
@@ -89,8 +94,7 @@ class Subject:
 
         With these, edits can be scored here without the training questions.
         """
-        fold = self._fold("default")
-        reader = fit_kappa(fold.probes)
+        reader = fit_kappa(self._fold("default").probes)
         return {recipe: self._kappa(recipe) for recipe in RECIPES} | {"knowledge": reader}
 
     @cached_property
@@ -105,8 +109,8 @@ class Subject:
         return reader.knowledge.logits(self._test.layer(reader.layer), self._test.n_options)
 
     def _steer(self, edits: Sequence[Edit]) -> list[Logits]:
-        collector = self._bench.collector
-        table, outcomes = collector.steer(collector.table.rows("test"), edits, "Testing")
+        rows = self._bench.collector.table.rows("test")
+        table, outcomes = self._bench.steer(rows, edits, "Testing")
         self._test = table.split("test")
         return [outcome.option_logits for outcome in outcomes]
 
@@ -123,16 +127,30 @@ class Subject:
 
     def _lead(self, name: str, logits: Logits, over: Logits, by_agreement: bool = False) -> Row:
         wanted = self._knowledge.argmax(-1) if by_agreement else self._test.answers
-        ours, theirs = ((z.argmax(-1) == wanted).double().numpy() for z in (logits, over))
-        return interval_columns(
-            name, ours - theirs, self._test.clusters, self._bench.seed, logits.equal(over)
+        lead = accuracy_lead(logits, over, wanted, self._test.clusters, self._bench.seed)
+        return lead.columns(name)
+
+    def _reformatted(self, memory: float, **changes: Any) -> "Subject":
+        bench = self._bench
+        return Subject(
+            bench.model.raw,
+            bench.questions,
+            prompt_format=replace(bench.prompter.format, **changes),
+            seed=bench.seed,
+            cache=bench.cache,
+            memory=memory,
+            progress=bench.progress,
         )
 
-    def _reformatted(self, **changes: Any) -> "Subject":
-        bench = self._bench
-        prompt_format = replace(bench.prompter.format, **changes)
-        settings = {"prompt_format": prompt_format, "seed": bench.seed, "progress": bench.progress}
-        return Subject(bench.model.raw, bench.questions, **settings)  # type: ignore[arg-type]
+    def _finish_fitting(self) -> None:
+        """Free what only fitting and tuning need."""
+        collector = self._bench.collector
+        collector.runner.forget(collector.table.rows("validation"))
+
+    @property
+    def _held(self) -> float:
+        """The GiB of its budget that are in use."""
+        return (self._bench.budget.total - self._bench.budget.room) / GIB
 
     def _cautions(self) -> list[str]:
         bench, paper = self._bench, self._fold("paper")
@@ -140,6 +158,7 @@ class Subject:
             *bench.source_warnings,
             *cautions.about_questions(bench.questions),
             *cautions.about_test(self._test, bench.prompter.format.symbols),
+            *cautions.about_precision(self._test),
             *cautions.about_layers(paper.probes, LAYER_COUNTS),
             *paper.activations.warnings,
         ]
@@ -159,14 +178,6 @@ def tabulate(subjects: Subjects, rows: Callable[[Subject], Iterable[Row]]) -> pd
     return pd.DataFrame([s._labels | row for s in listed(subjects) for row in rows(s)])
 
 
-def interval_columns(
-    name: str, differences: Any, clusters: Sequence[int], seed: int, same: bool = False
-) -> Row:
-    interval = paired_interval(differences, clusters, seed, same=same)
-    return dict(zip((name, f"{name}_low", f"{name}_high"), interval, strict=True))
-
-
-def _spare_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available
+def spare_memory() -> float:
+    """Half of the free memory, in GiB: experiments return to the same prompts many times."""
+    return psutil.virtual_memory().available / GIB / 2 / processes.count()

@@ -8,8 +8,9 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from kappa_lens.experiments._subject import RECIPES, Row, Subject, Subjects, tabulate
+from kappa_lens.experiments._subject import Row, Subject, Subjects, tabulate
 from kappa_lens.methods.kappa import KappaSweep, fit_kappa
+from kappa_lens.recipes import RECIPES
 from kappa_lens.study.plan import LAYER_COUNTS
 
 _STRENGTHS = {"alpha": (0, 1, 2, 5, 10, 20), "beta": (0, 2, 4, 6)}

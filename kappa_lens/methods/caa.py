@@ -11,6 +11,12 @@ from torch import Tensor
 from kappa_lens.methods.edit import Edit
 from kappa_lens.methods.method import Training
 from kappa_lens.models.batch import Batch
+from kappa_lens.models.model import Model
+from kappa_lens.passes import Job
+from kappa_lens.prompts import Prompt
+from kappa_lens.resources.budget import Budget
+from kappa_lens.resources.shards import Values
+from kappa_lens.resources.stack import Stack
 
 _DEPTHS = (0.4, 0.55, 0.7, 0.85)
 # The vector can be a thousandth of the residual, so multipliers are also set by the edit's size.
@@ -48,27 +54,37 @@ class SteeringVector(Edit):
 class Caa:
     """The vector is the mean of h(right symbol) − h(wrong symbol), at the symbol's own token.
 
-    That token lies past the prompt, so the method must `observe` the training batches. Every
+    That token lies past the prompt, so `job` must be done on the training rows of `prompts`. Every
     wrong symbol counts equally, so over a question's rotations the symbols themselves cancel.
     """
 
-    def __init__(self, n_layers: int, span: int) -> None:
-        self.layers = sorted({int(depth * n_layers) for depth in _DEPTHS})
+    def __init__(self, model: Model, prompts: Sequence[Prompt], span: int, budget: Budget) -> None:
+        self.layers = sorted({int(depth * model.n_layers) for depth in _DEPTHS})
         self.span = span
-        self._contrasts: dict[tuple[Sequence[int], int | None], Tensor] = {}
+        self._row_of = {id(prompt): row for row, prompt in enumerate(prompts)}
+        shape = len(prompts), len(self.layers), model.raw.cfg.d_model
+        self._contrasts = Stack.zeros(shape, budget)
+        self.job = Job(
+            ("caa", self.layers),
+            self._contrast,
+            lambda rows, values: self._contrasts.write(rows, values["contrasts"]),
+            lambda row: prompts[row].answer,
+        )
 
-    def observe(self, batch: Batch) -> None:
+    def _contrast(self, rows: list[int], batch: Batch) -> Values:
         answered = batch.extend(batch.option_ids.clamp(min=0), self.layers)
+        contrasts = []
         for prompt, residuals, count in zip(batch.prompts, answered, batch.n_options, strict=True):
             right = residuals[prompt.answer]
-            wrong = (residuals[:count].sum(0) - right) / (count - 1)
-            self._contrasts[prompt.tokens, prompt.answer] = right - wrong
+            contrasts.append(right - (residuals[:count].sum(0) - right) / (count - 1))
+        return {"contrasts": torch.stack(contrasts)}
 
     def __call__(self, training: Training) -> list[SteeringVector]:
-        contrasts = [self._contrasts[p.tokens, p.answer] for p in training.train.prompts]
+        contrasts = self._contrasts.select([self._row_of[id(p)] for p in training.train.prompts])
+        vectors = [contrasts.layer(place).mean(0) for place in range(len(self.layers))]
         return [
-            SteeringVector(layer, vector, multiplier, self.span, training.probes.origin)
-            for layer, vector in zip(self.layers, torch.stack(contrasts).mean(0), strict=True)
+            SteeringVector(layer, vector, multiplier, self.span, training.train.origin)
+            for layer, vector in zip(self.layers, vectors, strict=True)
             for multiplier in _multipliers(vector, training.train.layer(layer))
         ]
 

@@ -36,9 +36,11 @@ class Dola:
 
     def _score(self, bucket: Sequence[int], rows: Activations) -> Float[Tensor, "prompt option"]:
         assert rows.lens_logits is not None
-        residuals = torch.stack([rows.layer(layer) for layer in (*bucket, -1)], dim=1)
-        step = max(1, _LOGITS_AT_ONCE // (residuals.shape[1] * len(self.lens.bias)))
-        furthest = torch.cat([self._divergences(part).argmax(-1) for part in residuals.split(step)])
+        layers = (*bucket, -1)
+        step = max(1, _LOGITS_AT_ONCE // (len(layers) * len(self.lens.bias)))
+        parts = (rows.stack.select(own.tolist()) for own in torch.arange(len(rows)).split(step))
+        residuals = (torch.stack([part.layer(layer) for layer in layers], dim=1) for part in parts)
+        furthest = torch.cat([self._divergences(part).argmax(-1) for part in residuals])
         early = rows.lens_logits[torch.arange(len(rows)), torch.tensor(bucket)[furthest.cpu()]]
         # The two log-normalisers are the same for every option, so they drop out.
         return masked(rows.option_logits - early, rows.n_options)

@@ -3,10 +3,11 @@
 Subclasses differ only in how they lay prompts out and how much of the pass they reuse.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
@@ -20,6 +21,8 @@ from kappa_lens.prompts import Prompt
 
 Suffix = Int[Tensor, "prompt copy span"]
 Tail = Float[Tensor, "prompt copy span d_model"]
+
+REPLAYED_TOKENS = 512  # a call's worth: bounds its mask and its full-vocabulary logits
 
 
 class Steering(Protocol):
@@ -44,6 +47,26 @@ class Steering(Protocol):
 
 
 @dataclass(frozen=True)
+class Reuse:
+    """The edits that a batch must serve: none begins before `first_layer`, and they see one token
+    of a layer's residuals, or as many as `spans` says.
+    """
+
+    first_layer: int
+    spans: Mapping[int, int]
+
+    @classmethod
+    def by(cls, edits: Sequence[Steering]) -> "Reuse":
+        acting = sorted((edit for edit in edits if edit.layers), key=lambda edit: edit.span)
+        spans = {n: edit.span for edit in acting for n in (*edit.reads, min(edit.layers))}
+        return cls(min((min(edit.layers) for edit in acting), default=sys.maxsize), spans)
+
+    def covers(self, other: "Reuse") -> bool:
+        wide_enough = all(span <= self.spans.get(n, 1) for n, span in other.spans.items())
+        return wide_enough and self.first_layer <= other.first_layer
+
+
+@dataclass(frozen=True)
 class Outcome:
     """What the model does at each prompt's last token."""
 
@@ -52,9 +75,18 @@ class Outcome:
     top_is_option: Bool[Tensor, " prompt"]
     edit_norms: Float[Tensor, "prompt edited_layer"]  # as shares of the residual's norm
 
+    @staticmethod
+    def stack(outcomes: Sequence["Outcome"]) -> dict[str, Tensor]:
+        """Each field as [prompt, outcome, ...]. Edits with fewer layers get zeros for norms."""
+        norms = pad_sequence([outcome.edit_norms.T for outcome in outcomes]).permute(2, 1, 0)
+        names = ("option_logits", "option_mass", "top_is_option")
+        stacked = {name: torch.stack([getattr(o, name) for o in outcomes], 1) for name in names}
+        return stacked | {"edit_norms": norms}
+
     @classmethod
-    def join(cls, parts: Sequence["Outcome"], order: Int[Tensor, " prompt"]) -> "Outcome":
-        return cls(*(torch.cat([getattr(p, f.name) for p in parts])[order] for f in fields(cls)))
+    def unstack(cls, stacked: Mapping[str, Tensor]) -> list["Outcome"]:
+        count = stacked["option_mass"].shape[1]
+        return [cls(**{name: t[:, i] for name, t in stacked.items()}) for i in range(count)]
 
 
 class Batch(ABC):
@@ -63,6 +95,8 @@ class Batch(ABC):
     cache: dict[str, Tensor]
     outcome: Outcome
     resumes = True
+    replayed_tokens = REPLAYED_TOKENS
+    _trimmed_for: Reuse | None = None
 
     def __init__(self, model: Model, prompts: Sequence[Prompt], n_slots: int) -> None:
         self.model = model
@@ -99,7 +133,25 @@ class Batch(ABC):
         return self
 
     def read(self, name: str, positions: Int[Tensor, "prompt n"]) -> Float[Tensor, "prompt n ..."]:
+        if self._trimmed_for:
+            from_end = positions - self.lengths[:, None]
+            return self.cache[name][torch.arange(len(positions))[:, None], from_end]
         return self.cache[name][self._locate(positions)].float()
+
+    def trim(self, reuse: Reuse) -> int:
+        """Drop what those edits will not need, and return the bytes that remain."""
+        tails = {}
+        for layer in range(self.model.n_layers):
+            name, span = hook_name("resid_post", layer), reuse.spans.get(layer, 1)
+            tails[name] = self.read(name, self.lengths[:, None] + torch.arange(-span, 0))
+        self.cache, self._trimmed_for = tails, reuse
+        return sum(tensor.nbytes for tensor in tails.values())
+
+    def serves(self, needs: Reuse) -> bool:
+        return self._trimmed_for is None or self._trimmed_for.covers(needs)
+
+    def _call(self, *arguments: Any, **inputs: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        return self.model.run(*arguments, prompts=self.prompts, **inputs)
 
     def steer(self, edits: Sequence[Steering]) -> list[Outcome]:
         """Each edit's outcome. Edits that start at the same layer and token share a call."""
@@ -125,10 +177,9 @@ class Batch(ABC):
         parts = []
         for suffix in tokens[..., None].split(self._copies(1), dim=1):
             inputs, arguments = self._lay_out(suffix, overlap=0)
-            _, cache = self.model.run(
+            _, cache = self._call(
                 inputs,
                 torch.full((len(inputs), 1), -1),
-                prompts=self.prompts,
                 names=names,
                 stop_at_layer=max(layers) + 1,
                 **arguments,
@@ -169,7 +220,7 @@ class Batch(ABC):
             (hook_name("resid_post", layer), partial(edit_layer, layer=layer)) for layer in layers
         ]
         last = torch.arange(span - 1 - width, 0, span).expand(len(tokens), -1)
-        logits, _ = self.model.run(tokens, last, prompts=self.prompts, hooks=hooks, **arguments)
+        logits, _ = self._call(tokens, last, hooks=hooks, **arguments)
         logits = logits.reshape(len(self.prompts), len(edits), -1)
         return [self._outcome(logits[:, i], torch.stack(norms[i], 1)) for i in range(len(edits))]
 

@@ -1,4 +1,4 @@
-"""Choose the CPU's faster float32 matrix multiplication, by measuring."""
+"""Choose the faster matrix multiplication, by measuring."""
 
 import os
 import timeit
@@ -48,12 +48,24 @@ def _onednn_wins() -> bool:
     if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         return False
     inputs, weight = torch.ones(512, 1024), torch.ones(2048, 1024)
+    return _speedup(lambda: _onednn_linear(inputs, weight), lambda: linear(inputs, weight)) > 1.18
 
-    def seconds(kernel: Callable[[Tensor, Tensor], Tensor]) -> float:
-        return timeit.timeit(lambda: kernel(inputs, weight), number=1)
 
+def bfloat16_speedup(device: str) -> float:
+    """Over the best float32 kernel, at a matrix multiplication of a small model's size."""
+    size = 1024 if device == "cpu" else 4096
+    single = torch.ones(size, size, device=device)
+    half = single.bfloat16()
+
+    def product(matrix: Float[Tensor, "d d"]) -> float:
+        return linear(matrix[: size // 2], matrix)[0, 0].item()  # reading it waits for a GPU
+
+    with torch.no_grad(), fast_linear_layers():
+        return _speedup(lambda: product(half), lambda: product(single))
+
+
+def _speedup(new: Callable[[], Any], usual: Callable[[], Any]) -> float:
     # Taking turns, and the best of many, keep a busy moment from deciding it.
-    onednn, default = zip(
-        *[(seconds(_onednn_linear), seconds(linear)) for _ in range(16)], strict=True
-    )
-    return min(onednn) < 0.85 * min(default)
+    rounds = [[timeit.timeit(work, number=1) for work in (new, usual)] for _ in range(16)]
+    fastest_new, fastest_usual = map(min, zip(*rounds, strict=True))
+    return fastest_usual / fastest_new

@@ -1,31 +1,42 @@
 """Load a model by name, on the best device at hand."""
 
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from kappa_lens.errors import KappaLensError
+from kappa_lens.errors import KappaLensError, KappaLensWarning
+from kappa_lens.models.kernels import bfloat16_speedup
+from kappa_lens.resources import processes
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_WORTH_THE_PRECISION = 1.5
 
 
 def load_model(
     name: str | Path,
     *,
     dtype: str | torch.dtype = "float32",
-    device: str | torch.device | None = None,
+    device: str | torch.device | Mapping[str, int | str] | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
     """A Hugging Face model name or a local folder, as a `TransformerBridge` with raw weights.
 
-    The default device is CUDA if there is one, then Apple's GPU, then the CPU.
+    The default device is CUDA if there is one (this process's own, under `accelerate launch`),
+    then Apple's GPU, then the CPU. "auto" splits the model over all GPUs, and a dict is a
+    `device_map`. `dtype="auto"` takes bfloat16 where it measures much faster, and warns.
     """
-    precision = DTYPES.get(str(dtype).removeprefix("torch."))
-    if precision is None:
-        raise KappaLensError(f"Unknown dtype {dtype!r}; use one of {', '.join(DTYPES)}.")
-    place = _usable(device or best_device())
+    wanted = str(dtype).removeprefix("torch.")
+    if wanted not in (*DTYPES, "auto"):
+        raise KappaLensError(f"Unknown dtype {dtype!r}; use one of {', '.join(DTYPES)}, auto.")
+    if device == "auto" or isinstance(device, Mapping):
+        place, placement = best_device(), {"device_map": device}
+    else:
+        placement = {"device": (place := _usable(device or best_device()))}
     _require_config(str(name))
+    precision = DTYPES[wanted] if wanted in DTYPES else _faster_dtype(place)
     from transformer_lens.model_bridge import TransformerBridge
     from transformers.utils.logging import set_tqdm_hook
 
@@ -33,7 +44,7 @@ def load_model(
     earlier = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         model = TransformerBridge.boot_transformers(
-            str(name), device=place, dtype=precision, trust_remote_code=trust_remote_code
+            str(name), dtype=precision, trust_remote_code=trust_remote_code, **placement
         )
     except Exception as error:  # the hub, safetensors and TransformerLens share no base class
         raise KappaLensError(
@@ -45,9 +56,17 @@ def load_model(
     return model.eval()
 
 
+def _faster_dtype(device: str) -> torch.dtype:
+    if (speedup := min(processes.gathered(bfloat16_speedup(device)))) < _WORTH_THE_PRECISION:
+        return torch.float32
+    message = f"Using bfloat16, which multiplies {speedup:.1f}× as fast here but is less precise."
+    warnings.warn(message, KappaLensWarning, stacklevel=3)
+    return torch.bfloat16
+
+
 def best_device() -> str:
     if torch.cuda.is_available():
-        return "cuda"
+        return f"cuda:{processes.local_rank()}" if processes.count() > 1 else "cuda"
     return "mps" if torch.backends.mps.is_available() else "cpu"
 
 

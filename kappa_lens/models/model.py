@@ -64,6 +64,10 @@ class Model:
         self.n_layers: int = raw.cfg.n_layers
         self.dtype: torch.dtype = raw.W_E.dtype
         self.device: torch.device = raw.W_E.device
+        if self.device.type == "meta" or raw.W_U.is_meta:
+            raise KappaLensError(
+                "The model's embeddings are offloaded; load it with them on a device."
+            )
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in self.fwd_hooks):
             raise KappaLensError("fwd_hooks must be a list of (hook name, function) pairs.")
         self.require_hooks([name for name, _ in self.fwd_hooks if isinstance(name, str)])
@@ -168,8 +172,10 @@ class Model:
             if self.user_points:
                 self._serve_user_hooks(stack, prompts)
             if resume:
+                # The Bridge's `start_at_layer` would still compute the earlier blocks.
+                output = resume[1].to(self.dtype)
                 for block in list(self.raw.blocks)[: resume[0] + 1]:
-                    stack.enter_context(_replaced(block, resume[1].to(self.dtype)))
+                    stack.enter_context(replaced_forward(block, lambda *_, **__: output))
             if not names:
                 return self.raw(tokens.to(self.device), **inputs), {}
             return self.raw.run_with_cache(
@@ -193,14 +199,10 @@ def _copy_output(_block: Any, _inputs: Any, output: Any) -> Any:
 
 
 @contextmanager
-def _replaced(block: Any, output: Tensor) -> Iterator[None]:
-    """Skip a block, leaving the model's own forward pass to prepare masks and positions.
-
-    The Bridge's `start_at_layer` still computes the earlier blocks.
-    """
-    attributes = vars(block)  # the Bridge would pass `setattr` on to the module that it wraps
+def replaced_forward(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
+    attributes = vars(module)  # the Bridge would pass `setattr` on to the module that it wraps
     earlier = attributes.get("forward")
-    attributes["forward"] = lambda *_, **__: output
+    attributes["forward"] = forward
     try:
         yield
     finally:

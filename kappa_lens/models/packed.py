@@ -5,6 +5,7 @@ position ids give it the place it has in its own prompt.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,32 +17,29 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
-from kappa_lens.models.batch import Batch, Suffix
+from kappa_lens.models.batch import Batch, Reuse, Suffix
+from kappa_lens.models.fusion import fused_attention
 from kappa_lens.models.model import Model
 from kappa_lens.prompts import Prompt
 
 KeysAndValues = dict[int, tuple[Tensor, Tensor]]
 
-_REPLAYED_TOKENS = 512  # a call's worth: bounds its mask and its full-vocabulary logits
-
 
 class _Past(DynamicCache):
-    """Puts earlier keys and values before the new ones, and leaves the earlier ones unchanged."""
+    """Puts earlier keys and values before the new ones, which alone go into `record`."""
 
-    def __init__(self, earlier: KeysAndValues, record: KeysAndValues | None = None) -> None:
+    def __init__(self, *earlier: KeysAndValues, record: KeysAndValues | None = None) -> None:
         super().__init__()
-        self.earlier = earlier
+        self.earlier = [part for part in earlier if part]
         self.record = record
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
-        if layer_idx in self.earlier:
-            keys, values = (
-                torch.cat([old.expand(len(new), -1, -1, -1), new], dim=2)
-                for old, new in zip(self.earlier[layer_idx], (keys, values), strict=True)
-            )
         if self.record is not None:
             self.record[layer_idx] = keys, values
-        return keys, values
+        return tuple(
+            torch.cat([part.expand(len(keys), -1, -1, -1) for part in parts], dim=2)
+            for parts in zip(*(own[layer_idx] for own in self.earlier), (keys, values), strict=True)
+        )
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ class Trunk:
             row = torch.tensor([tokens])
             mask = torch.ones_like(row, device=model.device)
             model.run(
-                row, torch.tensor([[-1]]), attention_mask=mask, past_key_values=_Past({}, past)
+                row, torch.tensor([[-1]]), attention_mask=mask, past_key_values=_Past(record=past)
             )
         return cls(len(tokens), past)
 
@@ -87,9 +85,10 @@ class PackedBatch(Batch):
         n_slots: int,
         trunk: Trunk,
         trees: Sequence[Tree],
+        fused: bool,
     ) -> None:
         super().__init__(model, prompts, n_slots)
-        self._trunk = trunk
+        self._trunk, self._fused = trunk, fused
         self._tokens = pad_sequence([tree.tokens for tree in trees], batch_first=True)
         paths = [path for tree in trees for path in tree.paths]
         self._paths = pad_sequence(paths, batch_first=True)
@@ -105,13 +104,24 @@ class PackedBatch(Batch):
         inputs |= self._inputs(self._sees, self._depths + self._trunk.length)
         inputs["past_key_values"] = _Past(self._trunk.past, record=self._past)
         last = self._locate(self.lengths[:, None] - 1)[1].reshape(len(self._tokens), -1)
-        return self.model.run(self._tokens, last, names=names, **inputs)
+        return self._call(self._tokens, last, names=names, **inputs)
+
+    def _call(self, *arguments: Any, **inputs: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        with fused_attention(self.model) if self._fused else nullcontext():
+            return super()._call(*arguments, **inputs)
+
+    def trim(self, reuse: Reuse) -> int:
+        self._past = {
+            layer: pair for layer, pair in self._past.items() if layer > reuse.first_layer
+        }
+        held = sum(keys.nbytes + values.nbytes for keys, values in self._past.values())
+        return super().trim(reuse) + held + self._sees.nbytes
 
     def _locate(self, positions: Int[Tensor, "prompt n"]) -> tuple[Tensor, Tensor]:
         return self._tree_of[:, None], self._paths.gather(1, positions - self._trunk.length)
 
     def _copies(self, span: int) -> int:
-        return max(1, _REPLAYED_TOKENS // (len(self.prompts) * span))
+        return max(1, self.replayed_tokens // (len(self.prompts) * span))
 
     def _lay_out(self, suffix: Suffix, overlap: int) -> tuple[Tensor, dict[str, Any]]:
         _, copies, span = suffix.shape
@@ -124,7 +134,8 @@ class PackedBatch(Batch):
         sees = torch.cat([earlier, own.expand(trees, -1, -1)], dim=-1)
         positions = (kept + torch.arange(span).repeat(copies)).reshape(trees, -1)
         tokens = rearrange(suffix, "(tree p) copy span -> tree (p copy span)", tree=trees)
-        return tokens, self._inputs(sees, positions) | {"past_key_values": _Past(self._past)}
+        past = _Past(self._trunk.past, self._past)
+        return tokens, self._inputs(sees, positions) | {"past_key_values": past}
 
     def _inputs(
         self, sees: Bool[Tensor, "tree query key"], positions: Int[Tensor, "tree query"]

@@ -1,204 +1,150 @@
-"""Sends prompts through the fastest path that gives the plain path's results."""
+"""Runs batches: shared among processes, shrunk when memory runs out, and kept for later edits."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import takewhile
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar
 
 import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from kappa_lens.errors import KappaLensError
-from kappa_lens.models.batch import Batch
-from kappa_lens.models.model import Model, hook_name
-from kappa_lens.models.packed import PackedBatch, Tree, Trunk
-from kappa_lens.models.unpacked import CachedBatch, PlainBatch, ResumedBatch
+from kappa_lens.models.batch import REPLAYED_TOKENS, Batch, Reuse
+from kappa_lens.models.model import Model
+from kappa_lens.models.routes import Routes
 from kappa_lens.prompts import Prompt
+from kappa_lens.resources import processes
+from kappa_lens.resources.budget import GIB, Budget
+
+Result = TypeVar("Result")
 
 # Small batches stay in a CPU's cache; a GPU needs large ones to be busy.
 _TOKENS_A_BATCH = {"cpu": 640, "mps": 2048, "cuda": 4096}
 
 
 class Runner:
-    """Runs any rows of one list of prompts, caching the activations in `names`.
-
-    `earliest` is the first position that will be read, by default a last token. `reach` is how
-    many of a prompt's last tokens will be edited. With `fast=False` only the plain path is used.
-    Batches that may be wanted again are kept within `keep_bytes`. `notes` says where a fast path
-    was given up.
-    """
+    """Runs any rows of one list of prompts. `Routes` describes the arguments."""
 
     def __init__(
         self,
         model: Model,
         prompts: Sequence[Prompt],
         names: Sequence[str] = (),
-        *,
         earliest: int | None = None,
-        reach: int = 0,
+        budget: Budget | None = None,
+        *,
         fast: bool = True,
         progress: bool = True,
-        keep_bytes: int = 0,
     ) -> None:
         model.require_hooks(names)
-        self.model = model
-        self.prompts = prompts
+        self.model, self.prompts = model, prompts
         self.notes: list[str] = []
-        residuals = [hook_name("resid_post", layer) for layer in range(model.n_layers)]
-        self._names = list(dict.fromkeys([*names, *residuals] if reach else names))
-        self.reach = reach
-        shortest = min(len(prompt.tokens) for prompt in prompts)
-        if reach > shortest:
-            raise KappaLensError(f"An edit spans {reach} tokens, but a prompt has only {shortest}.")
-        self._earliest = min(shortest - max(reach, 1), shortest if earliest is None else earliest)
-        self._n_slots = max(len(prompt.option_ids) for prompt in prompts)
-        self._fast = fast
-        self._room = keep_bytes
+        self._new_routes = partial(
+            Routes, model, prompts, names, earliest, fast=fast, notes=self.notes
+        )
+        self._routes = self._new_routes(reach=0)
+        self._planned_tokens = self._tokens = _TOKENS_A_BATCH.get(model.device.type, 2048)
+        self._budget = budget or Budget(0)
+        if model.device.type == "cuda":  # kept batches stay on the GPU, outside the budget
+            self._budget = Budget(torch.cuda.mem_get_info(model.device)[0] / GIB / 2)
         self._kept: dict[tuple[int, ...], Batch] = {}
-        self._progress = progress
+        self._progress = progress and processes.rank() == 0
 
-    def batches(
+    def extend_reach(self, span: int) -> None:
+        """Allow edits to a prompt's last `span` tokens."""
+        if span > self._routes.reach:
+            self._routes = self._new_routes(reach=span)
+            self._kept.clear()
+
+    def forget(self, rows: Sequence[int]) -> None:
+        """Free the kept batches that hold any of `rows`."""
+        unwanted = set(rows)
+        self._kept = {own: batch for own, batch in self._kept.items() if unwanted.isdisjoint(own)}
+
+    def map(
         self,
         rows: Sequence[int],
+        work: Callable[[list[int], Batch], Result],
         description: str,
         stop_at_layer: int | None = None,
-        keep: bool = False,
-    ) -> Iterator[tuple[list[int], Batch]]:
-        """Each batch, run, with its rows. The longest come first, so lack of memory shows early."""
+        needs: Reuse | None = None,
+        keep: Reuse | None = None,
+    ) -> Iterator[tuple[list[int], Result]]:
+        """`work`'s result on each batch, with its rows. After a lack of memory, it is called anew.
+
+        A kept batch serves if it has what the work `needs`. Batches are kept for the edits that
+        `keep` describes while the budget lasts, and freed if it is None.
+        """
+        if not rows:
+            return
+
+        def attempt(own: list[int]) -> Result:
+            batch = self._kept.pop(tuple(own), None)
+            kept = batch is not None and needs is not None and batch.serves(needs)
+            if batch is None or not kept:
+                batch = self._routes.batch(own).run(self._routes.names, stop_at_layer)
+            batch.replayed_tokens = REPLAYED_TOKENS * self._tokens // self._planned_tokens
+            result = work(own, batch)
+            if keep and (kept or self._budget.admit(batch, batch.trim(keep))):
+                self._kept[tuple(own)] = batch
+            return result
+
+        # Planned at full size in every process, so that all agree on whose turn a batch is.
+        plan = processes.gathered(self._plan(rows))[0]
         with tqdm(
             total=len(rows), desc=description, unit="prompt", disable=not self._progress
         ) as bar:
-            for batch_rows, batch in self._plan(rows):
-                if (key := tuple(batch_rows)) in self._kept:
-                    batch = self._kept[key]
-                else:
-                    batch.run(self._names, stop_at_layer)
-                    # Keys and values take at most twice the room of the residuals.
-                    size = 3 * sum(tensor.nbytes for tensor in batch.cache.values())
-                    if keep and size <= self._room:
-                        self._kept[key], self._room = batch, self._room - size
-                yield batch_rows, batch
-                bar.update(len(batch_rows))
+            for results in processes.shared(
+                plan, lambda own: list(self._within_memory(own, attempt))
+            ):
+                yield from results
+                bar.update(sum(len(own) for own, _ in results))
 
-    def _plan(self, rows: Sequence[int]) -> Iterator[tuple[list[int], Batch]]:
-        budget = _TOKENS_A_BATCH.get(self.model.device.type, 2048)
-        packable = {row for row in rows if len(self.prompts[row].tokens) <= self._packing_limit}
-        questions = _grouped([row for row in rows if row in packable], self._question_of)
-        trees = {tuple(group): self._tree(group) for group in questions}
-        for alike in _grouped(list(trees), len):
-            alike.sort(key=lambda group: -len(trees[group].tokens))
-            while alike:
-                count = max(1, budget // len(trees[alike[0]].tokens))
-                chosen, alike = alike[:count], alike[count:]
-                batch_rows = [row for group in chosen for row in group]
-                yield batch_rows, self._packed(batch_rows, [trees[group] for group in chosen])
-        unpacked = sorted((r for r in rows if r not in packable), key=self._length, reverse=True)
-        for same_length in _grouped(unpacked, self._length):
-            count = max(1, budget // self._length(same_length[0]))
-            for start in range(0, len(same_length), count):
-                batch_rows = same_length[start : start + count]
-                yield batch_rows, self._unpacked(self._unpacked_kind, batch_rows)
-
-    def _length(self, row: int) -> int:
-        return len(self.prompts[row].tokens)
-
-    def _question_of(self, row: int) -> int:
-        return row - self.prompts[row].rotation
-
-    def _tree(self, rows: Sequence[int]) -> Tree:
-        return Tree([self.prompts[row] for row in rows], self._trunk.length)
-
-    def _packed(self, rows: Sequence[int], trees: Sequence[Tree]) -> Batch:
-        prompts = [self.prompts[row] for row in rows]
-        return PackedBatch(self.model, prompts, self._n_slots, self._trunk, trees)
-
-    def _unpacked(self, kind: type[PlainBatch], rows: Sequence[int]) -> Batch:
-        return kind(self.model, [self.prompts[row] for row in rows], self._n_slots)
-
-    @cached_property
-    def _trunk(self) -> Trunk:
-        columns = zip(*(prompt.tokens for prompt in self.prompts), strict=False)
-        shared = [column[0] for column in takewhile(lambda c: len(set(c)) == 1, columns)]
-        return Trunk.run(self.model, shared[: min(self._earliest, self._window - 1)])
-
-    @cached_property
-    def _window(self) -> int:
-        """A 4D mask overrides a sliding window without a word, so longer prompts go unpacked."""
-        config = self.model.raw.original_model.config.get_text_config()
-        windows = [getattr(config, name, None) for name in ("sliding_window", "window_size")]
-        return min(filter(None, windows), default=self.model.raw.cfg.n_ctx + 1)
-
-    @cached_property
-    def _packing_limit(self) -> int:
-        """The length of the longest prompt that may be packed."""
-        if not self._fast or not self.model.is_bridge or self.model.user_points:
-            return 0
-        rows = [row for row in range(len(self.prompts)) if self._length(row) < self._window]
-        if skipped := len(self.prompts) - len(rows):
-            self.notes.append(
-                f"{skipped} prompts reach past the model's sliding window, so they ran unpacked, "
-                "which is slower but exact."
-            )
-        if not rows:
-            return 0
-        longest = max(reversed(rows), key=self._length)
-        # The longest goes last in its tree, where its place differs most from its position.
-        others = [
-            r for r in rows if self._question_of(r) == self._question_of(longest) and r != longest
-        ]
-        group = [*others, longest]
-        agrees = self._agrees("Packing", lambda: self._packed(group, [self._tree(group)]), longest)
-        return self._length(longest) if agrees else 0
-
-    @cached_property
-    def _unpacked_kind(self) -> type[PlainBatch]:
-        if not self._fast or not self.reach:
-            return PlainBatch
-        longest = max(range(len(self.prompts)), key=self._length)
-        kind = ResumedBatch if self.model.is_bridge or self.model.user_points else CachedBatch
-        agrees = self._agrees("Replay", lambda: self._unpacked(kind, [longest]), longest)
-        return kind if agrees else PlainBatch
-
-    def _agrees(self, path: str, make: Callable[[], Batch], row: int) -> bool:
-        """Whether a fast batch, whose last prompt is `row`, matches the plain one."""
-        expected = self._fingerprint(self._unpacked(PlainBatch, [row]))
-        tolerance = 1e-3 if self.model.dtype in (torch.float32, torch.float64) else 0.08
+    def _plan(self, rows: Sequence[int]) -> list[list[int]]:
         try:
-            pairs = zip(self._fingerprint(make()), expected, strict=True)
-            if all((found - plain).norm() <= tolerance * plain.norm() for found, plain in pairs):
-                return True
-            problem = "gives other results than a plain pass"
-        except Exception as error:  # an architecture may refuse a fast path in any way it likes
-            problem = f"fails ({type(error).__name__})"
-        self.notes.append(f"{path} {problem} on this model, so a slower, exact path was used.")
-        return False
+            return list(self._routes.plan(rows, self._planned_tokens))
+        except (RuntimeError, MemoryError) as error:  # planning tries the longest prompt
+            if not _is_out_of_memory(error):
+                raise
+            raise _too_long(max(self.prompts, key=lambda prompt: len(prompt.tokens))) from error
 
-    def _fingerprint(self, batch: Batch) -> list[Tensor]:
-        batch.run(self._names)
-        last = batch.lengths[:, None] - 1
-        nudges = [_Nudge([(self.model.n_layers - 1) // 2], self.reach)] if self.reach else []
-        valid = batch.option_ids[-1] >= 0
-        logits = [
-            outcome.option_logits[-1, valid] for outcome in (batch.outcome, *batch.steer(nudges))
-        ]
-        return [batch.read(name, last)[-1].cpu() for name in self._names] + logits
+    def _within_memory(
+        self, rows: list[int], attempt: Callable[[list[int]], Result]
+    ) -> Iterator[tuple[list[int], Result]]:
+        waiting = [rows]
+        while waiting:
+            first = waiting.pop(0)
+            # At the smallest size, even a question's rotations go one by one.
+            parts = self._routes.plan(first, self._tokens) if self._tokens else ([r] for r in first)
+            own, *rest = parts
+            waiting[:0] = rest
+            try:
+                yield own, attempt(own)
+                continue
+            except (RuntimeError, MemoryError) as error:
+                if not _is_out_of_memory(error):
+                    raise
+            waiting.insert(0, own)  # retried out here, where the traceback holds no tensors
+            self._make_room(own)
+
+    def _make_room(self, rows: Sequence[int]) -> None:
+        if self._kept:
+            self._kept.clear()
+            self._budget = Budget(0)
+        elif self._tokens:
+            self._tokens = self._tokens // 2 if self._tokens >= 64 else 0
+        else:
+            raise _too_long(self.prompts[rows[0]])
+        torch.cuda.empty_cache()
+        self.notes.append("Memory ran out, so smaller batches were used. Only rounding differs.")
 
 
-@dataclass(frozen=True)
-class _Nudge:
-    layers: Sequence[int]
-    span: int
-    reads: Sequence[int] = ()
-
-    def shift(self, layer: int, residual: Tensor, n_options: Tensor, memory: Any) -> Tensor:
-        return 0.25 * residual.roll(1, -1)
+def _is_out_of_memory(error: Exception) -> bool:
+    said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
-def _grouped(items: Sequence[Any], key: Callable[[Any], Hashable]) -> list[list[Any]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
+def _too_long(prompt: Prompt) -> KappaLensError:
+    return KappaLensError(
+        f"Memory ran out on a single prompt of {len(prompt.tokens)} tokens (question "
+        f"{prompt.question.id}); use bfloat16, a smaller model or a larger device."
+    )

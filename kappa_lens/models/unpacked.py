@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from kappa_lens.models.batch import Batch, Suffix
+from kappa_lens.models.batch import Batch, Reuse, Suffix
 from kappa_lens.models.model import Model, hook_name
 
 
@@ -24,7 +24,7 @@ class PlainBatch(Batch):
     def _first_pass(self, names: Sequence[str], **inputs: Any) -> tuple[Tensor, dict[str, Tensor]]:
         last = torch.full((len(self.prompts), 1), -1)
         inputs |= self._mask(self._tokens)
-        return self.model.run(self._tokens, last, prompts=self.prompts, names=names, **inputs)
+        return self._call(self._tokens, last, names=names, **inputs)
 
     def _locate(self, positions: Int[Tensor, "prompt n"]) -> tuple[Tensor, Tensor]:
         return torch.arange(len(positions))[:, None], positions
@@ -48,6 +48,9 @@ class ResumedBatch(PlainBatch):
     def _residual_at(self, layer: int, tokens: Tensor, suffix: Suffix) -> Tensor:
         return self.cache[hook_name("resid_post", layer)]
 
+    def trim(self, reuse: Reuse) -> int:
+        return sum(tensor.nbytes for tensor in self.cache.values())
+
 
 class CachedBatch(PlainBatch):
     """Replays suffixes over a `HookedTransformer`'s key-value cache, which cannot be packed."""
@@ -59,7 +62,11 @@ class CachedBatch(PlainBatch):
         return super()._first_pass(names, past_kv_cache=self._past, **inputs)
 
     def _copies(self, span: int) -> int:
-        return max(1, 8192 // self._tokens.numel())  # each copy holds its own keys and values
+        # Each copy holds its own keys and values, which are smaller than a token's activations.
+        return max(1, 16 * self.replayed_tokens // self._tokens.numel())
+
+    def trim(self, reuse: Reuse) -> int:
+        return super().trim(reuse) + sum(2 * entry.past_keys.nbytes for entry in self._past.entries)
 
     def _lay_out(self, suffix: Suffix, overlap: int) -> tuple[Tensor, dict[str, Any]]:
         tokens = suffix.flatten(0, 1)

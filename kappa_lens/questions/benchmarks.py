@@ -6,10 +6,9 @@ import tomllib
 from importlib import resources
 from pathlib import Path
 
-import platformdirs
-
 from kappa_lens.errors import KappaLensError
 from kappa_lens.questions.question import SPLITS
+from kappa_lens.resources.cache import cache_folder
 
 COMMIT = "5f690f2fca7244b93bc97a77461d99a368c94ac3"
 BASE_URL = f"https://raw.githubusercontent.com/holi-lab/KAPPA/{COMMIT}/data/"
@@ -38,8 +37,8 @@ def _from_mirror(relative: str, checksum: str) -> Path:
 
 
 def _from_cache(relative: str, checksum: str) -> Path:
-    root = os.environ.get("KAPPA_LENS_CACHE") or platformdirs.user_cache_dir("kappa_lens")
-    path = Path(root).expanduser() / "benchmarks" / COMMIT[:12] / relative
+    root = cache_folder()
+    path = root / "benchmarks" / COMMIT[:12] / relative
     try:
         if not (path.is_file() and _matches(path, checksum)):
             path.unlink(missing_ok=True)

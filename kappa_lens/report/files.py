@@ -2,7 +2,6 @@
 
 import json
 import re
-import secrets
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -11,9 +10,11 @@ from typing import Any
 
 import pandas as pd
 
+from kappa_lens.atomic import replace_files
 from kappa_lens.errors import KappaLensError
 from kappa_lens.report.formats import plain
 from kappa_lens.report.page import render_page
+from kappa_lens.resources import processes
 
 NAMES = ("report.html", "results.json", "predictions.csv", "kappa.safetensors")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
@@ -22,8 +23,9 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 def check_writable(folder: Path, names: Iterable[str] = NAMES) -> None:
     """Raise now if `names` could not be written into `folder`. Leaves nothing behind."""
-    with _output_folder(folder, names), tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
-        probe.write(b"0")
+    if processes.rank() == 0:
+        with _output_folder(folder, names), tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"0")
 
 
 def write_results(
@@ -47,20 +49,14 @@ def write_results(
 
 
 def write_files(folder: Path, contents: Mapping[str, str | bytes]) -> None:
-    # Named by hand because tempfile's files are readable by their owner only.
-    drafts = {name: folder / f".{name}.{secrets.token_hex(4)}.tmp" for name in contents}
-    with _output_folder(folder, contents):
-        try:
-            for name, content in contents.items():
-                if isinstance(content, str):
-                    # A lone surrogate in a source file must not cost a study its results.
-                    content = content.encode(errors="backslashreplace")
-                drafts[name].write_bytes(content)
-            for name, draft in drafts.items():
-                draft.replace(folder / name)
-        finally:
-            for draft in drafts.values():
-                draft.unlink(missing_ok=True)
+    # A lone surrogate in a source file must not cost a study its results.
+    encoded = {
+        folder / name: own.encode(errors="backslashreplace") if isinstance(own, str) else own
+        for name, own in contents.items()
+    }
+    if processes.rank() == 0:
+        with _output_folder(folder, contents):
+            replace_files(encoded)
 
 
 def as_json(value: Any) -> str:

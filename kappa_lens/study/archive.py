@@ -19,6 +19,7 @@ from kappa_lens.methods.kappa import Kappa, Reader, Step
 from kappa_lens.probes import Probes
 from kappa_lens.prompts import Prompt
 from kappa_lens.questions.question import Question
+from kappa_lens.resources.stack import Stack
 
 # These tags and their classes' field names are the file format: renaming one needs a migration.
 _RECORDS: dict[str, Any] = {
@@ -55,6 +56,8 @@ def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, Tensor):
         tensors[key := str(len(tensors))] = value
         return {"tensor": key}
+    if isinstance(value, Stack):
+        return {"stack": _encode(value.whole(), tensors)}
     if isinstance(value, pd.DataFrame):
         return {"frame": _encode(value.to_dict("list"), tensors)}
     if type(value) in _TAGS:
@@ -79,6 +82,8 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
     if tag == "mapping":
         return {key: _decode(item, tensors) for key, item in content.items()}
     content = _decode(content, tensors)
+    if tag == "stack":
+        return Stack.of(content)
     if tag in _RECORDS:
         return _RECORDS[tag](**content)
     return pd.DataFrame(content) if tag == "frame" else tuple(content)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
+from typing import Any
 
 from kappa_lens.activations import Activations
 from kappa_lens.collection import Collector
@@ -11,17 +12,24 @@ from kappa_lens.methods import debiasing
 from kappa_lens.methods.caa import Caa
 from kappa_lens.methods.dola import Dola
 from kappa_lens.methods.method import Method
-from kappa_lens.models.batch import Batch
+from kappa_lens.models.batch import Reuse
 from kappa_lens.models.model import Model
-from kappa_lens.prompts import PromptFormat
+from kappa_lens.prompts import Prompt, PromptFormat
 from kappa_lens.questions.question import Question
+from kappa_lens.resources.budget import Budget
 from kappa_lens.study.fold import Fold, run_fold
 from kappa_lens.study.plan import plan_splits
 from kappa_lens.study.stopwatch import Stopwatch
 
+_EARLY_DEPTH = 0.4  # edits seldom begin sooner, so earlier keys and values are not worth keeping
+
 
 class Bench:
-    """Making one checks the input; the model first runs when a fold does."""
+    """Making one checks the input; the model first runs when a fold does.
+
+    With `repeated`, held-out batches are kept for any edit and any number of rounds. Otherwise
+    validation's are kept for one sweep, which spares those prompts a second pass.
+    """
 
     def __init__(
         self,
@@ -33,10 +41,13 @@ class Bench:
         folds: int | None,
         seed: int,
         progress: bool,
-        keep_bytes: int = 0,
+        budget: Budget,
+        cache: bool,
+        repeated: bool = False,
     ) -> None:
         self.stopwatch = Stopwatch()
         self.model, self.seed, self.progress = model, int(seed), progress
+        self.budget, self.cache = budget, cache
         self.data_name: str = getattr(questions, "name", "questions")
         self.source_warnings: Sequence[str] = getattr(questions, "warnings", ())
         self.questions, plans = plan_splits(questions, folds, seed)
@@ -44,34 +55,35 @@ class Bench:
         prompts = self.prompter.prompts(self.questions)
         question_of = [n - 1 for n in accumulate(int(p.rotation == 0) for p in prompts)]
         self.row_splits = [[plan[question] for question in question_of] for plan in plans]
-        self._caa = Caa(model.n_layers, self.prompter.reply_length)
-        known: dict[str, Method] = {
-            "caa": self._caa,
+        span = self.prompter.reply_length
+        caa = Caa(model, prompts, span, budget) if "caa" in baselines else None
+        known: dict[str, Any] = {
+            "caa": caa,
             "dola": Dola(model.lens),
             "cyclic": debiasing.cyclic,
             "pride": debiasing.pride,
             "recalibration": debiasing.recalibration,
         }
         self.baselines = {name: method for name, method in known.items() if name in baselines}
-        reach = self._caa.span if "caa" in baselines else 1
-        self.collector = Collector(
-            model, self.prompter, prompts, reach=reach, progress=progress, keep_bytes=keep_bytes
-        )
+        self.collector = self.collector_for(prompts, reach=span if caa else 1)
+        self._training_jobs = [caa.job] if caa else []
+        first_layer = 0 if repeated else int(_EARLY_DEPTH * model.n_layers)
+        self._reuse = Reuse(first_layer, dict.fromkeys(caa.layers, span) if caa else {})
+        self.steer = partial(self.collector.steer, keep=self._reuse if repeated else None)
+
+    def collector_for(self, prompts: Sequence[Prompt], **settings: Any) -> Collector:
+        settings |= {"budget": self.budget, "cache": self.cache, "progress": self.progress}
+        return Collector(self.model, self.prompter, prompts, **settings)
 
     @cached_property
     def collected(self) -> Activations:
         """The rows that some fold fits or tunes on. Test rows wait for the edits."""
-
-        def observe(rows: list[int], batch: Batch) -> None:
-            if "caa" in self.baselines:
-                self._caa.observe(batch)
-
         uses = [set(splits) for splits in zip(*self.row_splits, strict=True)]
         train = [row for row, use in enumerate(uses) if "train" in use]
         rest = [row for row, use in enumerate(uses) if "validation" in use and "train" not in use]
         with self.stopwatch("collection"):
-            table = self.collector.run(train, "Collecting", observe)
-            return self.collector.run(rest, "Collecting validation", keep=True) if rest else table
+            self.collector.run(train, "Collecting", self._training_jobs)
+            return self.collector.run(rest, "Collecting validation", keep=self._reuse)
 
     def run(
         self,
@@ -82,7 +94,7 @@ class Bench:
     ) -> Fold:
         return run_fold(
             replace(self.collected, splits=splits),
-            self.collector.steer,
+            self.steer,
             methods,
             recipe=recipe,
             seed=self.seed,

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+import torch
+
 from kappa_lens.activations import Activations
 from kappa_lens.maths.intervals import FEW_CLUSTERS
 from kappa_lens.methods.kappa import PAPER_THRESHOLD, paper_first_layer
@@ -44,6 +46,17 @@ def about_test(test: Activations, symbols: Sequence[str]) -> Iterator[str]:
         yield (
             f"The model puts only {mass:.0%} of its probability on the option tokens, so they may "
             "not be its real answer; try another answer prefix or an instruction-tuned model."
+        )
+
+
+def about_precision(test: Activations) -> Iterator[str]:
+    if (dtype := test.origin["dtype"]) in ("bfloat16", "float16"):
+        top = test.option_logits.topk(2).values
+        step = top[:, 0].abs().log2().floor().exp2() * torch.finfo(getattr(torch, dtype)).eps
+        close = (top[:, 0] - top[:, 1] <= step).double().mean().item()
+        yield (
+            f"The model ran in {dtype}. On {close:.0%} of test prompts its two likeliest options "
+            "lie within one rounding step, so float32 may choose otherwise."
         )
 
 

@@ -11,11 +11,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from kappa_lens.activations import Activations
-from kappa_lens.collection import Collector
 from kappa_lens.maths.options import accuracy
-from kappa_lens.models.model import Model
 from kappa_lens.probes import fit_layers
-from kappa_lens.prompts import Prompter
+from kappa_lens.resources.stack import Stack
+from kappa_lens.study.bench import Bench
 from kappa_lens.study.fold import Fold
 
 Logits = Float[Tensor, "prompt option"]
@@ -23,26 +22,22 @@ Logits = Float[Tensor, "prompt option"]
 _NO_QUESTION = "Which of these is correct?"
 
 
-def collect_choices_only(
-    model: Model, prompter: Prompter, folds: Sequence[Fold], progress: bool
-) -> Float[Tensor, "prompt layer d_model"]:
+def collect_choices_only(bench: Bench, folds: Sequence[Fold]) -> Stack:
     """Residuals for the same prompts without their questions, up to the knowledge layer."""
     prompts = [
-        prompter.prompt(replace(prompt.question, text=_NO_QUESTION), prompt.rotation)
+        bench.prompter.prompt(replace(prompt.question, text=_NO_QUESTION), prompt.rotation)
         for prompt in folds[0].activations.prompts
     ]
     last_layer = max(fold.probes.best_layer for fold in folds)
-    collector = Collector(model, prompter, prompts, progress=progress)
-    return collector.run(range(len(prompts)), "Choices only", last_layer=last_layer).residuals
+    collector = bench.collector_for(prompts, last_layer=last_layer)
+    return collector.run(range(len(prompts)), "Choices only").stack
 
 
-def run_controls(
-    fold: Fold, choices_only: Float[Tensor, "prompt layer d_model"], seed: int
-) -> dict[str, Logits]:
+def run_controls(fold: Fold, choices_only: Stack, seed: int) -> dict[str, Logits]:
     activations, layer = fold.activations, fold.probes.best_layer
-    at_layer = replace(activations, residuals=activations.residuals[:, layer : layer + 1])
+    at_layer = replace(activations, stack=activations.stack.only(slice(layer, layer + 1)))
     return {
-        "choices_only": _refit(replace(activations, residuals=choices_only[:, : layer + 1])),
+        "choices_only": _refit(replace(activations, stack=choices_only.only(slice(layer + 1)))),
         "shuffled_label": _refit(_shuffled(at_layer, seed)),
         "longest_option": _longest_option(activations.split("test")),
         "bag_of_words": _bag_of_words(activations),

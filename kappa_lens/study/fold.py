@@ -1,14 +1,12 @@
 """One round of fitting, tuning and testing. A plain study has one; cross-validation, several."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol
 
-import torch
-from jaxtyping import Float, Int
-from torch import Tensor
-
 from kappa_lens.activations import Activations
+from kappa_lens.collection import FollowUp
 from kappa_lens.errors import KappaLensError
 from kappa_lens.maths.options import agreement, divergence
 from kappa_lens.methods.edit import Edit
@@ -16,10 +14,10 @@ from kappa_lens.methods.kappa import Kappa, KappaSweep
 from kappa_lens.methods.method import Candidate, Method, Rescoring, Training
 from kappa_lens.models.batch import Outcome, Steering
 from kappa_lens.probes import Probes, fit_probes
+from kappa_lens.resources import processes
+from kappa_lens.study.random_edits import Imitations
 from kappa_lens.study.selection import Trial, choose
 from kappa_lens.study.stopwatch import Stopwatch
-
-RANDOM_EDITS = 3
 
 
 class Steer(Protocol):
@@ -30,7 +28,7 @@ class Steer(Protocol):
         rows: Sequence[int],
         edits: Sequence[Steering],
         description: str,
-        follow_up: Callable[[list[Outcome]], Sequence[Steering]] = ...,
+        follow_up: FollowUp | None = None,
     ) -> tuple[Activations, list[Outcome]]: ...
 
 
@@ -56,7 +54,9 @@ def run_fold(
 ) -> Fold:
     """`activations` must hold the training and validation rows; the test rows are run here."""
     with stopwatch("probes"):
-        probes = fit_probes(activations, recipe=recipe, progress=progress)
+        # One process fits for all, since machines that round differently might choose differently.
+        fit = partial(fit_probes, recipe=recipe, progress=progress)
+        (probes,) = processes.shared([activations], fit)
     with stopwatch("sweep"):
         training = Training(
             activations.split("train"), activations.split("validation"), probes, seed
@@ -64,15 +64,10 @@ def run_fold(
         chosen, sweep = _tune(training, methods, steer, activations.rows("validation"))
     with stopwatch("test"):
         edits = {name: edit for name, edit in chosen.items() if isinstance(edit, Edit)}
-        generator = torch.Generator().manual_seed(seed)
-
-        def imitate(outcomes: list[Outcome]) -> Sequence[Steering]:
-            norms = outcomes[list(edits).index("kappa")].edit_norms
-            return (
-                [_RandomEdit(edits["kappa"].layers, norms, generator)] * RANDOM_EDITS * random_edits
-            )
-
-        table, outcomes = steer(activations.rows("test"), list(edits.values()), "Testing", imitate)
+        imitate = Imitations(list(edits).index("kappa"), edits["kappa"].layers, seed)
+        follow_up = imitate if random_edits else None
+        rows = activations.rows("test")
+        table, outcomes = steer(rows, list(edits.values()), "Testing", follow_up)
         activations = replace(table, splits=activations.splits)
         test, by_name = activations.split("test"), dict(zip(edits, outcomes, strict=False))
         tested = {name: Trial.of(own, test, by_name.get(name)) for name, own in chosen.items()}
@@ -133,26 +128,3 @@ def _flat_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     if layers := flat.pop("layers", None):
         return {"n_layers": len(layers), "first_layer": min(layers)} | flat
     return flat
-
-
-@dataclass(frozen=True)
-class _RandomEdit:
-    """A fresh random direction for each prompt and layer, as long as KAPPA's edit there."""
-
-    layers: Sequence[int]
-    norms: Float[Tensor, "prompt edited_layer"]
-    generator: torch.Generator
-    span: int = 1
-    reads: Sequence[int] = ()
-
-    def shift(
-        self,
-        layer: int,
-        residual: Float[Tensor, "prompt position d_model"],
-        n_options: Int[Tensor, " prompt"],
-        memory: dict[str, Tensor],
-    ) -> Float[Tensor, "prompt position d_model"]:
-        noise = torch.randn(residual.shape, generator=self.generator)
-        share = self.norms[:, self.layers.index(layer), None, None]
-        direction = (share * torch.nn.functional.normalize(noise, dim=-1)).to(residual)
-        return direction * residual.norm(dim=-1, keepdim=True)

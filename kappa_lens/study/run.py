@@ -8,6 +8,7 @@ from kappa_lens.methods.method import Method
 from kappa_lens.models.model import Hook, Model
 from kappa_lens.prompts import PromptFormat
 from kappa_lens.questions.question import Question
+from kappa_lens.resources.budget import DEFAULT_MEMORY, Budget
 from kappa_lens.study.bench import Bench
 from kappa_lens.study.plan import (
     BASELINES,
@@ -36,6 +37,8 @@ def run_study(
     betas: Sequence[float] | None = None,
     fwd_hooks: Sequence[Hook] = (),
     seed: int = 0,
+    cache: bool = True,
+    memory: float = DEFAULT_MEMORY,
     progress: bool = True,
 ) -> Study:
     """Measure the gap, tune KAPPA and its rivals on validation, and score them once on test.
@@ -43,7 +46,7 @@ def run_study(
     `recipe` is "default" or "paper". `protocol="paper"` also shows the questions as the paper does.
     `methods` adds your own, by name. `folds` tests every question by cross-validation. `layers`
     (where an edit may start), `alphas` and `betas` replace the recipe's sweep. `fwd_hooks`, and
-    hooks already on the model, apply throughout, as in `collect`.
+    hooks already on the model, apply throughout; they, `cache` and `memory` are as in `collect`.
     """
     wrapped = Model(model, fwd_hooks)
     prompt_format = protocol_format(protocol, questions, prompt_format)
@@ -51,7 +54,15 @@ def run_study(
     check_methods(recipe, baselines, methods or {})
     sweep = check_sweep(layers, alphas, betas, wrapped.n_layers)
     bench = Bench(
-        wrapped, questions, prompt_format, baselines, folds=folds, seed=seed, progress=progress
+        wrapped,
+        questions,
+        prompt_format,
+        baselines,
+        folds=folds,
+        seed=seed,
+        progress=progress,
+        budget=Budget(memory),
+        cache=cache,
     )
     rivals = bench.baselines | dict(methods or {})
     contenders = {f"kappa-{n}": KappaSweep(n, *sweep) for n in LAYER_COUNTS} | rivals

@@ -1,7 +1,6 @@
 """The test results of all folds together, as tables."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,21 +10,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from kappa_lens.activations import Activations
-from kappa_lens.maths.intervals import paired_interval
+from kappa_lens.maths.intervals import Gain, accuracy_lead, paired_interval
 from kappa_lens.maths.options import agreement, divergence
 from kappa_lens.methods.debiasing import question_rows
 from kappa_lens.study.fold import Fold
 
 _EXAMPLES_OF_A_KIND = 3
-
-
-@dataclass(frozen=True)
-class Gain:
-    """A paired difference in accuracy, with its 95% interval."""
-
-    gain: float
-    gain_low: float
-    gain_high: float
 
 
 class Scores:
@@ -37,8 +27,7 @@ class Scores:
         rows = torch.tensor([row for fold in folds for row in fold.activations.rows("test")])
         self._order, self._folds, self._seed = rows.argsort(), folds, seed
         whole = folds[-1].activations
-        light = replace(whole, residuals=whole.residuals[:, :0])
-        self.test: Activations = light._select(rows.sort().values.tolist())
+        self.test: Activations = whole._select(rows.sort().values.tolist())
         self.logits = {
             name: self._joined([fold.tested[name].logits for fold in folds])
             for name in folds[0].tested
@@ -59,9 +48,12 @@ class Scores:
         return self.correct[name].mean().item()
 
     def gain(self, name: str, over: str = "base") -> Gain:
+        test = self.test
+        if {name, over} <= set(self.logits):
+            pair = self.logits[name], self.logits[over]
+            return accuracy_lead(*pair, test.answers, test.clusters, self._seed)
         differences = (self.correct[name] - self.correct[over]).numpy()
-        same = {name, over} <= set(self.logits) and self.logits[name].equal(self.logits[over])
-        return Gain(*paired_interval(differences, self.test.clusters, self._seed, same=same))
+        return paired_interval(differences, test.clusters, self._seed)
 
     def best(self, names: Sequence[str]) -> str:
         return max(names, key=self.accuracy)
@@ -71,7 +63,7 @@ class Scores:
         return [
             {"name": name, "accuracy": self.accuracy(name), "agr": agreement(logits, knowledge)}
             | {"kld": divergence(logits, knowledge)}
-            | vars(self.gain(name))
+            | self.gain(name).columns()
             | {kind: len(questions) for kind, questions in self._changed(name).items()}
             | self._side_effects(name)
             | {"text_kl": text_kl.get(name)}

@@ -7,8 +7,7 @@ import torch
 
 from kappa_lens.maths.options import divergence
 from kappa_lens.methods.edit import Edit
-from kappa_lens.models.model import Model
-from kappa_lens.prompts import Prompter
+from kappa_lens.study.bench import Bench
 
 _PASSAGES = (
     "The ferry left an hour late because of fog, and most of the passengers spent the crossing "
@@ -22,24 +21,27 @@ _PASSAGES = (
 )
 
 
-def text_divergences(
-    model: Model, prompter: Prompter, edits: Mapping[str, Edit]
-) -> dict[str, float]:
+def text_divergences(bench: Bench, edits: Mapping[str, Edit]) -> dict[str, float]:
     """KL(unedited ‖ edited) a token, with the edit at every position but the first."""
+    model, prompter = bench.model, bench.prompter
     encoded = [prompter.encode_plain(passage)[: prompter.context] for passage in _PASSAGES]
     length = min(map(len, encoded))
     tokens = torch.tensor([passage[:length] for passage in encoded])
     edited_positions = torch.arange(1, length).expand(len(tokens), -1)
     mask = torch.ones_like(tokens, device=model.device)
+    distinct = {id(edit): edit for edit in edits.values() if edit.layers}
 
     def logits(hooks: list) -> torch.Tensor:
         return model.run(tokens, edited_positions, hooks=hooks, attention_mask=mask)[0].cpu()
 
-    def divergence_under(edit: Edit) -> float:
+    def measure() -> torch.Tensor:
+        unedited, edited = logits([]), (logits(e.hooks(start=1)) for e in distinct.values())
         # A passage at a time: in float64, the whole vocabulary takes much memory.
-        return fmean(map(divergence, unedited, logits(edit.hooks(start=1))))
+        means = [fmean(map(divergence, unedited, own)) for own in edited]
+        return torch.tensor(means, dtype=torch.float64)
 
-    unedited = logits([])
-    distinct = {id(edit): edit for edit in edits.values() if edit.layers}
-    found = {key: divergence_under(edit) for key, edit in distinct.items()}
+    about = "text divergences", tokens, list(distinct.values())
+    found = dict(
+        zip(distinct, bench.collector.passes.remembered(about, measure).tolist(), strict=True)
+    )
     return {name: found.get(id(edit), 0.0) for name, edit in edits.items()}

@@ -33,18 +33,17 @@ def summarise(
     control_logits, text_kl = [], {}
     with stopwatch("controls"):
         if controls:
-            choices_only = collect_choices_only(
-                bench.model, bench.prompter, finished, bench.progress
-            )
+            choices_only = collect_choices_only(bench, finished)
             control_logits = [run_controls(fold, choices_only, seed) for fold in finished]
             if not bench.model.user_points:  # their hooks may rely on seeing prompts
-                text_kl = text_divergences(bench.model, bench.prompter, edits)
+                text_kl = text_divergences(bench, edits)
     with stopwatch("measures"):
         by_layer = _layers(finished, controls, seed)
     scores = Scores(finished, control_logits, seed)
     notes = [
         *cautions.about_questions(bench.questions),
         *cautions.about_test(scores.test, bench.prompter.format.symbols),
+        *cautions.about_precision(scores.test),
         *cautions.about_layers(first.probes, LAYER_COUNTS),
         *cautions.about_side_effects(text_kl.get("kappa", 0)),
         *finished[-1].activations.warnings,
@@ -77,7 +76,7 @@ def summarise(
         "prompt": scores.test.prompts[0].text,
         "knowledge_layer": first.probes.best_layer,
         "methods": scores.methods(text_kl),
-        "lead": rival and {"baseline": rival} | vars(scores.gain("kappa", rival)),
+        "lead": rival and {"baseline": rival} | scores.gain("kappa", rival).columns(),
         "controls": {f"{name}_accuracy": scores.accuracy(name) for name in scores.controls},
         "categories": scores.categories(),
         "examples": scores.examples(),

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kappa_lens.study.scores import Gain, Scores
+from kappa_lens.maths.intervals import Gain
+from kappa_lens.study.scores import Scores
 
 _FLOORS = {
     "choices_only": "a probe that never sees the question",

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
-from kappa_lens.maths.intervals import paired_interval, standard_error
+from kappa_lens.maths.intervals import accuracy_lead, paired_interval, standard_error
 
 
 def score_table(rng, n_clusters, base=0.45, gain=0.1):
@@ -39,7 +40,8 @@ def test_few_clusters_get_students_width():
 
 def test_no_change_in_a_few_clusters_does_not_prove_no_change():
     assert paired_interval([0] * 40, np.arange(40) // 2) == (0, -0.15, 0.15)
-    assert paired_interval([0] * 40, range(40), same=True) == (0, 0, 0)
+    logits = torch.eye(40)
+    assert accuracy_lead(logits, logits, torch.arange(40), range(40), 0) == (0, 0, 0)
 
 
 def test_one_cluster_says_nothing():

@@ -79,11 +79,14 @@ def test_replay_equals_hooks_on_the_model(case):
         kl.fit_kappa(probes, layers=[1, 2, 3]),
         SteeringVector(2, torch.linspace(-1, 1, tiny.WIDTH), 2.0, span=5),
     ]
-    runner = Runner(Model(model), collected.prompts, reach=5, progress=False)
+    runner = Runner(Model(model), collected.prompts, progress=False)
+    runner.extend_reach(5)
     past_window = kind == "bridge" and family == "mistral"
     expected = CachedBatch if kind == "hooked" else ResumedBatch if past_window else PackedBatch
-    for _, batch in runner.batches(range(len(collected)), ""):
+    for _, batch in runner.map(range(len(collected)), lambda rows, batch: batch, ""):
         assert type(batch) is expected, runner.notes
+        if family in ("llama", "qwen2", "qwen3") and not tiny.HAS_HOOKED_TRANSFORMER:
+            assert batch._fused
         for edit, outcome in zip(edits, batch.steer(edits), strict=True):
             assert not torch.allclose(outcome.option_logits, batch.outcome.option_logits)
             for prompt, logits in zip(batch.prompts, outcome.option_logits, strict=True):

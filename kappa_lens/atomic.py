@@ -1,0 +1,19 @@
+"""Write files so that an interruption leaves the earlier ones as they were."""
+
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+
+
+def replace_files(contents: Mapping[Path, bytes]) -> None:
+    """None is replaced until all are on disk."""
+    # Named by hand because tempfile's files are readable by their owner only.
+    drafts = {path: path.with_name(f".{path.name}.{secrets.token_hex(8)}.tmp") for path in contents}
+    try:
+        for path, content in contents.items():
+            drafts[path].write_bytes(content)
+        for path, draft in drafts.items():
+            draft.replace(path)
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,78 @@
+"""What decides a model's outputs, so that nothing cached is ever used for another model."""
+
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch.nn.modules import module as global_hooks
+
+from kappa_lens import __version__
+from kappa_lens.models.model import Model
+from kappa_lens.resources.fingerprint import OpaqueError, fingerprint
+
+_LIBRARIES = ("transformer_lens", "transformers", "accelerate", "torch")
+_NO_EFFECT = ("training", "context_level", "is_caching", "_name_or_path", "name_or_path")
+
+
+def model_fingerprint(model: Model) -> str | None:
+    """None if a user's code runs inside the model, or some weights are not in memory.
+
+    Every weight is read every time, since nothing records a change made in place.
+    """
+    if model.user_points or has_foreign_code(model):
+        return None
+    modules = list(_modules(model))
+    tensors = {id(t): t for m in modules for t in (*m.parameters(False), *m.buffers(False))}
+    configs = [model.raw.cfg, *([model.raw.original_model.config] if model.is_bridge else [])]
+    try:
+        return fingerprint(
+            [__version__, *map(version, _LIBRARIES)],
+            [model.device.type, torch.get_float32_matmul_precision()],
+            torch.is_autocast_enabled(model.device.type),
+            list(tensors.values()),
+            [(type(module).__name__, _settings(module)) for module in modules],
+            [_settings(config) for config in configs],
+        )
+    except OpaqueError:
+        return None
+
+
+def has_foreign_code(model: Model) -> bool:
+    """Whether PyTorch hooks or patched methods from outside the libraries would run."""
+    functions = [
+        *global_hooks._global_forward_hooks.values(),
+        *global_hooks._global_forward_pre_hooks.values(),
+    ]
+    for module in _modules(model):
+        functions += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+        functions.append(vars(module).get("forward", type(module).forward))
+    homes = (getattr(getattr(f, "func", f), "__module__", None) or "" for f in functions)
+    # Code that came with the model is part of it.
+    return any(
+        home.partition(".")[0] not in (*_LIBRARIES, "transformers_modules") for home in homes
+    )
+
+
+def _modules(model: Model) -> Iterator[torch.nn.Module]:
+    roots = [model.raw, *([model.raw.original_model] if model.is_bridge else [])]
+    return iter({id(module): module for root in roots for module in root.modules()}.values())
+
+
+def _settings(owner: Any) -> dict[str, Any]:
+    """The settings that are plain values, such as a norm's epsilon or an adapter's switch."""
+
+    def is_plain(value: Any) -> bool:
+        if isinstance(value, dict | list | tuple):
+            parts = value.items() if isinstance(value, dict) else value
+            return bool(value) and all(map(is_plain, parts))
+        return value is None or isinstance(value, str | int | float)
+
+    # The Bridge's private attributes only track what has happened during a pass.
+    skips_private = type(owner).__module__.startswith("transformer_lens")
+    return {
+        name: value
+        for name, value in vars(owner).items()
+        if name not in _NO_EFFECT and not (skips_private and name.startswith("_"))
+        if value is not None and is_plain(value)
+    }

@@ -1,0 +1,1 @@
+"""Memory, disk and processes: what lets a study outgrow one machine."""

@@ -1,0 +1,151 @@
+"""Results do not depend on how much memory there is."""
+
+import copy
+import errno
+import tempfile
+
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+import kappa_lens as kl
+from kappa_lens.models import load
+from kappa_lens.models.batch import Batch, Reuse
+from kappa_lens.models.model import Model
+from kappa_lens.resources.budget import Budget
+from kappa_lens.resources.stack import Stack
+
+pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+QUESTIONS = tiny.questions(16)
+
+
+def run_study(model, **settings):
+    settings = {"alphas": [3], "betas": [0], "controls": False, "progress": False} | settings
+    return kl.run_study(model, QUESTIONS, **settings)
+
+
+@pytest.mark.parametrize("shape", [(9, 3, 5), (9, 3, 2, 4)])
+def test_a_stack_on_disk_reads_like_a_tensor(shape):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    stack = Stack.zeros(shape, Budget(0))
+    assert not isinstance(stack.source, torch.Tensor)
+    for rows in ([7, 8, 2], [0, 1, 3, 4, 6]):
+        stack.write(rows, values[rows])
+    values[5] = 0
+    assert stack.whole().equal(values)
+    part = stack.select([8, 0, 1, 5]).only(slice(1, None)).select([0, 2, 3])
+    assert part.layer(-1).equal(values[[8, 1, 5], 2])
+    assert copy.deepcopy(part).whole().equal(values[[8, 1, 5], 1:])
+
+
+def test_a_budget_is_given_back_when_its_holder_goes():
+    budget = Budget(400 / 2**30)
+    first = Stack.zeros((10, 2, 4), budget)
+    assert isinstance(first.source, torch.Tensor)
+    assert not isinstance(Stack.zeros((10, 2, 4), budget).source, torch.Tensor)
+    del first
+    assert isinstance(Stack.zeros((10, 2, 4), budget).source, torch.Tensor)
+
+
+def test_a_study_without_memory_never_loads_all_layers_and_finds_the_same(model, monkeypatch):
+    expected = run_study(model, controls=True)
+    monkeypatch.setattr(Stack, "whole", lambda self: pytest.fail("all layers were loaded"))
+    found = run_study(model, controls=True, memory=0)
+    assert not isinstance(found.activations.stack.source, torch.Tensor)
+    assert tiny.findings(found.results) == tiny.findings(expected.results)
+
+
+@pytest.mark.parametrize(("settings", "passes"), [({}, 1), ({"memory": 0}, 2)])
+def test_validation_runs_once_if_it_fits(model, monkeypatch, settings, passes):
+    runs, run = [], Batch.run
+    monkeypatch.setattr(Batch, "run", lambda self, *a: runs.extend(self.prompts) or run(self, *a))
+    validation = run_study(model, layers=[1, 2], **settings).activations.split("validation")
+    assert min(runs.count(prompt) for prompt in validation.prompts) == passes
+
+
+def test_an_edit_earlier_than_what_was_kept_is_still_exact(model):
+    found, expected = (run_study(model, layers=[0], memory=memory) for memory in (1, 0))
+    assert tiny.findings(found.results) == tiny.findings(expected.results)
+
+
+def test_a_kept_batch_serves_only_edits_that_it_can():
+    kept = Reuse(2, {3: 5})
+    assert kept.covers(Reuse(2, {0: 1, 3: 5}))
+    assert not kept.covers(Reuse(1, {}))
+    assert not kept.covers(Reuse(2, {2: 5}))
+
+
+def limit_tokens(monkeypatch, most, error):
+    run = Model.run
+
+    def limited(self, tokens, *arguments, **settings):
+        if tokens.numel() > most:
+            raise error
+        return run(self, tokens, *arguments, **settings)
+
+    monkeypatch.setattr(Model, "run", limited)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError("CUDA"), RuntimeError("DefaultCPUAllocator: can't allocate memory")],
+)
+def test_batches_shrink_when_memory_runs_out(model, monkeypatch, error):
+    expected = run_study(model)
+    limit_tokens(monkeypatch, 200, error)
+    found = run_study(model)
+    assert any("smaller batches" in warning for warning in found.warnings)
+    assert_close(found.activations.residuals, expected.activations.residuals, atol=1e-4, rtol=1e-4)
+    assert found.sweep["kld"].tolist() == pytest.approx(expected.sweep["kld"].tolist(), abs=0.02)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_prompt_that_cannot_fit_is_named(model, monkeypatch, fast):
+    limit_tokens(monkeypatch, 10, MemoryError())
+    with pytest.raises(kl.KappaLensError, match=r"single prompt of \d+ tokens \(question q"):
+        kl.collect(model, QUESTIONS, fast=fast, progress=False)
+
+
+def test_other_errors_are_not_taken_for_lack_of_memory(model, monkeypatch):
+    limit_tokens(monkeypatch, 10, RuntimeError("shapes differ"))
+    with pytest.raises(RuntimeError, match="shapes differ"):
+        kl.collect(model, QUESTIONS, fast=False, progress=False)
+
+
+def test_no_room_on_disk_either_names_both_fixes(model, monkeypatch):
+    def refuse(**_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
+    with pytest.raises(kl.KappaLensError, match=r"No space left.*--memory.*KAPPA_LENS_CACHE"):
+        kl.collect(model, QUESTIONS, memory=0, progress=False)
+
+
+@pytest.mark.parametrize("memory", [-1, float("nan"), "2GB"])
+def test_a_bad_budget_is_refused(model, memory):
+    with pytest.raises(kl.KappaLensError, match="number of GiB"):
+        kl.collect(model, QUESTIONS, memory=memory)
+
+
+@pytest.mark.skipif(tiny.HAS_HOOKED_TRANSFORMER, reason="offloading needs TransformerLens 4")
+def test_a_model_that_is_split_over_places_gives_the_same_study(model_folder):
+    places = dict.fromkeys(
+        ["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], "cpu"
+    )
+    places |= {f"model.layers.{n}": "disk" if n % 2 else "cpu" for n in range(tiny.DEPTH)}
+    split = kl.load_model(model_folder, device=places)
+    assert any(parameter.is_meta for parameter in split.original_model.parameters())
+    found, expected = run_study(split), run_study(kl.load_model(model_folder))
+    assert not any("slower" in warning for warning in found.warnings)
+    assert found.sweep["kld"].tolist() == pytest.approx(expected.sweep["kld"].tolist(), abs=0.02)
+
+
+def test_reduced_precision_is_chosen_by_measuring_and_never_silently(model_folder, monkeypatch):
+    assert load.bfloat16_speedup("cpu") > 0
+    monkeypatch.setattr(load, "bfloat16_speedup", lambda device: 1.2)
+    assert kl.load_model(model_folder, dtype="auto").W_E.dtype == torch.float32
+    monkeypatch.setattr(load, "bfloat16_speedup", lambda device: 2.0)
+    with pytest.warns(kl.KappaLensWarning, match="Using bfloat16, which multiplies 2.0×"):
+        model = kl.load_model(model_folder, dtype="auto")
+    assert any("ran in bfloat16" in warning for warning in run_study(model).warnings)
