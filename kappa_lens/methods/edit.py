@@ -3,7 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import MappingProxyType
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kappa_lens.errors import KappaLensError, KappaLensWarning
 from kappa_lens.models.model import Model, hook_name, running_model
+from kappa_lens.models.plain import block_hooks, describe_plain, is_plain
 
 
 class Edit(ABC):
@@ -79,30 +80,48 @@ class Edit(ABC):
         start: int | None = None,
         n_options: int | Sequence[int] | Int[Tensor, " batch"] | None = None,
     ) -> Iterator[Any]:
-        """Attach `hooks()` for one `with` block. Only these are removed, whatever happens in it."""
+        """Attach `hooks()` for one `with` block. Only these are removed, whatever happens in it.
+
+        `model` may also be a plain Hugging Face model, whose calls bring their own masks.
+        """
         hooks = self.hooks(attention_mask=attention_mask, start=start, n_options=n_options)
-        require_compatible(self.origin, Model(model))
-        points, handles = model.hook_dict, []
-        try:
-            for name, function in hooks:
-                points[name].add_hook(function)
-                handles.append((points[name], points[name].fwd_hooks[-1]))
+        require_compatible(self.origin, model)
+        with (_on_plain_model if is_plain(model) else _on_lens_model)(model, hooks):
             yield model
-        finally:
-            for point, handle in handles:
-                handle.hook.remove()
-                point.fwd_hooks[:] = [other for other in point.fwd_hooks if other is not handle]
 
     def _counts(self, n_options: int | Sequence[int] | Tensor | None) -> Int[Tensor, " batch"]:
         default = self.origin.get("n_options", 2)
         return torch.as_tensor(default if n_options is None else n_options).reshape(-1).cpu()
 
 
-def require_compatible(origin: Mapping[str, Any], model: Model) -> None:
+@contextmanager
+def _on_lens_model(model: Any, hooks: Sequence[tuple[str, Any]]) -> Iterator[None]:
+    points, handles = model.hook_dict, []
+    try:
+        for name, function in hooks:
+            points[name].add_hook(function)
+            handles.append((points[name], points[name].fwd_hooks[-1]))
+        yield
+    finally:
+        for point, handle in handles:
+            handle.hook.remove()
+            point.fwd_hooks[:] = [other for other in point.fwd_hooks if other is not handle]
+
+
+def _on_plain_model(model: Any, hooks: Sequence[tuple[str, Any]]) -> AbstractContextManager[None]:
+    def see_mask(mask: Tensor | None) -> None:
+        for _, hook in hooks:
+            hook.call_mask = mask
+
+    return block_hooks(model, {hook.layer: hook for _, hook in hooks}, see_mask)
+
+
+def require_compatible(origin: Mapping[str, Any], model: Any) -> None:
     """Probes and edits hold only in the residual stream that they were fitted on."""
+    model = model.raw if isinstance(model, Model) else model
+    here = describe_plain(model) if is_plain(model) else Model(model).describe()
     if "model" not in origin:
         return
-    here = model.describe()
     for key, what in (("d_model", "width"), ("n_layers", "depth")):
         if origin[key] != here[key]:
             raise KappaLensError(
@@ -134,6 +153,7 @@ class _Hook:
     ) -> None:
         self.edit, self.layer, self.counts, self.memory = edit, layer, counts, memory
         self.mask, self.start = mask, start
+        self.call_mask: Tensor | None = None
         self.seen = 0
         self.checked: Any = None
 
@@ -167,11 +187,14 @@ class _Hook:
             self.seen = offset + length
             return torch.arange(length)[None, max(self.start - offset, 0) :]
         ends = torch.tensor([[length - 1]])
-        if self.mask is not None:
-            if self.mask.shape != (batch, length):
+        mask = self.mask
+        if mask is None and getattr(self.call_mask, "shape", None) == (batch, length):
+            mask = self.call_mask
+        if mask is not None:
+            if mask.shape != (batch, length):
                 raise KappaLensError(
-                    f"attention_mask has shape {list(self.mask.shape)} but the input has "
+                    f"attention_mask has shape {list(mask.shape)} but the input has "
                     f"{[batch, length]}; to generate, use start= in its place."
                 )
-            ends = (self.mask.cpu().bool() * torch.arange(length)).amax(-1, keepdim=True)
+            ends = (mask.cpu().bool() * torch.arange(length)).amax(-1, keepdim=True)
         return (ends + torch.arange(1 - min(self.edit.span, length), 1)).clamp(min=0)

@@ -34,8 +34,14 @@ def _library_version() -> str:
     return version("transformer_lens")
 
 
-def _is_model(candidate: Any) -> bool:
+def is_lens_model(candidate: Any) -> bool:
     return all(hasattr(type(candidate), name) for name in ("run_with_cache", "to_tokens"))
+
+
+def has_centered_weights(embeddings: Float[Tensor, "vocabulary d_model"]) -> bool:
+    """Centring the writing weights is the only processing that changes the residual stream."""
+    sample = embeddings[:256].detach().float()
+    return bool(sample.sum(-1).norm() < 0.01 * sample.norm())
 
 
 def running_model() -> "Model | None":
@@ -44,7 +50,7 @@ def running_model() -> "Model | None":
     while frame := frame and frame.f_back:
         if frame.f_code.co_name.endswith(("forward", "generate")):
             owner = frame.f_locals.get("self")
-            if _is_model(owner):
+            if is_lens_model(owner):
                 return Model(owner)
     return None
 
@@ -53,7 +59,7 @@ class Model:
     """A `HookedTransformer` or `TransformerBridge`, with any hooks the user wants in every pass."""
 
     def __init__(self, raw: Any, fwd_hooks: Sequence[Hook] = ()) -> None:
-        if not _is_model(raw):
+        if not is_lens_model(raw):
             raise KappaLensError(
                 f"Expected a HookedTransformer or TransformerBridge, not {type(raw).__name__}; "
                 "load one with kl.load_model(name)."
@@ -105,14 +111,11 @@ class Model:
 
     def describe(self) -> dict[str, Any]:
         """What a probe or an edit depends on."""
-        embeddings = self.raw.W_E[:256].detach().float()
-        # Centring the writing weights is the only processing that changes the residual stream.
-        off_centre = embeddings.sum(-1).norm() / embeddings.norm()
         return {
             "model": str(self.raw.cfg.model_name),
             "n_layers": self.n_layers,
             "d_model": self.raw.cfg.d_model,
-            "centered_weights": bool(off_centre < 0.01),
+            "centered_weights": has_centered_weights(self.raw.W_E),
             "dtype": str(self.dtype).removeprefix("torch."),
             "transformer_lens": _library_version(),
         }
