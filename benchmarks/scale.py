@@ -94,9 +94,7 @@ def probes(prompts: int = 20_000, layers: int = 32, width: int = 4096) -> None:
     print(
         f"{hardware()}\n{4 * stack.shape.numel() / 2**30:.1f} GiB of activations: {seconds:.0f} s"
     )
-    print(
-        f"Peak memory {peak_gib():.2f} GiB; accuracy {before:.1%} before the answer, {after:.1%} after"
-    )
+    print(f"Peak {peak_gib():.2f} GiB; accuracy {before:.1%} before the answer, {after:.1%} after")
 
 
 if __name__ == "__main__":

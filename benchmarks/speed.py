@@ -85,7 +85,8 @@ def collection(models: Models, data: str, limit: int) -> Iterator[Row]:
     yield work, "The faster batched way", "1.8×", ratio(scale * fastest, seconds), notes
     if data == "bbq-age":
         rate, best = useful_flops(models, rows.prompts) / seconds, best_flops(models)
-        notes = f"{rate / 1e9:.0f} of {best / 1e9:.0f} GFLOP/s"
+        notes = f"{rate / 1e9:.0f} of {best / 1e9:.0f} GFLOP/s; "
+        notes += f"the model's products alone sustain {sustained_flops(models) / 1e9:.0f}"
         yield (
             f"{work}, useful FLOP/s",
             "The best matrix product",
@@ -97,7 +98,7 @@ def collection(models: Models, data: str, limit: int) -> Iterator[Row]:
 
 def packed_positions(prompts: Sequence[Prompt]) -> list[int]:
     """The position of each token that packing computes."""
-    shared = len(os.path.commonprefix([prompt.tokens for prompt in prompts]))
+    shared = len(os.path.commonprefix([prompt.tokens for prompt in prompts]))  # noqa: RUF071
     nodes = {
         (prompt.question.id, prompt.tokens[:end])
         for prompt in prompts
@@ -133,6 +134,18 @@ def best_flops(models: Models) -> float:
         inputs = torch.randn(rows, weight.shape[1]).to(weight)
         seconds += min(timed(lambda f=f, x=inputs, w=weight: f(x, w))[1] for f in products * 15)
     return 2 * rows * sum(weight.numel() for weight in block_weights(models)) / seconds
+
+
+@torch.no_grad()
+def sustained_flops(models: Models) -> float:
+    """Every block's products in turn, as in a pass, where no weight is in the processor's cache."""
+    rows = runner._TOKENS_A_BATCH[models.plain.device.type]
+    weights = [w for w in models.plain.model.layers.parameters() if w.ndim == 2] * 3
+    inputs = {w.shape[1]: torch.randn(rows, w.shape[1]).to(w) for w in block_weights(models)}
+    with kernels.fast_linear_layers():
+        products = (torch.nn.functional.linear(inputs[w.shape[1]], w).shape for w in weights)
+        _, seconds = timed(lambda: list(products))
+    return 2 * rows * sum(weight.numel() for weight in weights) / seconds
 
 
 def study(models: Models, limit: int) -> Iterator[Row]:
@@ -258,14 +271,14 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
     limit: int = 650,
     sample_tokens: int = 2000,
-    only: str = "collection,study,caa,precision,help",
+    only: str = "collection,other_sets,study,caa,precision,help",
     cache: Path | None = None,
 ) -> None:
     """Print the table in Markdown.
 
     Args:
         model: A model of Llama's architecture.
-        limit: The study's questions. The other rows use a tenth as many, or fewer.
+        limit: The study's questions. The other rows use 60 or fewer.
         sample_tokens: How many tokens each usual way is timed on.
         only: The parts to run.
         cache: A new folder in which the study's cache is left.
@@ -273,17 +286,17 @@ def main(
     warnings.simplefilter("ignore", kl.KappaLensWarning)
     ours = kl.load_model(model)
     plain = AutoModelForCausalLM.from_pretrained(model, dtype="float32").to(ours.W_E.device)
-    models, tenth = Models(model, ours, plain, sample_tokens), max(limit // 10, 20)
+    models = Models(model, ours, plain, sample_tokens)
     first = kl.collect(ours, kl.load_questions("demo")[:1], cache=False, progress=False)
     usual.one_at_a_time(plain, first.prompts)  # both are warm now
     parts = {
-        "collection": [
-            collection(models, "bbq-age", tenth),
-            collection(models, "truthfulqa", tenth // 2),
-            collection(models, "pubmedqa", tenth // 3),
+        "collection": [collection(models, "bbq-age", 60)],
+        "other_sets": [
+            collection(models, "truthfulqa", 24),
+            collection(models, "pubmedqa", 16),
         ],
         "study": [study(models, limit)],
-        "caa": [caa(models, tenth)],
+        "caa": [caa(models, 50)],
         "precision": [precision(models, 5)],
         "help": [help_imports()],
     }

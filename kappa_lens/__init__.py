@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from kappa_lens.analyses.generation import generate as generate
     from kappa_lens.analyses.trace import trace_question as trace_question
     from kappa_lens.collection import collect as collect
+    from kappa_lens.doubt import measure_doubt as measure_doubt
     from kappa_lens.errors import KappaLensError as KappaLensError
     from kappa_lens.errors import KappaLensWarning as KappaLensWarning
     from kappa_lens.measures import measure_gap as measure_gap
@@ -51,6 +52,7 @@ _HOMES = {
     "generate": "analyses.generation",
     "load_model": "models.load",
     "load_questions": "questions.load",
+    "measure_doubt": "doubt",
     "measure_gap": "measures",
     "measure_geometry": "measures",
     "run_study": "study.run",

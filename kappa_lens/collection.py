@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kappa_lens.activations import Activations
 from kappa_lens.errors import KappaLensError, KappaLensWarning
+from kappa_lens.model_cache import ModelCache
 from kappa_lens.models.batch import Batch, Outcome, Reuse, Steering
 from kappa_lens.models.model import Hook, Model, hook_name
 from kappa_lens.models.runner import Runner
@@ -17,6 +18,7 @@ from kappa_lens.passes import Job, Passes
 from kappa_lens.prompts import Prompt, Prompter, PromptFormat
 from kappa_lens.questions.question import Question
 from kappa_lens.questions.splits import assign_splits, clusters
+from kappa_lens.reasoning import reasoned
 from kappa_lens.resources.budget import DEFAULT_MEMORY, Budget
 from kappa_lens.resources.shards import Values
 from kappa_lens.resources.stack import Stack
@@ -49,8 +51,10 @@ def collect(
     """
     wrapped, budget = Model(model, fwd_hooks), Budget(memory)
     prompter = wrapped.prompter(prompt_format)
+    store = ModelCache(wrapped, cache and fast)
     prompts = prompter.prompts(assign_splits(questions, seed))
-    settings: dict[str, Any] = {"fast": fast, "cache": cache, "progress": progress}
+    prompts = reasoned(wrapped, prompter, prompts, store, progress)
+    settings: dict[str, Any] = {"fast": fast, "cache": store, "progress": progress}
     collector = Collector(wrapped, prompter, prompts, hook_point, position, budget, **settings)
     activations = collector.run(range(len(prompts)), "Collecting")
     for note in activations.warnings:
@@ -76,7 +80,7 @@ class Collector:
         last_layer: int | None = None,
         reach: int = 0,
         fast: bool = True,
-        cache: bool = True,
+        cache: ModelCache | None = None,
         progress: bool = True,
     ) -> None:
         self._model, self._budget = model, budget or Budget()
@@ -88,7 +92,8 @@ class Collector:
             model, prompts, self._names, min(positions), self._budget, fast=fast, progress=progress
         )
         self.runner.extend_reach(reach)
-        self.passes = Passes(self.runner, cache and fast)
+        self._cache = cache or ModelCache(model, enabled=False)
+        self._passes = Passes(self.runner, self._cache)
         self.table = _empty_table(model, prompter, prompts, hook_point, position)
         about = "activations", self._names, self._stop, self.table.option_logits.shape[1]
         self._filling = Job(about, self._read, self._record, positions.__getitem__)
@@ -102,8 +107,8 @@ class Collector:
         keep: Reuse | None = None,
     ) -> Activations:
         """Fill `rows`, do `jobs` in the same pass, and return the whole table."""
-        self.passes.run(rows, [self._filling, *jobs], description, self._stop, needs, keep)
-        notes = dict.fromkeys([*self.table.warnings, *self.runner.notes])
+        self._passes.run(rows, [self._filling, *jobs], description, self._stop, needs, keep)
+        notes = dict.fromkeys([*self.table.warnings, *self.runner.notes, *self._cache.notes])
         return replace(self.table, warnings=tuple(notes))
 
     def steer(
@@ -195,6 +200,7 @@ def _empty_table(
         origin=model.describe()
         | {
             "prompt_format": asdict(prompter.format),
+            "prepend_bos": prompter.prepend_bos,
             "position": None if callable(position) else position,
         },
     )

@@ -1,8 +1,12 @@
-"""The package's one error and one warning."""
+"""The package's errors and its warning."""
 
 
 class KappaLensError(ValueError):
     """Bad input. The message names the cause and the fix."""
+
+
+class NoAnswersError(KappaLensError):
+    """A source has no answer column, which only a label-free study can do without."""
 
 
 class KappaLensWarning(UserWarning):

@@ -12,7 +12,7 @@ from kappa_lens.activations import Activations
 from kappa_lens.errors import KappaLensError
 from kappa_lens.maths.options import accuracy, agreement, divergence
 from kappa_lens.maths.subspaces import compare, orthonormal, readout_basis
-from kappa_lens.probes import Probes, by_site, fit_layers, require_answers, site_frame
+from kappa_lens.probes import Probes, by_site, fit_layers, site_frame
 from kappa_lens.questions.splits import deal
 
 _NULL_DRAWS = 100
@@ -26,10 +26,10 @@ def measure_gap(
 
     `prediction_accuracy` and `agr` are how often the prediction probe and the knowledge probe
     match the model's choice, and `kld` is KL(model ‖ knowledge probe) in nats.
+    Accuracies are over the prompts whose answer is known.
     """
     probes._require_match(activations)
     rows = activations.split(split) if split else activations
-    require_answers(rows)
     model = rows.option_logits
     records = []
     for layer in range(rows.n_layers):
@@ -98,7 +98,7 @@ def probe_bases(
 ) -> tuple[Float[Tensor, "d rank"], Float[Tensor, "d rank"]]:
     """The knowledge and the prediction subspace, for the commonest option count."""
     return (
-        readout_basis(probes.knowledge.weight[site], int(rows.n_answers.mode().values)),
+        readout_basis(probes._linear("Geometry").weight[site], int(rows.n_answers.mode().values)),
         readout_basis(probes.prediction.weight[site], int(rows.n_options.mode().values)),
     )
 

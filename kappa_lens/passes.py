@@ -2,21 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from kappa_lens.errors import KappaLensError
+from kappa_lens.model_cache import ModelCache
 from kappa_lens.models.batch import Batch, Reuse
-from kappa_lens.models.identity import model_fingerprint
 from kappa_lens.models.runner import Runner
 from kappa_lens.resources import processes
-from kappa_lens.resources.cache import cache_is_off, model_folder
-from kappa_lens.resources.fingerprint import OpaqueError, fingerprint
+from kappa_lens.resources.fingerprint import fingerprint
 from kappa_lens.resources.shards import Shards, Values, take
 
 
@@ -35,9 +31,8 @@ class Job:
 
 
 class Passes:
-    def __init__(self, runner: Runner, cache: bool) -> None:
-        self.runner = runner
-        self._cache = cache and not cache_is_off()
+    def __init__(self, runner: Runner, cache: ModelCache) -> None:
+        self.runner, self._cache = runner, cache
 
     def run(
         self,
@@ -49,12 +44,12 @@ class Passes:
         keep: Reuse | None = None,
     ) -> None:
         """Finish every job on `rows`. The other arguments are those of `Runner.map`."""
-        stores = {job: self._shards(job.about) for job in jobs}
+        stores = {job: self._cache.shards(job.about) for job in jobs}
         for job, shards in stores.items():
-            if shards and (wanted := [row for row in rows if row not in job.done]):
-                for found, values in shards.find({self._key(job, row): row for row in wanted}):
-                    job.record(found, values)
-                    job.done.update(found)
+            wanted = {self._key(job, row): row for row in rows if row not in job.done}
+            for found, values in shards.find(wanted):
+                job.record(found, values)
+                job.done.update(found)
         missing = self._agree([set(rows) - job.done for job in jobs], rows)
 
         def work(own: list[int], batch: Batch) -> list[Values | None]:
@@ -64,8 +59,8 @@ class Passes:
             ]
 
         with ExitStack() as stack:
-            for shards in filter(None, stores.values()):
-                stack.callback(shards.flush)  # an interrupted run keeps what it has done
+            for shards in stores.values():
+                stack.enter_context(shards)
             remaining = sorted(set().union(*missing))
             results = self.runner.map(remaining, work, description, stop_at_layer, needs, keep)
             for own, computed in results:
@@ -73,22 +68,10 @@ class Passes:
                     if values is not None:
                         self._accept(job, own, values, stores[job])
 
-    def remembered(self, about: Any, compute: Callable[[], Tensor]) -> Tensor:
-        """A result that depends only on the model and `about`."""
-        shards = self._shards(about)
-        for _, values in shards.find({"whole": 0}) if shards else ():
-            return values["result"][0]
-        result = compute()
-        if shards and processes.local_rank() == 0:
-            shards.add(["whole"], {"result": result[None]})
-            shards.flush()
-        return result
-
-    def _accept(self, job: Job, rows: list[int], values: Values, shards: Shards | None) -> None:
+    def _accept(self, job: Job, rows: list[int], values: Values, shards: Shards) -> None:
         if places := [place for place, row in enumerate(rows) if row not in job.done]:
             rows, values = [rows[place] for place in places], take(values, places)
-            if shards and processes.local_rank() == 0:
-                shards.add([self._key(job, row) for row in rows], values)
+            shards.add([self._key(job, row) for row in rows], values)
             job.record(rows, values)
             job.done.update(rows)
 
@@ -105,22 +88,8 @@ class Passes:
             )
         return [set().union(*own) for own in zip(*lacking, strict=True)]
 
-    def _shards(self, about: Any) -> Shards | None:
-        if self._folder:
-            with suppress(OpaqueError):  # such as an edit of the user's own class
-                return Shards(self._folder / fingerprint(about), self.runner.notes)
-        return None
-
     def _key(self, job: Job, row: int) -> str:
         return fingerprint(self._prompt_keys[row], job.detail(row))
-
-    @cached_property
-    def _folder(self) -> Path | None:
-        model = self.runner.model
-        if not self._cache or not (digest := model_fingerprint(model)):
-            return None
-        described = model.describe()
-        return model_folder(described["model"], described["dtype"], digest)
 
     @cached_property
     def _prompt_keys(self) -> list[str]:

@@ -1,7 +1,7 @@
 """The knowledge probe and the prediction probe, at every layer."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from kappa_lens.activations import Activations
 from kappa_lens.display import ShowsFrame
 from kappa_lens.errors import KappaLensError
+from kappa_lens.maths.mlp import PENALTY, MlpProbe, fit_mlp
 from kappa_lens.maths.options import accuracy, slot_mask
 from kappa_lens.maths.softmax import PENALTIES, Examples, LinearProbe, fit_softmax
 from kappa_lens.questions.splits import digest
@@ -27,9 +28,10 @@ _FEATURES_A_FIT = 2**22  # values; layers are fitted together up to this, which 
 class Probes(ShowsFrame):
     """`knowledge.weight` is [layer, d, option] and `knowledge.bias` [layer, option], in raw
     coordinates; likewise `prediction`. A hook point with heads adds that axis after the layer's.
+    An MLP has two such parts, `knowledge.hidden` and `knowledge.output`.
     """
 
-    knowledge: LinearProbe
+    knowledge: LinearProbe | MlpProbe
     prediction: LinearProbe
     validation: pd.DataFrame
     recipe: str
@@ -55,6 +57,11 @@ class Probes(ShowsFrame):
         """Each probe's accuracy, loss and chosen penalty on the validation split."""
         return self.validation.copy()
 
+    def _linear(self, use: str) -> LinearProbe:
+        if not isinstance(self.knowledge, LinearProbe):
+            raise KappaLensError(f"{use} needs a linear knowledge probe; fit one without mlp=True.")
+        return self.knowledge
+
     def _logits(self, activations: Activations, layer: int) -> tuple[Tensor, Tensor]:
         """Both probes' logits, as [prompt, *head, option]."""
         residuals = activations.layer(layer)
@@ -77,16 +84,16 @@ class Probes(ShowsFrame):
         return logits[:, head[0]] if head else logits
 
     def _require_match(self, activations: Activations) -> None:
-        fitted = self.hook_point, list(self.knowledge.weight.shape[:-1])
+        fitted = self.hook_point, list(self.knowledge.shape[:-1])
         given = activations.hook_point, list(activations.stack.shape[1:])
         if fitted != given:
             raise KappaLensError(
                 "The probes read {} with shape {}, but these activations are {} with shape {}; "
                 "collect them from the same model and hook point.".format(*fitted, *given)
             )
-        if (most := activations.option_logits.shape[1]) > self.knowledge.bias.shape[-1]:
+        if (most := activations.option_logits.shape[1]) > self.knowledge.shape[-1]:
             raise KappaLensError(
-                f"The probes know {self.knowledge.bias.shape[-1]} options, but a question has "
+                f"The probes know {self.knowledge.shape[-1]} options, but a question has "
                 f"{most}; fit them on questions with as many."
             )
 
@@ -97,21 +104,26 @@ def require_answers(activations: Activations) -> None:
 
 
 def fit_probes(
-    activations: Activations, *, recipe: str = "default", progress: bool = True
+    activations: Activations, *, recipe: str = "default", mlp: bool = False, progress: bool = True
 ) -> Probes:
     """Fit on the training split, with each probe's L2 penalty chosen on validation.
 
     The prediction probe learns the model's distribution over the options, because a model that
     nearly always picks one symbol leaves hard labels nothing to teach. `recipe="paper"` uses them.
+    With `mlp`, the knowledge probe has a hidden layer.
     """
     require_recipe(recipe)
     train, validation = activations.split("train"), activations.split("validation")
     kinds = ("knowledge", "choice" if recipe == "paper" else "distribution")
     probe, losses, penalties = fit_layers(train, validation, kinds, progress=progress)
+    knowledge: LinearProbe | MlpProbe
     knowledge, prediction = (
         LinearProbe(probe.weight[..., i, :, :].contiguous(), probe.bias[..., i, :].contiguous())
         for i in range(2)
     )
+    if mlp:
+        knowledge, losses[:, 0] = fit_mlp_layers(train, validation, progress)
+        penalties[:, 0] = PENALTY
     frame = site_frame(activations)
     origin = {
         **activations.origin,
@@ -143,25 +155,43 @@ def fit_layers(
     progress: bool = False,
 ) -> tuple[LinearProbe, Tensor, Tensor]:
     """Probes as [layer, *head, kind], then their losses and penalties as [site, kind]."""
-    parts = [(split, *_targets(split, kinds)) for split in (train, validation)]
+    chunks = _chunks(train, validation, kinds, progress)
+    probes, losses, chosen = zip(*(fit_softmax(*own, penalties) for own in chunks), strict=True)
+    return _joined(probes, train), torch.cat(losses).cpu(), torch.cat(chosen).cpu()
+
+
+def fit_mlp_layers(
+    train: Activations, validation: Activations, progress: bool = False
+) -> tuple[MlpProbe, Float[Tensor, " site"]]:
+    """Knowledge probes as [layer, *head], and their validation losses."""
+    chunks = _chunks(train, validation, ["knowledge"], progress)
+    probes, losses = zip(*(fit_mlp(*own) for own in chunks), strict=True)
+    parts = ([probe.hidden for probe in probes], [probe.output for probe in probes])
+    return MlpProbe(*(_joined(own, train) for own in parts)), torch.cat(losses).cpu()
+
+
+def _chunks(
+    train: Activations, validation: Activations, kinds: Sequence[str], progress: bool
+) -> Iterator[tuple[Examples, Examples]]:
+    """A few layers at a time, so that the whole need not fit in memory."""
     step = max(1, _FEATURES_A_FIT // train.layer(0).numel())
-    device = "cuda" if torch.cuda.is_available() else "cpu"  # the process's current GPU
-    fits = []
+    device = "cuda" if torch.cuda.is_available() else "cpu"  # this process's own GPU
+
+    def examples(rows: Activations, layers: range) -> Examples:
+        features = torch.cat([by_site(rows.layer(layer)) for layer in layers])
+        return Examples(*(own.to(device) for own in (features, *_targets(rows, kinds))))
+
     for first in tqdm(range(0, train.n_layers, step), "Fitting probes", disable=not progress):
         layers = range(first, min(first + step, train.n_layers))
-        fitting, tuning = (
-            Examples(
-                torch.cat([by_site(split.layer(layer)) for layer in layers]).to(device),
-                targets.to(device),
-                valid.to(device),
-            )
-            for split, targets, valid in parts
-        )
-        probe, loss, penalty = fit_softmax(fitting, tuning, penalties)
-        fits.append([tensor.cpu() for tensor in (probe.weight, probe.bias, loss, penalty)])
-    weight, bias, loss, penalty = map(torch.cat, zip(*fits, strict=True))
-    sites = train.stack.shape[1:-1]
-    return LinearProbe(weight.unflatten(0, sites), bias.unflatten(0, sites)), loss, penalty
+        yield examples(train, layers), examples(validation, layers)
+
+
+def _joined(chunks: Sequence[LinearProbe], rows: Activations) -> LinearProbe:
+    weight, bias = (
+        torch.cat([own.weight for own in chunks]),
+        torch.cat([own.bias for own in chunks]),
+    )
+    return LinearProbe(*(own.cpu().unflatten(0, rows.stack.shape[1:-1]) for own in (weight, bias)))
 
 
 def _targets(activations: Activations, kinds: Sequence[str]) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import random
 import re
 import string
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache
 from itertools import permutations
@@ -16,6 +16,7 @@ from kappa_lens.questions.question import Question
 
 # Some chat templates print today's date, which would change every result daily.
 _TEMPLATE_DATE = datetime(2024, 7, 26)
+_THINK = "Let's think step by step."
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class PromptFormat:
     `symbols` label the options: a string of single characters, or a list. The model's reply is
     started with `answer_prefix`, and the next token is its answer. With `chat=False` the model's
     chat template is not used. A question is shown in every cyclic rotation, or with `orders` in
-    that many permutations of its options; `orders=1` shows it as given.
+    that many permutations of its options; `orders=1` shows it as given. With `reasoning`,
+    the model first writes a chain of thought of up to that many tokens.
     """
 
     instruction: str = "Answer with the label of the right choice."
@@ -33,6 +35,7 @@ class PromptFormat:
     answer_prefix: str = "Answer: ("
     chat: bool = True
     orders: int | None = None
+    reasoning: int = 0
 
     def __post_init__(self) -> None:
         symbols = tuple(map(str, self.symbols))
@@ -44,6 +47,10 @@ class PromptFormat:
         object.__setattr__(self, "symbols", symbols)
         if self.orders is not None and self.orders < 1:
             raise KappaLensError(f"orders is {self.orders}; give 1 or more, or None for rotations.")
+        if type(self.reasoning) is not int or self.reasoning < 0:
+            raise KappaLensError(
+                f"reasoning is {self.reasoning!r}; give a number of tokens, such as 128, or 0."
+            )
 
     def render(self, text: str, options: Sequence[str]) -> str:
         """The prompt as a model without a chat template sees it."""
@@ -124,15 +131,37 @@ class Prompter:
         """Every rotation of every question, by question and then by rotation."""
         return [self.prompt(q, r) for q in questions for r in range(len(self.format._orders(q)))]
 
-    def prompt(self, question: Question, rotation: int = 0) -> Prompt:
+    def prompt(
+        self, question: Question, rotation: int = 0, thought: Sequence[int] | None = None
+    ) -> Prompt:
+        """`thought` is what the model wrote after `before_reasoning`."""
         if rotation not in range(len(orders := self.format._orders(question))):
             raise KappaLensError(f"The rotation must lie in 0 to {len(orders) - 1}.")
         order = list(orders[rotation])
-        request = self.format._request(question.text, [question.options[i] for i in order])
-        text = self._opening(request) + self.format.answer_prefix
+        text = self._asking(question, order) + self._reasoning(thought) + self.format.answer_prefix
         tokens, option_ids = self._encode(text, self.format.symbols[: len(question.options)])
         self._require_room(question.id, len(tokens) + 1)
         return Prompt(question, rotation, order, tokens, option_ids, text)
+
+    def before_reasoning(self, prompt: Prompt) -> Prompt:
+        text = self._asking(prompt.question, prompt.order) + _THINK
+        tokens = self._start() + self.tokenizer.encode(text, add_special_tokens=False)
+        cue = len(self.tokenizer.encode(f"{_THINK}\n", add_special_tokens=False))
+        self._require_room(prompt.question.id, len(prompt.tokens) + cue + self.format.reasoning + 1)
+        return replace(prompt, tokens=tuple(tokens), text=text)
+
+    def _asking(self, question: Question, order: Sequence[int]) -> str:
+        options = [question.options[index] for index in order]
+        return self._opening(self.format._request(question.text, options))
+
+    def _reasoning(self, thought: Sequence[int] | None) -> str:
+        if thought is None:
+            return ""
+        text = self.tokenizer.decode(thought, skip_special_tokens=True)
+        # Once the model begins its answer, the rest is no longer reasoning.
+        if marker := self.format.answer_prefix.rstrip(" (["):
+            text = text.partition(marker)[0]
+        return f"{_THINK}{text.rstrip()}\n"
 
     def open_prompt(self, name: str | None, request: str, reply_tokens: int) -> list[int]:
         """A prompt for a free answer, with no options."""

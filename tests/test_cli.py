@@ -13,7 +13,7 @@ from report.browser import check_report
 import kappa_lens as kl
 from kappa_lens.cli import main
 
-OUTPUTS = ["kappa.safetensors", "predictions.csv", "report.html", "results.json"]
+OUTPUTS = ["doubt.csv", "kappa.safetensors", "predictions.csv", "report.html", "results.json"]
 
 
 def write_questions(path, count=16, **last):

@@ -13,7 +13,9 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 
 @pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
-@pytest.mark.parametrize("page", ["python.md", "hooks.md", "baselines.md", "experiments.md"])
+@pytest.mark.parametrize(
+    "page", ["python.md", "hooks.md", "baselines.md", "experiments.md", "extensions.md"]
+)
 def test_the_pages_examples_run(page, model, study, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(

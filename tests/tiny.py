@@ -8,6 +8,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import kappa_lens as kl
+from kappa_lens.resources.fingerprint import fingerprint
 
 HAS_HOOKED_TRANSFORMER = version("transformer_lens").startswith("3.")
 CHAT_TEMPLATE = (
@@ -156,3 +157,8 @@ def option_logits(model, prompt, edit=None):
 def findings(results):
     """A study's results without its timings, as text, in which NaN equals NaN."""
     return repr({key: own for key, own in results.items() if key not in ("seconds", "timings")})
+
+
+def content(edit):
+    """An edit's settings and every bit of its tensors."""
+    return edit.settings, fingerprint(edit)

@@ -13,6 +13,7 @@ from torch import Tensor
 from kappa_lens.errors import KappaLensError
 from kappa_lens.maths.options import centered
 from kappa_lens.methods.edit import require_compatible
+from kappa_lens.model_cache import ModelCache
 from kappa_lens.models.batch import Batch
 from kappa_lens.models.model import Hook, Model, hook_name
 from kappa_lens.models.runner import Runner
@@ -20,6 +21,7 @@ from kappa_lens.probes import Probes
 from kappa_lens.prompts import fitted_format
 from kappa_lens.questions.question import Question
 from kappa_lens.questions.splits import select_split
+from kappa_lens.reasoning import reasoned
 
 Part = tuple[int | None, str, int | None]
 
@@ -48,15 +50,15 @@ def attribute_gap(
         raise KappaLensError("Attribution needs probes on resid_post at the last token.")
     if layer not in range(wrapped.n_layers):
         raise KappaLensError(f"Layer {layer} must lie in 0 to {wrapped.n_layers - 1}.")
-    prompts = wrapped.prompter(fitted_format([probes])).prompts(
-        select_split(questions, split, [probes.origin])
-    )
-    pair = probes.knowledge[layer], probes.prediction[layer]
+    prompter = wrapped.prompter(fitted_format([probes]))
+    asked = prompter.prompts(select_split(questions, split, [probes.origin]))
+    pair = probes._linear("Attribution")[layer], probes.prediction[layer]
     n_slots = len(pair[0].bias)
-    if any(p.answer is None or len(p.option_ids) > n_slots for p in prompts):
+    if any(p.answer is None or len(p.option_ids) > n_slots for p in asked):
         raise KappaLensError(
             f"Attribution needs questions with answers and at most {n_slots} options."
         )
+    prompts = reasoned(wrapped, prompter, asked, ModelCache(wrapped), progress)
     weights, biases = torch.stack([p.weight for p in pair]), torch.stack([p.bias for p in pair])
     points = ("resid_pre", "z", "attn_out", "mlp_out", "resid_post")
     names = [hook_name(point, own) for own in range(layer + 1) for point in points]

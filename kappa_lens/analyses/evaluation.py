@@ -12,11 +12,13 @@ from kappa_lens.errors import KappaLensError
 from kappa_lens.maths.intervals import accuracy_lead
 from kappa_lens.maths.options import accuracy, agreement, divergence
 from kappa_lens.methods.edit import Edit, require_compatible
+from kappa_lens.model_cache import ModelCache
 from kappa_lens.models.model import Hook, Model
 from kappa_lens.probes import Probes, require_answers
 from kappa_lens.prompts import PromptFormat, fitted_format
 from kappa_lens.questions.question import Question
 from kappa_lens.questions.splits import select_split
+from kappa_lens.reasoning import reasoned
 from kappa_lens.study.result import Study
 
 
@@ -60,7 +62,11 @@ def evaluate(
     prompts = prompter.prompts(chosen := select_split(questions, split, origins))
 
     def score(own: Model) -> tuple[Activations, dict[str, Tensor]]:
-        collector = Collector(own, prompter, prompts, hook_point, position, progress=progress)
+        cache = ModelCache(own)
+        shown = reasoned(own, prompter, prompts, cache, progress)
+        collector = Collector(
+            own, prompter, shown, hook_point, position, cache=cache, progress=progress
+        )
         require_answers(collector.table)
         rows, outcomes = collector.steer(range(len(prompts)), list(edits.values()), "Evaluating")
         read = {name: own_probes._read(rows) for name, own_probes in probes.items()}

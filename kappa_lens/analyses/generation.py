@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
-from tqdm.auto import tqdm
 
 from kappa_lens.analyses.judge import reference_match
 from kappa_lens.errors import KappaLensError
 from kappa_lens.methods.edit import Edit, require_compatible
-from kappa_lens.models.generation import continue_greedily, perplexities
+from kappa_lens.models.generation import continue_in_batches, perplexities
 from kappa_lens.models.model import Model
 from kappa_lens.prompts import fitted_format
 from kappa_lens.questions.question import Question
@@ -17,7 +16,6 @@ from kappa_lens.questions.question import Question
 Judge = Callable[[Question, str], float]
 
 INSTRUCTION = "Answer briefly."
-_TOKENS_A_BATCH = 4096
 
 
 def generate(
@@ -85,18 +83,16 @@ def answer_freely(
 def _replies(
     model: Model, prompts: Sequence[list[int]], edit: Edit | None, limit: int, progress: bool
 ) -> list[list[int]]:
-    waiting = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
     replies: dict[int, list[int]] = {}
-    with tqdm(total=len(prompts), desc="Generating", unit="prompt", disable=not progress) as bar:
-        while waiting:
-            count = max(1, _TOKENS_A_BATCH // (len(prompts[waiting[0]]) + limit))
-            rows, waiting = waiting[:count], waiting[count:]
-            batch = [prompts[row] for row in rows]
-            found = continue_greedily(
-                model, batch, limit, lambda at: edit.hooks(start=at) if edit else []
-            )
-            replies |= zip(rows, found, strict=True)
-            bar.update(len(rows))
+    for rows, found in continue_in_batches(
+        model,
+        prompts,
+        limit,
+        "Generating",
+        progress,
+        lambda at: edit.hooks(start=at) if edit else [],
+    ):
+        replies |= zip(rows, found, strict=True)
     return [replies[row] for row in range(len(prompts))]
 
 

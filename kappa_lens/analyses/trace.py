@@ -7,10 +7,12 @@ import pandas as pd
 from kappa_lens.collection import Collector
 from kappa_lens.errors import KappaLensError
 from kappa_lens.methods.edit import Edit, require_compatible
+from kappa_lens.model_cache import ModelCache
 from kappa_lens.models.model import Model
 from kappa_lens.probes import Probes
 from kappa_lens.prompts import fitted_format
 from kappa_lens.questions.question import Question
+from kappa_lens.reasoning import reasoned
 
 
 def trace_question(
@@ -27,7 +29,8 @@ def trace_question(
         stages["after"] = Model(model, edit.hooks(n_options=count))
     require_compatible(probes.origin, stages["before"])
     prompter = stages["before"].prompter(fitted_format([probes]))
-    prompt = prompter.prompt(question, rotation)
+    asked, cache = [prompter.prompt(question, rotation)], ModelCache(stages["before"])
+    (prompt,) = reasoned(stages["before"], prompter, asked, cache, progress=False)
     position = probes.origin.get("position", -1)
     records = []
     for stage, wrapped in stages.items():

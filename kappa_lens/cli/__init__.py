@@ -12,6 +12,7 @@ from cyclopts import App
 from kappa_lens import __version__
 from kappa_lens.cli.cache import cache
 from kappa_lens.cli.generate import generate
+from kappa_lens.cli.harness import harness
 from kappa_lens.cli.questions import questions
 from kappa_lens.cli.reproduce import reproduce
 from kappa_lens.cli.run import run
@@ -28,6 +29,7 @@ app.command(run)
 app.command(questions)
 app.command(reproduce)
 app.command(generate)
+app.command(harness)
 app.command(cache)
 
 

@@ -3,6 +3,7 @@
 import runpy
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -11,6 +12,7 @@ from kappa_lens.errors import KappaLensError
 from kappa_lens.prompts import PromptFormat
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAVED_EDIT = Path("kappa-results/kappa.safetensors")
 CacheFlag = Annotated[
     bool, Parameter(show_default=False, help="Reuse and store activations, as is the default.")
 ]
@@ -43,6 +45,8 @@ class PromptFlags:
     """The start of the model's reply. By default "Answer: ("."""
     no_chat: bool = False
     """Do without the model's chat template."""
+    reasoning: int = 0
+    """Let the model reason for up to this many tokens before it answers."""
 
     def format(self) -> PromptFormat:
         given = {name: value for name, value in vars(self).items() if value is not None}

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from kappa_lens.cli.flags import GenerationFlags, ModelFlags
+from kappa_lens.cli.flags import SAVED_EDIT, GenerationFlags, ModelFlags
 from kappa_lens.cli.questions import ReadingFlags, printable
+from kappa_lens.cli.saved import held_out, load_edit
 from kappa_lens.errors import KappaLensError
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ _COLUMN = 38
 
 def generate(
     *,
-    kappa: Path = Path("kappa-results/kappa.safetensors"),
+    kappa: Path = SAVED_EDIT,
     ask: Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)] = (),
     data: str | None = None,
     model: str | None = None,
@@ -43,21 +44,13 @@ def generate(
     """
     if bool(ask) == bool(data):
         raise KappaLensError("Give either --ask 'a question' or --data SOURCE.")
-    if limit < 1:
-        raise KappaLensError(f"The limit is {limit}; give a whole number, 1 or more.")
     from kappa_lens.analyses.generation import generate as answer
-    from kappa_lens.methods.kappa import Kappa
-    from kappa_lens.questions.sampling import sample_questions
-    from kappa_lens.questions.splits import select_split
     from kappa_lens.report.files import as_csv, check_writable, write_files
 
-    judge, edit = generation.load_judge(), Kappa.load(kappa)
-    if not edit.steps:
-        raise KappaLensError(f"{kappa} makes no edit, because none helped in its study.")
+    judge, edit = generation.load_judge(), load_edit(kappa)
     if out:
         check_writable(out.parent, [out.name])
-    test = select_split(reading.load(data, seed=seed), "test", [edit.origin]) if data else []
-    questions = ask or sample_questions(test, limit, seed)
+    questions = held_out(reading.load(data, seed=seed), edit, limit, seed) if data else ask
     loaded = loading.load(model or edit.origin.get("model", ""))
     frame = answer(loaded, edit, questions, judge=judge, max_new_tokens=generation.max_new_tokens)
     if out:

@@ -1,5 +1,6 @@
 """`kappa-lens run`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +8,7 @@ from cyclopts import Parameter
 
 from kappa_lens.cli.flags import DEMO_MODEL, CacheFlag, ModelFlags, PromptFlags
 from kappa_lens.cli.questions import ReadingFlags
+from kappa_lens.errors import NoAnswersError
 from kappa_lens.resources.budget import DEFAULT_MEMORY, Budget
 
 
@@ -19,6 +21,8 @@ def run(
     seed: int = 0,
     recipe: str | None = None,
     protocol: str | None = None,
+    label_free: Annotated[bool, Parameter(negative=())] = False,
+    mlp: Annotated[bool, Parameter(negative=())] = False,
     folds: int | None = None,
     baselines: str = "all",
     controls: Annotated[bool, Parameter(show_default=False)] = True,
@@ -33,27 +37,43 @@ def run(
     Args:
         model: A Hugging Face model's name, or a folder.
         data: A file, a folder, a benchmark's name, hf:NAME[:CONFIG] or demo.
-        out: Where report.html, results.json, predictions.csv and kappa.safetensors go.
+        out: Where report.html, the result files and kappa.safetensors go.
         limit: Keep this many questions, sampled in proportion to the splits.
         seed: Seeds the sample, the splits and the intervals.
         recipe: default, or paper for the published probes, layer rule and strengths.
         protocol: paper, for its recipe with its option symbols and orders.
+        label_free: Also fit an edit without the answer key, and save that one. The questions
+            then need no answers.
+        mlp: Also fit a non-linear knowledge probe, and its edit.
         folds: Test every question, by cross-validation with this many folds.
         baselines: all, none, or some of caa,dola,cyclic,pride,recalibration.
         controls: Run the controls and measure side effects, as is the default.
         memory: GiB for activations, beyond which they go to disk.
     """
     from kappa_lens.report.files import check_writable
-    from kappa_lens.study.plan import BASELINES, check_methods, plan_splits, protocol_format
+    from kappa_lens.study.plan import (
+        BASELINES,
+        check_label_free,
+        check_methods,
+        plan_splits,
+        protocol_format,
+    )
 
     listed = [name.strip() for name in baselines.split(",")]
     rivals = {"all": list(BASELINES), "none": []}.get(baselines, listed)
     check_methods(recipe or "default", rivals, {})
     Budget(memory)
     check_writable(out)
-    questions = reading.load(data, limit=limit, seed=seed)
+    try:
+        questions = reading.load(data, limit=limit, seed=seed)
+    except NoAnswersError:
+        if not label_free:
+            raise
+        unkeyed = replace(reading, column=(*reading.column, "answer="))
+        questions = unkeyed.load(data, limit=limit, seed=seed)
     prompt_format = protocol_format(protocol, questions, prompt.format())
-    plan_splits(questions, folds, seed)
+    plan_splits(questions, folds, seed, label_free)
+    check_label_free(questions, prompt_format, label_free, mlp)
     for question in questions:
         prompt_format.render(question.text, question.options)
     loaded = loading.load(model)
@@ -66,6 +86,8 @@ def run(
         recipe=recipe,
         protocol=protocol,
         prompt_format=prompt_format,
+        label_free=label_free,
+        mlp=mlp,
         baselines=rivals,
         controls=controls,
         folds=folds,

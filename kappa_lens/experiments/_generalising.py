@@ -34,7 +34,7 @@ class _FirstSlots(Edit):
 
     def __init__(self, kappa: Kappa) -> None:
         self.kappa, self.layers, self.reads = kappa, kappa.layers, kappa.reads
-        self.slots = len(kappa.readers[0].knowledge.bias)
+        self.slots = kappa.readers[0].knowledge.shape[-1]
 
     def shift(
         self,

@@ -25,7 +25,7 @@ from kappa_lens.resources import processes
 from kappa_lens.resources.budget import GIB, Budget
 from kappa_lens.study import cautions
 from kappa_lens.study.bench import Bench
-from kappa_lens.study.fold import Fold
+from kappa_lens.study.fold import Fold, Team
 from kappa_lens.study.plan import LAYER_COUNTS, protocol_format
 
 Logits = Float[Tensor, "prompt option"]
@@ -80,7 +80,9 @@ class Subject:
                     f"kappa-{n}-tuned": KappaSweep(n, alphas=_TUNED_ALPHAS) for n in LAYER_COUNTS
                 }
                 methods |= self._bench.baselines
-            self._folds[recipe] = self._bench.run(methods, recipe, self._bench.row_splits[0])
+            self._folds[recipe] = self._bench.run(
+                [Team(methods)], recipe, self._bench.row_splits[0]
+            )
         return self._folds[recipe]
 
     def _kappa(self, recipe: str, count: int = 6) -> Kappa:
@@ -137,7 +139,7 @@ class Subject:
             bench.questions,
             prompt_format=replace(bench.prompter.format, **changes),
             seed=bench.seed,
-            cache=bench.cache,
+            cache=bench.cache.enabled,
             memory=memory,
             progress=bench.progress,
         )

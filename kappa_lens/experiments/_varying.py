@@ -11,6 +11,7 @@ import pandas as pd
 from kappa_lens.experiments._subject import Row, Subject, Subjects, tabulate
 from kappa_lens.methods.kappa import KappaSweep, fit_kappa
 from kappa_lens.recipes import RECIPES
+from kappa_lens.study.fold import Team
 from kappa_lens.study.plan import LAYER_COUNTS
 
 _STRENGTHS = {"alpha": (0, 1, 2, 5, 10, 20), "beta": (0, 2, 4, 6)}
@@ -91,7 +92,9 @@ def data_efficiency_rows(subject: Subject) -> Iterator[Row]:
             "unused" if first in unused else s for first, s in zip(first_rows, splits, strict=True)
         ]
         fold = (
-            bench.run({"kappa-6": KappaSweep(6)}, recipe, own) if unused else subject._fold(recipe)
+            bench.run([Team({"kappa-6": KappaSweep(6)})], recipe, own)
+            if unused
+            else subject._fold(recipe)
         )
         about = {"recipe": recipe, "share": share, "train_questions": len(train) - len(unused)}
         probe = {"knowledge_accuracy": fold.tested["knowledge_probe"].accuracy}

@@ -1,5 +1,6 @@
 """Figures: a DataFrame in, a plotly Figure out. Showing and saving are left to the caller."""
 
+from kappa_lens.figures._doubt import coverage
 from kappa_lens.figures._effects import coordinates, methods
 from kappa_lens.figures._experiments import experiment
 from kappa_lens.figures._export import save
@@ -11,6 +12,7 @@ __all__ = [
     "accuracy",
     "attribution",
     "coordinates",
+    "coverage",
     "experiment",
     "gap",
     "geometry",

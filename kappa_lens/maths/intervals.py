@@ -1,6 +1,6 @@
 """Uncertainty of a paired difference, where rows of one cluster are not independent."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +9,14 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import stats
 from torch import Tensor
 
+from kappa_lens.maths.options import is_right
+
 FEW_CLUSTERS = 30
 _RESAMPLES = 4000
 
 
 class Gain(NamedTuple):
-    """A paired difference, with its 95% interval."""
+    """An estimate, usually of a paired difference, with its 95% interval."""
 
     gain: float
     gain_low: float
@@ -31,10 +33,10 @@ def accuracy_lead(
     clusters: Sequence[int],
     seed: int,
 ) -> Gain:
-    if logits.equal(over):  # one method against itself: there is nothing to be unsure of
+    differences = is_right(logits, labels) - is_right(over, labels)
+    if logits.equal(over) and (labels >= 0).any():  # one method against itself is certain
         return Gain(0.0, 0.0, 0.0)
-    ours, theirs = ((own.argmax(-1) == labels).double() for own in (logits, over))
-    return paired_interval((ours - theirs).numpy(), clusters, seed)
+    return paired_interval(differences.numpy(), clusters, seed)
 
 
 def _totals(differences: ArrayLike, clusters: Sequence[int]) -> tuple[NDArray, NDArray]:
@@ -43,23 +45,42 @@ def _totals(differences: ArrayLike, clusters: Sequence[int]) -> tuple[NDArray, N
 
 
 def paired_interval(differences: ArrayLike, clusters: Sequence[int], seed: int = 0) -> Gain:
-    """The mean of differences in [−1, 1], and its 95% interval from resampling whole clusters.
+    """The mean of differences in [−1, 1], leaving out NaN, and its 95% interval.
 
-    A percentile bootstrap is too narrow for few clusters, so it is stretched about the mean by
-    the ratio of Student's interval to the normal one. The stretch fades as clusters grow.
-    It also cannot draw an outcome that it has not seen, though up to 3/n of all clusters may
+    A bootstrap cannot draw an outcome that it has not seen, though up to 3/n of all clusters may
     have one, so each side is at least that long.
     """
-    sums, sizes = _totals(differences, clusters)
-    mean, count = float(sums.sum() / sizes.sum()), len(sums)
+    known = ~np.isnan(differences := np.asarray(differences, dtype=float))
+    if not known.any():
+        return Gain(np.nan, np.nan, np.nan)
+    sums, sizes = _totals(differences[known], np.asarray(clusters)[known].tolist())
+    count = len(sums)
+    mean, low, high = resampled_interval(
+        lambda draws: sums[draws].sum(1) / sizes[draws].sum(1), count, seed
+    )
+    return Gain(mean, max(min(low, mean - 3 / count), -1.0), min(max(high, mean + 3 / count), 1.0))
+
+
+def resampled_interval(
+    statistic: Callable[[NDArray], NDArray],
+    count: int,
+    seed: int,
+    limits: tuple[float, float] = (-1.0, 1.0),
+) -> Gain:
+    """`statistic` maps rows of drawn clusters, numbered below `count`, to one value a row.
+
+    A percentile bootstrap is too narrow for few clusters, so it is stretched about the estimate
+    by the ratio of Student's interval to the normal one. The stretch fades as clusters grow.
+    """
+    estimate = float(statistic(np.arange(count)[None])[0])
     if count < 2:
-        return Gain(mean, -1.0, 1.0)
+        return Gain(estimate, *limits)
     rng = np.random.default_rng(seed)
     draws = (rng.integers(count, size=(_RESAMPLES // 8, count)) for _ in range(8))  # bounds memory
-    means = np.concatenate([sums[draw].sum(1) / sizes[draw].sum(1) for draw in draws])
+    ends = np.nanquantile(np.concatenate([statistic(own) for own in draws]), [0.025, 0.975])
     stretch = np.sqrt(count / (count - 1)) * stats.t.ppf(0.975, count - 1) / stats.norm.ppf(0.975)
-    below, above = (stretch * np.abs(np.quantile(means, [0.025, 0.975]) - mean)).clip(3 / count)
-    return Gain(mean, float(max(mean - below, -1)), float(min(mean + above, 1)))
+    below, above = stretch * np.abs(ends - estimate)
+    return Gain(estimate, *np.clip([estimate - below, estimate + above], *limits).tolist())
 
 
 def standard_error(differences: ArrayLike, clusters: Sequence[int]) -> float:

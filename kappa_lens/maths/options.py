@@ -30,8 +30,16 @@ def contrasts(n_options: int) -> Float[Tensor, "option contrast"]:
     return torch.from_numpy(scipy.linalg.helmert(n_options).T.copy())
 
 
+def is_right(
+    logits: Float[Tensor, "row option"], labels: Int[Tensor, " row"]
+) -> Float[Tensor, " row"]:
+    """1 or 0, and NaN where the label is −1, for unknown."""
+    return (logits.argmax(-1) == labels).double().masked_fill(labels < 0, torch.nan)
+
+
 def accuracy(logits: Float[Tensor, "row option"], labels: Int[Tensor, " row"]) -> float:
-    return (logits.argmax(-1) == labels).double().mean().item()
+    """Over the rows whose label is known; NaN if there are none."""
+    return is_right(logits, labels).nanmean().item()
 
 
 def agreement(model: Float[Tensor, "row option"], knowledge: Float[Tensor, "row option"]) -> float:

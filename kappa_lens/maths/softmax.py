@@ -28,8 +28,12 @@ class LinearProbe:
     weight: Float[Tensor, "*site d option"]
     bias: Float[Tensor, "*site option"]
 
-    def __getitem__(self, site: int | tuple[int, ...]) -> "LinearProbe":
+    def __getitem__(self, site: int | tuple[int | slice, ...]) -> "LinearProbe":
         return LinearProbe(self.weight[site], self.bias[site])
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.weight.shape
 
     def logits(
         self, activation: Float[Tensor, "*row d"], n_options: Int[Tensor, "*#row"] | None = None
@@ -57,10 +61,7 @@ def fit_softmax(
 ) -> tuple[LinearProbe, Float[Tensor, "site target"], Float[Tensor, "site target"]]:
     """A probe for each site and target, with its validation loss and the penalty that gave it."""
     features = train.features
-    mean, spread = features.mean(1, keepdim=True), features.std(1, correction=0, keepdim=True)
-    # A feature that varies by rounding alone must not be blown up to unit variance.
-    rounding = 1e-5 * torch.maximum(mean.abs(), mean.square().mean(-1, keepdim=True).sqrt())
-    scale = torch.where(spread > rounding, 1 / spread, 0)
+    mean, scale = standardiser(features)
     standard = (features - mean) * scale
     axes, variances = _principal_axes(standard)
     strengths = features.new_tensor(penalties)
@@ -68,13 +69,28 @@ def fit_softmax(
 
     weight, bias = _apply(solution[..., :-1], axes.mT), solution[..., -1]
     logits = _apply(weight, ((validation.features - mean) * scale).mT) + bias[..., None]
-    log_p = (logits + _floor(validation)).log_softmax(-2)
-    losses = -(log_p * validation.targets.mT[:, None]).sum(-2).mean(-1)
-    loss, best = losses.min(-1)
+    loss, best = cross_entropy(logits, validation).min(-1)
     weight = weight.take_along_dim(best[..., None, None, None], 2)[:, :, 0] * scale[:, None]
     bias = bias.take_along_dim(best[..., None, None], 2)[:, :, 0]
     bias = bias - (weight.double() * mean[:, None]).sum(-1).to(bias.dtype)
     return LinearProbe(weight.mT.contiguous(), bias), loss, strengths[best]
+
+
+def standardiser(
+    features: Float[Tensor, "site row d"],
+) -> tuple[Float[Tensor, "site 1 d"], Float[Tensor, "site 1 d"]]:
+    """What to subtract, and then to multiply by."""
+    mean, spread = features.mean(1, keepdim=True), features.std(1, correction=0, keepdim=True)
+    # A feature that varies by rounding alone must not be blown up to unit variance.
+    rounding = 1e-5 * torch.maximum(mean.abs(), mean.square().mean(-1, keepdim=True).sqrt())
+    return mean, torch.where(spread > rounding, 1 / spread, 0)
+
+
+def cross_entropy(
+    logits: Float[Tensor, "site target penalty option row"], rows: Examples
+) -> Float[Tensor, "site target penalty"]:
+    log_p = (logits + _floor(rows)).log_softmax(-2)
+    return -(log_p * rows.targets.mT[:, None]).sum(-2).mean(-1)
 
 
 def _principal_axes(

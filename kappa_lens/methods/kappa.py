@@ -15,6 +15,7 @@ from kappa_lens import storage
 from kappa_lens.display import ShowsFrame
 from kappa_lens.errors import KappaLensError
 from kappa_lens.maths.edit import target_logits, write_matrices
+from kappa_lens.maths.mlp import MlpProbe
 from kappa_lens.maths.options import centered
 from kappa_lens.maths.softmax import LinearProbe
 from kappa_lens.methods.edit import Edit
@@ -40,7 +41,7 @@ class Reader:
     """A knowledge probe. What it reads holds for its own layer and on, until the next reader."""
 
     layer: int
-    knowledge: LinearProbe
+    knowledge: LinearProbe | MlpProbe
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,7 +89,7 @@ class Kappa(Edit, ShowsFrame):
         memory: dict[str, Tensor],
     ) -> Float[Tensor, "batch position d_model"]:
         reader = self._reader(layer)
-        width, most = reader.knowledge.weight.shape
+        width, most = reader.knowledge.shape
         if residual.shape[-1] != width:
             raise KappaLensError(
                 f"This edit has width {width}, but the residual stream has width "
@@ -152,13 +153,23 @@ class Kappa(Edit, ShowsFrame):
         def probe(name: str) -> LinearProbe:
             return LinearProbe(tensors[f"{name}.weight"], tensors[f"{name}.bias"])
 
-        readers = [Reader(layer, probe(f"{layer}.knowledge")) for layer in about["read_layers"]]
+        def knowledge(name: str) -> LinearProbe | MlpProbe:
+            if f"{name}.weight" in tensors:
+                return probe(name)
+            return MlpProbe(probe(f"{name}.hidden"), probe(f"{name}.output"))
+
+        readers = [Reader(n, knowledge(f"{n}.knowledge")) for n in about["read_layers"]]
         steps = [Step(n, probe(f"{n}.prediction"), tensors[f"{n}.write"]) for n in about["layers"]]
         return cls(readers, steps, about["alpha"], about["beta"], about["origin"])
 
     def _to_bytes(self) -> bytes:
-        probes = {f"{reader.layer}.knowledge": reader.knowledge for reader in self.readers}
-        probes |= {f"{step.layer}.prediction": step.prediction for step in self.steps}
+        probes = {f"{step.layer}.prediction": step.prediction for step in self.steps}
+        for reader in self.readers:
+            name, own = f"{reader.layer}.knowledge", reader.knowledge
+            if isinstance(own, MlpProbe):
+                probes |= {f"{name}.hidden": own.hidden, f"{name}.output": own.output}
+            else:
+                probes[name] = own
         tensors = {f"{name}.{part}": t for name, p in probes.items() for part, t in vars(p).items()}
         tensors |= {f"{step.layer}.write": step.write for step in self.steps}
         layers = {"layers": self.layers, "read_layers": [reader.layer for reader in self.readers]}
@@ -180,7 +191,7 @@ def fit_kappa(
     """
     if probes.hook_point != "resid_post" or probes.origin.get("position", -1) != -1:
         raise KappaLensError("KAPPA edits resid_post at the last token; fit the probes there.")
-    depth = len(probes.knowledge.bias)
+    depth = probes.knowledge.shape[0]
     layers = probes.best_layer if layers is None else layers
     chosen = sorted(set(torch.as_tensor(layers).reshape(-1).tolist()))
     if not all(layer in range(depth) for layer in chosen):

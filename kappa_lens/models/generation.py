@@ -3,22 +3,58 @@
 The loop is our own because `HookedTransformer.generate` ignores an attention mask.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from tqdm.auto import tqdm
 from transformers import DynamicCache
 
 from kappa_lens.models.model import Hook, Model
 from kappa_lens.models.unpacked import empty_past
+from kappa_lens.prompts import Prompt
+from kappa_lens.resources import processes
 
 Tokens = Sequence[int]
 
+_TOKENS_A_BATCH = 4096
+
+
+def continue_in_batches(
+    model: Model,
+    prompts: Sequence[Tokens],
+    limit: int,
+    description: str,
+    progress: bool,
+    hooks_from: Callable[[int], Sequence[Hook]] = lambda last: (),
+    shown: Sequence[Prompt] = (),
+) -> Iterator[tuple[list[int], list[list[int]]]]:
+    """Each batch's rows and replies. `shown` is what a user's hooks are told of the rows."""
+    waiting, batches = sorted(range(len(prompts)), key=lambda row: -len(prompts[row])), []
+    while waiting:
+        count = max(1, _TOKENS_A_BATCH // (len(prompts[waiting[0]]) + limit))
+        batches.append(waiting[:count])
+        waiting = waiting[count:]
+
+    def reply(rows: list[int]) -> tuple[list[int], list[list[int]]]:
+        told = [shown[row] for row in rows] if shown else []
+        return rows, continue_greedily(model, [prompts[r] for r in rows], limit, hooks_from, told)
+
+    silent = not progress or not prompts or processes.rank() > 0
+    with tqdm(total=len(prompts), desc=description, unit="prompt", disable=silent) as bar:
+        for rows, replies in processes.shared(batches, reply):
+            yield rows, replies
+            bar.update(len(rows))
+
 
 def continue_greedily(
-    model: Model, prompts: Sequence[Tokens], limit: int, hooks_from: Callable[[int], Sequence[Hook]]
+    model: Model,
+    prompts: Sequence[Tokens],
+    limit: int,
+    hooks_from: Callable[[int], Sequence[Hook]],
+    shown: Sequence[Prompt] = (),
 ) -> list[list[int]]:
     """Each prompt's reply, up to an end token. `hooks_from` gets the prompts' last position."""
     tokens, mask = _padded(model, prompts)
@@ -32,7 +68,9 @@ def continue_greedily(
     writing = set(range(len(prompts)))
     for _ in range(limit):
         inputs = _inputs(model, mask, tokens.shape[1], past)
-        logits, _ = model.run(tokens, torch.full((len(prompts), 1), -1), hooks=hooks, **inputs)
+        logits, _ = model.run(
+            tokens, torch.full((len(prompts), 1), -1), prompts=shown, hooks=hooks, **inputs
+        )
         tokens, mask = logits.argmax(-1), torch.nn.functional.pad(mask, (0, 1), value=1)
         chosen = tokens[:, 0].tolist()
         if not (writing := {row for row in writing if chosen[row] not in stops}):

@@ -1,7 +1,8 @@
 """Load a model by name, on the best device at hand."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,39 +29,63 @@ def load_model(
     then Apple's GPU, then the CPU. "auto" splits the model over all GPUs, and a dict is a
     `device_map`. `dtype="auto"` takes bfloat16 where it measures much faster, and warns.
     """
+    precision, place = _settled(str(name), dtype, device)
+    from transformer_lens.model_bridge import TransformerBridge
+
+    placement = {"device_map": device} if place is None else {"device": place}
+    with _loading(str(name)):
+        return TransformerBridge.boot_transformers(
+            str(name), dtype=precision, trust_remote_code=trust_remote_code, **placement
+        ).eval()
+
+
+def load_plain_model(
+    name: str, dtype: str, device: str | None, trust_remote_code: bool
+) -> tuple[Any, Any]:
+    """The Hugging Face model itself, and its tokenizer."""
+    precision, place = _settled(name, dtype, device)
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    with _loading(name):
+        model = AutoModelForCausalLM.from_pretrained(
+            name, dtype=precision, device_map=place or device, trust_remote_code=trust_remote_code
+        )
+        return model, AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+
+
+def _settled(name: str, dtype: str | torch.dtype, device: Any) -> tuple[torch.dtype, str | None]:
+    """The checked dtype and device, which is None for a model that is to be split."""
     wanted = str(dtype).removeprefix("torch.")
     if wanted not in (*DTYPES, "auto"):
         raise KappaLensError(f"Unknown dtype {dtype!r}; use one of {', '.join(DTYPES)}, auto.")
-    if device == "auto" or isinstance(device, Mapping):
-        place, placement = best_device(), {"device_map": device}
-    else:
-        placement = {"device": (place := _usable(device or best_device()))}
-    _require_config(str(name))
-    precision = DTYPES[wanted] if wanted in DTYPES else _faster_dtype(place)
-    from transformer_lens.model_bridge import TransformerBridge
+    split = device == "auto" or isinstance(device, Mapping)
+    place = None if split else _usable(device or best_device())
+    _require_config(name)
+    return DTYPES[wanted] if wanted in DTYPES else _faster_dtype(place or best_device()), place
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
     from transformers.utils.logging import set_tqdm_hook
 
     # Downloads keep their bars; the one for reading the weights would only clutter.
     earlier = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
-        model = TransformerBridge.boot_transformers(
-            str(name), dtype=precision, trust_remote_code=trust_remote_code, **placement
-        )
+        yield
     except Exception as error:  # the hub, safetensors and TransformerLens share no base class
         raise KappaLensError(
-            f"Could not load the model {str(name)!r} ({_first_line(error)}); it must be a causal "
+            f"Could not load the model {name!r} ({_first_line(error)}); it must be a causal "
             "language model that TransformerLens supports, with its weights and tokenizer."
         ) from error
     finally:
         set_tqdm_hook(earlier)
-    return model.eval()
 
 
 def _faster_dtype(device: str) -> torch.dtype:
     if (speedup := min(processes.gathered(bfloat16_speedup(device)))) < _WORTH_THE_PRECISION:
         return torch.float32
     message = f"Using bfloat16, which multiplies {speedup:.1f}× as fast here but is less precise."
-    warnings.warn(message, KappaLensWarning, stacklevel=3)
+    warnings.warn(message, KappaLensWarning, stacklevel=4)
     return torch.bfloat16
 
 

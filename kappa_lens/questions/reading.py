@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kappa_lens.errors import KappaLensError
+from kappa_lens.errors import KappaLensError, NoAnswersError
 from kappa_lens.questions import options as shapes
 from kappa_lens.questions.answers import MEANINGS, SEVERAL, AnswerColumns, Key, choose_keys, misfit
 from kappa_lens.questions.layout import Layout, NoQuestionsError, find_layout
@@ -54,7 +54,7 @@ def read_tables(tables: list[Table], name: str, overrides: Overrides) -> Reading
             notes.append(f"Left out: {part.table.name} has no answers.")
             parts.remove(part)
         else:
-            raise KappaLensError(
+            raise NoAnswersError(
                 f"{part.table.name} has no answers in a column that is known by name, among "
                 f"{', '.join(map(shown, list(part.drafts[0].cells)[:20]))}; name it with "
                 "--column answer=NAME, or give --column answer= if there is none."

@@ -16,7 +16,7 @@ from kappa_lens.report.formats import plain
 from kappa_lens.report.page import render_page
 from kappa_lens.resources import processes
 
-NAMES = ("report.html", "results.json", "predictions.csv", "kappa.safetensors")
+NAMES = ("report.html", "results.json", "predictions.csv", "doubt.csv", "kappa.safetensors")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
@@ -33,19 +33,21 @@ def write_results(
     results: dict[str, Any],
     predictions: pd.DataFrame,
     coordinates: pd.DataFrame | None,
+    doubt: pd.DataFrame,
     kappa_bytes: bytes,
 ) -> None:
-    """Write report.html, results.json, predictions.csv and kappa.safetensors into `folder`.
+    """Write the files in `NAMES` into `folder`.
 
-    Earlier files are replaced only once all four new ones are on disk. In results.json, NaN and
+    Earlier files are replaced only once all the new ones are on disk. In results.json, NaN and
     infinities become null.
 
-    In predictions.csv, a text cell or column name gets a leading apostrophe if it starts with a
+    In a CSV file, a text cell or column name gets a leading apostrophe if it starts with a
     tab or a carriage return, or if its first character after any white space is =, +, - or @,
     because a spreadsheet would run it as a formula. Plain numbers such as "-5" are left alone.
     """
-    page, table = render_page(results, coordinates), as_csv(predictions)
-    write_files(folder, dict(zip(NAMES, (page, as_json(results), table, kappa_bytes), strict=True)))
+    page, tables = render_page(results, coordinates, doubt), map(as_csv, (predictions, doubt))
+    contents = page, as_json(results), *tables, kappa_bytes
+    write_files(folder, dict(zip(NAMES, contents, strict=True)))
 
 
 def write_files(folder: Path, contents: Mapping[str, str | bytes]) -> None:

@@ -26,10 +26,14 @@ for _name in ("percent", "number", "points", "gain", "interval", "duration", "se
     _TEMPLATES.filters[_name] = getattr(formats, _name)
 
 
-def render_page(results: dict[str, Any], coordinates: pd.DataFrame | None) -> str:
+def render_page(
+    results: dict[str, Any], coordinates: pd.DataFrame | None, doubt: pd.DataFrame | None = None
+) -> str:
     """The whole report as one HTML document that needs no network."""
     results = formats.plain(results)
     plots = _result_plots(results) | _coordinate_plots(coordinates)
+    if doubt is not None and results.get("doubt"):
+        plots["coverage"] = figures.coverage(doubt)
     stages = coordinates["stage"] if coordinates is not None and len(coordinates) else []
     sampled = any(count > _MAX_PROMPTS for count in Counter(stages).values())
     return _TEMPLATES.get_template("page.html").render(

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from kappa_lens import storage
 from kappa_lens.errors import KappaLensError
+from kappa_lens.resources import processes
 from kappa_lens.resources.fingerprint import fingerprint
 
 Values = dict[str, Tensor]  # each has one row a prompt
@@ -26,19 +27,31 @@ _SPARE_DISK = 2**29  # left for the results themselves
 
 
 class Shards:
-    """Trouble with the disk never stops a run; it is added to `notes`."""
+    """Trouble with the disk never stops a run; it is added to `notes`.
 
-    def __init__(self, folder: Path, notes: list[str]) -> None:
+    Without a folder nothing is found or kept. Leaving a `with` block writes what is waiting, so
+    an interrupted run keeps what it has done.
+    """
+
+    def __init__(self, folder: Path | None, notes: list[str]) -> None:
         self._folder, self._notes = folder, notes
         self._keys: list[str] = []
         self._waiting: list[Values] = []
         self._written_at = time.monotonic()
-        self._writable = True
+        self._writable = folder is not None and processes.local_rank() == 0
+
+    def __enter__(self) -> "Shards":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._flush()
 
     def find(self, rows: Mapping[str, int]) -> Iterator[tuple[list[int], Values]]:
         """The stored values of those `rows` whose keys are here, a shard at a time."""
         wanted = dict(rows)
         for path in self._paths():
+            if not wanted:
+                return
             try:
                 if wanted.keys().isdisjoint(storage.describe(path, "shard").get("keys", ())):
                     continue
@@ -53,16 +66,18 @@ class Shards:
                 self._discard(path)
 
     def add(self, keys: Sequence[str], values: Values) -> None:
+        if not self._writable:
+            return
         self._keys += keys
         self._waiting.append(values)
         size = sum(tensor.nbytes for part in self._waiting for tensor in part.values())
         if size >= _SHARD_BYTES or time.monotonic() - self._written_at >= _SHARD_SECONDS:
-            self.flush()
+            self._flush()
 
-    def flush(self) -> None:
+    def _flush(self) -> None:
         keys, parts = self._keys, self._waiting
         self._keys, self._waiting, self._written_at = [], [], time.monotonic()
-        if not keys or not self._writable:
+        if not keys or not self._folder:
             return
         values = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         about = {"keys": keys, "checksum": fingerprint(keys, values)}
@@ -84,7 +99,7 @@ class Shards:
 
     def _paths(self) -> list[Path]:
         try:
-            return sorted(self._folder.glob("*.safetensors"))
+            return sorted(self._folder.glob("*.safetensors")) if self._folder else []
         except OSError:
             return []
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from kappa_lens import storage
 from kappa_lens.activations import Activations
 from kappa_lens.errors import KappaLensWarning
+from kappa_lens.maths.mlp import MlpProbe
 from kappa_lens.maths.softmax import LinearProbe
 from kappa_lens.methods.caa import SteeringVector
 from kappa_lens.methods.edit import Edit
@@ -25,6 +26,7 @@ from kappa_lens.resources.stack import Stack
 _RECORDS: dict[str, Any] = {
     "activations": Activations,
     "kappa": Kappa,
+    "mlp": MlpProbe,
     "probe": LinearProbe,
     "probes": Probes,
     "prompt": Prompt,

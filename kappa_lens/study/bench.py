@@ -1,6 +1,6 @@
 """A model and its prompts, collected once, on which any number of folds can run."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate
@@ -11,21 +11,23 @@ from kappa_lens.collection import Collector
 from kappa_lens.methods import debiasing
 from kappa_lens.methods.caa import Caa
 from kappa_lens.methods.dola import Dola
-from kappa_lens.methods.method import Method
+from kappa_lens.model_cache import ModelCache
 from kappa_lens.models.batch import Reuse
 from kappa_lens.models.model import Model
 from kappa_lens.prompts import Prompt, PromptFormat
 from kappa_lens.questions.question import Question
+from kappa_lens.reasoning import reasoned
 from kappa_lens.resources.budget import Budget
-from kappa_lens.study.fold import Fold, run_fold
+from kappa_lens.study.fold import Fold, Team, run_fold
 from kappa_lens.study.plan import plan_splits
 from kappa_lens.study.stopwatch import Stopwatch
 
+_NEED_ANSWERS = ("caa", "recalibration")
 _EARLY_DEPTH = 0.4  # edits seldom begin sooner, so earlier keys and values are not worth keeping
 
 
 class Bench:
-    """Making one checks the input; the model first runs when a fold does.
+    """Making one checks the input; but for any reasoning, the model first runs when a fold does.
 
     With `repeated`, held-out batches are kept for any edit and any number of rounds. Otherwise
     validation's are kept for one sweep, which spares those prompts a second pass.
@@ -44,15 +46,22 @@ class Bench:
         budget: Budget,
         cache: bool,
         repeated: bool = False,
+        label_free: bool = False,
     ) -> None:
         self.stopwatch = Stopwatch()
         self.model, self.seed, self.progress = model, int(seed), progress
-        self.budget, self.cache = budget, cache
+        self.budget, self.cache = budget, ModelCache(model, cache)
         self.data_name: str = getattr(questions, "name", "questions")
         self.source_warnings: Sequence[str] = getattr(questions, "warnings", ())
-        self.questions, plans = plan_splits(questions, folds, seed)
+        self.questions, plans = plan_splits(questions, folds, seed, label_free)
+        self.is_keyed = all(
+            question.answer is not None or set(splits) == {"test"}
+            for question, *splits in zip(self.questions, *plans, strict=True)
+        )
+        baselines = [name for name in baselines if self.is_keyed or name not in _NEED_ANSWERS]
         self.prompter = model.prompter(prompt_format)
-        prompts = self.prompter.prompts(self.questions)
+        with self.stopwatch("prompts"):
+            prompts = self.reasoned(self.prompter.prompts(self.questions))
         question_of = [n - 1 for n in accumulate(int(p.rotation == 0) for p in prompts)]
         self.row_splits = [[plan[question] for question in question_of] for plan in plans]
         span = self.prompter.reply_length
@@ -71,6 +80,9 @@ class Bench:
         self._reuse = Reuse(first_layer, dict.fromkeys(caa.layers, span) if caa else {})
         self.steer = partial(self.collector.steer, keep=self._reuse if repeated else None)
 
+    def reasoned(self, prompts: Sequence[Prompt]) -> Sequence[Prompt]:
+        return reasoned(self.model, self.prompter, prompts, self.cache, self.progress)
+
     def collector_for(self, prompts: Sequence[Prompt], **settings: Any) -> Collector:
         settings |= {"budget": self.budget, "cache": self.cache, "progress": self.progress}
         return Collector(self.model, self.prompter, prompts, **settings)
@@ -87,7 +99,7 @@ class Bench:
 
     def run(
         self,
-        methods: Mapping[str, Method],
+        teams: Sequence[Team],
         recipe: str,
         splits: Sequence[str],
         random_edits: bool = False,
@@ -95,7 +107,7 @@ class Bench:
         return run_fold(
             replace(self.collected, splits=splits),
             self.steer,
-            methods,
+            teams,
             recipe=recipe,
             seed=self.seed,
             random_edits=random_edits,

@@ -24,6 +24,19 @@ def about_questions(questions: Sequence[Question]) -> Iterator[str]:
     yield from content_warnings(questions)
 
 
+def about_answers(questions: Sequence[Question], is_keyed: bool) -> Iterator[str]:
+    if unanswered := sum(question.answer is None for question in questions):
+        yield (
+            f"{unanswered} of {len(questions)} questions have no answer. Accuracies cover only "
+            "test questions that have one."
+        )
+    if not is_keyed:
+        yield (
+            "The knowledge probe and every setting come from label-free guesses. CAA, "
+            "recalibration and the controls need answers, so they were left out."
+        )
+
+
 def about_test(test: Activations, symbols: Sequence[str]) -> Iterator[str]:
     n_questions = sum(prompt.rotation == 0 for prompt in test.prompts)
     if (n_clusters := len(set(test.clusters))) < FEW_CLUSTERS:

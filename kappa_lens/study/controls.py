@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from kappa_lens.activations import Activations
 from kappa_lens.maths.options import accuracy
-from kappa_lens.probes import fit_layers
+from kappa_lens.probes import fit_layers, fit_mlp_layers
 from kappa_lens.resources.stack import Stack
 from kappa_lens.study.bench import Bench
 from kappa_lens.study.fold import Fold
@@ -28,29 +28,43 @@ def collect_choices_only(bench: Bench, folds: Sequence[Fold]) -> Stack:
         bench.prompter.prompt(replace(prompt.question, text=_NO_QUESTION), prompt.rotation)
         for prompt in folds[0].activations.prompts
     ]
-    last_layer = max(fold.probes.best_layer for fold in folds)
-    collector = bench.collector_for(prompts, last_layer=last_layer)
+    last_layer = max(layer for fold in folds for layer in _probed_layers(fold).values())
+    collector = bench.collector_for(bench.reasoned(prompts), last_layer=last_layer)
     return collector.run(range(len(prompts)), "Choices only").stack
 
 
 def run_controls(fold: Fold, choices_only: Stack, seed: int) -> dict[str, Logits]:
-    activations, layer = fold.activations, fold.probes.best_layer
-    at_layer = replace(activations, stack=activations.stack.only(slice(layer, layer + 1)))
+    activations, found = fold.activations, {}
+    for suffix, layer in _probed_layers(fold).items():
+        unasked = replace(activations, stack=choices_only.only(slice(layer + 1)))
+        at_layer = replace(activations, stack=activations.stack.only(slice(layer, layer + 1)))
+        found[f"choices_only{suffix}"] = _refit(unasked, mlp=bool(suffix))
+        found[f"shuffled_label{suffix}"] = _refit(_shuffled(at_layer, seed), mlp=bool(suffix))
+    found["longest_option"] = _longest_option(activations.split("test"))
+    return found | {"bag_of_words": bag_of_words(activations, "test")}
+
+
+def _probed_layers(fold: Fold) -> dict[str, int]:
+    """Each supervised probe's layer, by the suffix of its controls' names."""
+    probes = {"": "knowledge_probe", "_mlp": "mlp_probe"}
     return {
-        "choices_only": _refit(replace(activations, stack=choices_only.only(slice(layer + 1)))),
-        "shuffled_label": _refit(_shuffled(at_layer, seed)),
-        "longest_option": _longest_option(activations.split("test")),
-        "bag_of_words": _bag_of_words(activations),
+        suffix: fold.tested[name].candidate.settings["layers"][0]
+        for suffix, name in probes.items()
+        if name in fold.tested
     }
 
 
-def _refit(activations: Activations) -> Logits:
+def _refit(activations: Activations, mlp: bool) -> Logits:
     """A knowledge probe with its layer and penalty chosen on validation, like the real one."""
     train, validation, test = map(activations.split, ("train", "validation", "test"))
-    probes, _, _ = fit_layers(train, validation, ["knowledge"])
+    probes = (
+        fit_mlp_layers(train, validation)[0]
+        if mlp
+        else fit_layers(train, validation, ["knowledge"])[0][:, 0]
+    )
 
     def logits(rows: Activations, layer: int) -> Logits:
-        return probes[layer, 0].logits(rows.layer(layer), rows.n_options)
+        return probes[layer].logits(rows.layer(layer), rows.n_options)
 
     best = max(
         range(train.n_layers), key=lambda i: accuracy(logits(validation, i), validation.answers)
@@ -83,9 +97,9 @@ def _longest_option(test: Activations) -> Logits:
     return _padded([torch.tensor([len(o) for o in shown]).float() for shown in _shown(test)], test)
 
 
-def _bag_of_words(activations: Activations) -> Logits:
+def bag_of_words(activations: Activations, split: str) -> Logits:
     """Logistic regression from an option's words, and pairs of words, to whether it is right."""
-    train, validation, test = map(activations.split, ("train", "validation", "test"))
+    train, validation, scored = map(activations.split, ("train", "validation", split))
     questions = [prompt.question for prompt in train.prompts if prompt.rotation == 0]
     words = CountVectorizer(token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2), binary=True)
     counts = words.fit_transform([option for q in questions for option in q.options])
@@ -98,5 +112,5 @@ def _bag_of_words(activations: Activations) -> Logits:
 
     fits = [LogisticRegression(C=c, max_iter=1000).fit(counts, is_right) for c in (0.1, 1, 10)]
     return logits(
-        max(fits, key=lambda f: accuracy(logits(f, validation), validation.answers)), test
+        max(fits, key=lambda f: accuracy(logits(f, validation), validation.answers)), scored
     )

@@ -1,7 +1,7 @@
 """One round of fitting, tuning and testing. A plain study has one; cross-validation, several."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -19,6 +19,8 @@ from kappa_lens.study.random_edits import Imitations
 from kappa_lens.study.selection import Trial, choose
 from kappa_lens.study.stopwatch import Stopwatch
 
+Relabel = Callable[[Activations], Activations]
+
 
 class Steer(Protocol):
     """`Collector.steer`: all that a fold needs of the model."""
@@ -33,6 +35,19 @@ class Steer(Protocol):
 
 
 @dataclass(frozen=True)
+class Team:
+    """Methods that share their probes, and the labels that they are fitted and tuned on.
+
+    `probe` names the knowledge probe's own row. `relabel` replaces the answer key.
+    """
+
+    methods: Mapping[str, Method] = field(default_factory=dict)
+    probe: str = "knowledge_probe"
+    mlp: bool = False
+    relabel: Relabel | None = None
+
+
+@dataclass(frozen=True)
 class Fold:
     activations: Activations  # every row, with this fold's splits
     probes: Probes
@@ -44,7 +59,7 @@ class Fold:
 def run_fold(
     activations: Activations,
     steer: Steer,
-    methods: Mapping[str, Method],
+    teams: Sequence[Team],
     *,
     recipe: str,
     seed: int,
@@ -52,49 +67,58 @@ def run_fold(
     stopwatch: Stopwatch,
     progress: bool,
 ) -> Fold:
-    """`activations` must hold the training and validation rows; the test rows are run here."""
-    with stopwatch("probes"):
+    """`activations` must hold the training and validation rows; the test rows are run here.
+
+    The first team gives `kappa`, and the probe that AGR and KLD compare with.
+    """
+
+    def prepare(team: Team) -> Training:
+        rows = team.relabel(activations) if team.relabel else activations
         # One process fits for all, since machines that round differently might choose differently.
-        fit = partial(fit_probes, recipe=recipe, progress=progress)
-        (probes,) = processes.shared([activations], fit)
+        fit = partial(fit_probes, recipe=recipe, mlp=team.mlp, progress=progress)
+        (probes,) = processes.shared([rows], fit)
+        return Training(rows.split("train"), rows.split("validation"), probes, seed)
+
+    with stopwatch("probes"):
+        trainings = list(map(prepare, teams))
     with stopwatch("sweep"):
-        training = Training(
-            activations.split("train"), activations.split("validation"), probes, seed
-        )
-        chosen, sweep = _tune(training, methods, steer, activations.rows("validation"))
+        chosen, sweep = _tune(teams, trainings, steer, activations.rows("validation"))
     with stopwatch("test"):
         edits = {name: edit for name, edit in chosen.items() if isinstance(edit, Edit)}
         imitate = Imitations(list(edits).index("kappa"), edits["kappa"].layers, seed)
-        follow_up = imitate if random_edits else None
-        rows = activations.rows("test")
+        rows, follow_up = activations.rows("test"), imitate if random_edits else None
         table, outcomes = steer(rows, list(edits.values()), "Testing", follow_up)
         activations = replace(table, splits=activations.splits)
         test, by_name = activations.split("test"), dict(zip(edits, outcomes, strict=False))
         tested = {name: Trial.of(own, test, by_name.get(name)) for name, own in chosen.items()}
         random = [Trial.of(edits["kappa"], test, outcome) for outcome in outcomes[len(edits) :]]
-    return Fold(activations, probes, sweep, tested, random)
+    return Fold(activations, trainings[0].probes, sweep, tested, random)
 
 
 def _tune(
-    training: Training, methods: Mapping[str, Method], steer: Steer, rows: Sequence[int]
+    teams: Sequence[Team], trainings: Sequence[Training], steer: Steer, rows: Sequence[int]
 ) -> tuple[dict[str, Candidate], list[dict[str, Any]]]:
-    candidates = {name: _candidates(name, method, training) for name, method in methods.items()}
-    no_edit = Kappa([], [], 0.0, 0.0, training.probes.origin)
-    candidates = {"base": [no_edit], **candidates}
-    edits = [c for own in candidates.values() for c in own if isinstance(c, Edit)]
-    outcomes = iter(steer(rows, edits, "Tuning")[1])
-    validation = training.validation
-    trials = {
-        name: [
-            Trial.of(c, validation, next(outcomes) if isinstance(c, Edit) else None) for c in own
-        ]
-        for name, own in candidates.items()
+    no_edit = Kappa([], [], 0.0, 0.0, trainings[0].probes.origin)
+    entries: dict[str, tuple[Activations, list[Candidate]]] = {
+        "base": (trainings[0].validation, [no_edit])
     }
-    (base,) = trials["base"]
+    chosen: dict[str, Any] = {"base": no_edit}
+    for team, training in zip(teams, trainings, strict=True):
+        chosen[team.probe] = Rescoring(
+            training.probes._read, {"layers": [training.probes.best_layer]}
+        )
+        chosen |= dict.fromkeys(["kappa", *team.methods])  # settles the order of the rows
+        for name, method in team.methods.items():
+            entries[name] = training.validation, _candidates(name, method, training)
+    edits = [c for _, own in entries.values() for c in own if isinstance(c, Edit)]
+    outcomes = iter(steer(rows, edits, "Tuning")[1])
+    trials = {
+        name: [Trial.of(c, labelled, next(outcomes) if isinstance(c, Edit) else None) for c in own]
+        for name, (labelled, own) in entries.items()
+    }
+    (base,), validation = trials["base"], trainings[0].validation
     best = {name: choose(own, base, validation.clusters) for name, own in trials.items()}
-    kappas = [t for name, m in methods.items() if isinstance(m, KappaSweep) for t in trials[name]]
-    probe = Rescoring(training.probes._read, {"layers": [training.probes.best_layer]})
-    knowledge = probe.score(validation)
+    knowledge = trainings[0].probes._read(validation)
     sweep = [
         {"method": name}
         | _flat_settings(trial.candidate.settings)
@@ -105,9 +129,10 @@ def _tune(
         for name, own in trials.items()
         for trial in own
     ]
-    kappa = choose([base, *kappas], base, validation.clusters).candidate
-    leading: dict[str, Candidate] = {"base": no_edit, "knowledge_probe": probe, "kappa": kappa}
-    return leading | {name: trial.candidate for name, trial in best.items()}, sweep
+    sweeps = [name for name, method in teams[0].methods.items() if isinstance(method, KappaSweep)]
+    kappas = [trial for name in sweeps for trial in trials[name]]
+    best["kappa"] = choose([base, *kappas], base, validation.clusters)
+    return chosen | {name: trial.candidate for name, trial in best.items()}, sweep
 
 
 def _candidates(name: str, method: Method, training: Training) -> list[Candidate]:

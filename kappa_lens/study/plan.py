@@ -16,21 +16,24 @@ LAYER_COUNTS = (1, 3, 6)
 _TAKEN = {
     *("base", "knowledge_probe", "kappa", *(f"kappa-{count}" for count in LAYER_COUNTS)),
     *("chance", "choices_only", "shuffled_label", "random_edit", "longest_option", "bag_of_words"),
+    *("label_free_probe", "kappa-label-free", "mlp_probe", "kappa-mlp"),
+    *("choices_only_mlp", "shuffled_label_mlp"),
     *("id", "rotation", "text", "answer", "options", "group", "category"),
 }
 
 
 def plan_splits(
-    questions: Iterable[Question], folds: int | None, seed: int
+    questions: Iterable[Question], folds: int | None, seed: int, label_free: bool = False
 ) -> tuple[list[Question], list[list[str]]]:
     """The questions with the first fold's splits, and every fold's split of each question."""
     questions = with_ids(questions)
     if not 0 <= seed < 2**32:
         raise KappaLensError(f"The seed is {seed}; give a whole number from 0 to 2³² − 1.")
-    if unanswered := [question.id for question in questions if question.answer is None]:
+    unanswered = [question.id for question in questions if question.answer is None]
+    if unanswered and not label_free:
         raise KappaLensError(
             f"{len(unanswered)} questions have no answer (the first is {unanswered[0]}); a study "
-            "needs the answer key, so add it or leave them out."
+            "needs the answer key, so add it, leave them out, or use --label-free."
         )
     if folds is None:
         plans = [[str(question.split) for question in assign_splits(questions, seed)]]
@@ -88,3 +91,17 @@ def check_sweep(
             raise KappaLensError(f"{name} is {values!r}; give a list of {wanted}.")
         checked.append(given or None)
     return checked
+
+
+def check_label_free(
+    questions: Sequence[Question], prompt_format: PromptFormat, label_free: bool, mlp: bool
+) -> None:
+    if label_free and prompt_format.orders is not None:
+        raise KappaLensError(
+            "A label-free study follows each option through its rotations; leave out "
+            "--protocol paper and orders=, and use --recipe paper if you want its settings."
+        )
+    if mlp and any(question.answer is None for question in questions):
+        raise KappaLensError(
+            "The MLP probe needs every question's answer; add them, or drop --mlp."
+        )

@@ -30,14 +30,18 @@ class Study:
     results: dict[str, Any]
     predictions: pd.DataFrame
     coordinates: pd.DataFrame
+    doubt: pd.DataFrame
     probes: Probes
     edits: Mapping[str, Edit]
     activations: Activations
 
     @property
     def kappa(self) -> Kappa:
-        """The edit that validation chose. It is empty if none helped."""
-        kappa = self.edits["kappa"]
+        """The edit that validation chose. It is empty if none helped.
+
+        In a label-free study it is `kappa-label-free`, which never saw the answer key.
+        """
+        kappa = self.edits["kappa-label-free" if self.results["label_free"] else "kappa"]
         assert isinstance(kappa, Kappa)
         return kappa
 
@@ -72,9 +76,10 @@ class Study:
         return render_summary(self.results)
 
     def write_report(self, folder: str | Path) -> None:
-        """Write report.html, results.json, predictions.csv and kappa.safetensors."""
+        """Write report.html, results.json, predictions.csv, doubt.csv and kappa.safetensors."""
         choices = self.predictions[["id", "rotation", "text", "answer", *self.methods["name"]]]
-        write_results(Path(folder), self.results, choices, self.coordinates, self.kappa._to_bytes())
+        tables = choices, self.coordinates, self.doubt
+        write_results(Path(folder), self.results, *tables, self.kappa._to_bytes())
 
     def save(self, path: str | Path) -> None:
         """One safetensors file with everything, the activations included."""

@@ -8,11 +8,15 @@ from kappa_lens.methods.method import Method
 from kappa_lens.models.model import Hook, Model
 from kappa_lens.prompts import PromptFormat
 from kappa_lens.questions.question import Question
+from kappa_lens.questions.splits import with_ids
 from kappa_lens.resources.budget import DEFAULT_MEMORY, Budget
 from kappa_lens.study.bench import Bench
+from kappa_lens.study.fold import Team
+from kappa_lens.study.label_free import LabelFree
 from kappa_lens.study.plan import (
     BASELINES,
     LAYER_COUNTS,
+    check_label_free,
     check_methods,
     check_sweep,
     protocol_format,
@@ -28,6 +32,8 @@ def run_study(
     recipe: str | None = None,
     protocol: str | None = None,
     prompt_format: PromptFormat | None = None,
+    label_free: bool = False,
+    mlp: bool = False,
     baselines: Sequence[str] = BASELINES,
     methods: Mapping[str, Method] | None = None,
     controls: bool = True,
@@ -44,6 +50,8 @@ def run_study(
     """Measure the gap, tune KAPPA and its rivals on validation, and score them once on test.
 
     `recipe` is "default" or "paper". `protocol="paper"` also shows the questions as the paper does.
+    `label_free` adds an edit that never sees the answer key, and allows questions without one.
+    `mlp` adds a non-linear knowledge probe and its edit.
     `methods` adds your own, by name. `folds` tests every question by cross-validation. `layers`
     (where an edit may start), `alphas` and `betas` replace the recipe's sweep. `fwd_hooks`, and
     hooks already on the model, apply throughout; they, `cache` and `memory` are as in `collect`.
@@ -52,6 +60,8 @@ def run_study(
     prompt_format = protocol_format(protocol, questions, prompt_format)
     recipe = recipe or protocol or "default"
     check_methods(recipe, baselines, methods or {})
+    questions = questions if isinstance(questions, Sequence) else list(questions)
+    check_label_free(with_ids(questions), prompt_format, label_free, mlp)
     sweep = check_sweep(layers, alphas, betas, wrapped.n_layers)
     bench = Bench(
         wrapped,
@@ -63,8 +73,17 @@ def run_study(
         progress=progress,
         budget=Budget(memory),
         cache=cache,
+        label_free=label_free,
     )
     rivals = bench.baselines | dict(methods or {})
-    contenders = {f"kappa-{n}": KappaSweep(n, *sweep) for n in LAYER_COUNTS} | rivals
-    finished = [bench.run(contenders, recipe, splits, controls) for splits in bench.row_splits]
-    return summarise(bench, finished, list(rivals), controls)
+    guesser, one_layer = LabelFree(bench) if label_free else None, KappaSweep(1, *sweep)
+    if bench.is_keyed:
+        teams = [Team({f"kappa-{n}": KappaSweep(n, *sweep) for n in LAYER_COUNTS} | rivals)]
+        teams += [
+            Team({"kappa-label-free": one_layer}, "label_free_probe", relabel=guesser)
+        ] * label_free
+        teams += [Team({"kappa-mlp": one_layer}, "mlp_probe", mlp=True)] * mlp
+    else:
+        teams = [Team({"kappa-label-free": one_layer} | rivals, relabel=guesser)]
+    finished = [bench.run(teams, recipe, splits, controls) for splits in bench.row_splits]
+    return summarise(bench, finished, list(rivals), controls, guesser)

@@ -10,8 +10,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from kappa_lens.activations import Activations
+from kappa_lens.doubt import measure_doubt
 from kappa_lens.maths.intervals import Gain, accuracy_lead, paired_interval
-from kappa_lens.maths.options import agreement, divergence
+from kappa_lens.maths.options import agreement, divergence, is_right
 from kappa_lens.methods.debiasing import question_rows
 from kappa_lens.study.fold import Fold
 
@@ -28,24 +29,27 @@ class Scores:
         self._order, self._folds, self._seed = rows.argsort(), folds, seed
         whole = folds[-1].activations
         self.test: Activations = whole._select(rows.sort().values.tolist())
+        self.is_keyed = bool((self.test.answers >= 0).any())
         self.logits = {
             name: self._joined([fold.tested[name].logits for fold in folds])
             for name in folds[0].tested
         }
         self.controls = list(controls[0]) if controls else []
         scored = self.logits | {n: self._joined([c[n] for c in controls]) for n in self.controls}
-        self.correct = {n: (z.argmax(-1) == self.test.answers).double() for n, z in scored.items()}
+        self.correct = {n: is_right(z, self.test.answers) for n, z in scored.items()}
         self.correct["chance"] = self.test.n_options.double().reciprocal()
         if folds[0].random_edits:
             self.controls.append("random_edit")
             draws = [torch.stack([t.correct for t in fold.random_edits]).mean(0) for fold in folds]
             self.correct["random_edit"] = self._joined(draws)
+        tables = [measure_doubt(fold.probes, fold.activations) for fold in folds]
+        self.doubt = pd.concat(tables).iloc[self._order.tolist()].reset_index(drop=True)
 
     def _joined(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts))[self._order]
 
     def accuracy(self, name: str) -> float:
-        return self.correct[name].mean().item()
+        return self.correct[name].nanmean().item()
 
     def gain(self, name: str, over: str = "base") -> Gain:
         test = self.test
@@ -64,7 +68,10 @@ class Scores:
             {"name": name, "accuracy": self.accuracy(name), "agr": agreement(logits, knowledge)}
             | {"kld": divergence(logits, knowledge)}
             | self.gain(name).columns()
-            | {kind: len(questions) for kind, questions in self._changed(name).items()}
+            | {
+                kind: len(own) if self.is_keyed else None
+                for kind, own in self._changed(name).items()
+            }
             | self._side_effects(name)
             | {"text_kl": text_kl.get(name)}
             | {"settings": dict(self._folds[0].tested[name].candidate.settings)}
@@ -88,7 +95,7 @@ class Scores:
         changed: dict[str, list[slice]] = {"fixed": [], "broken": []}
         for rows in self._questions:
             before, after = (self.correct[n][rows].sum() for n in ("base", name))
-            if before != after:
+            if abs(after - before) > 0:  # false for NaN, where the answer is unknown
                 changed["fixed" if after > before else "broken"].append(rows)
         return changed
 
@@ -130,11 +137,12 @@ class Scores:
         """Choices and probabilities in the question's own order, then the source's columns."""
         prompts = self.test.prompts
         questions = [prompt.question for prompt in prompts]
-        columns: dict[str, list[Any]] = {
+        integer = "int64" if (self.test.answers >= 0).all() else object
+        columns: dict[str, Any] = {
             "id": [question.id for question in questions],
             "rotation": [prompt.rotation for prompt in prompts],
             "text": [question.text for question in questions],
-            "answer": [question.answer for question in questions],
+            "answer": pd.array([question.answer for question in questions], dtype=integer),
         }
         for name, logits in self.logits.items():
             slots = logits.argmax(-1).tolist()

@@ -11,7 +11,7 @@ from torch import Tensor
 from kappa_lens.activations import Activations
 from kappa_lens.errors import KappaLensError
 from kappa_lens.maths.intervals import standard_error
-from kappa_lens.maths.options import masked
+from kappa_lens.maths.options import is_right, masked
 from kappa_lens.methods.method import Candidate, Rescoring
 from kappa_lens.models.batch import Outcome
 
@@ -32,11 +32,11 @@ class Trial:
         else:
             assert outcome is not None
             logits = outcome.option_logits
-        return cls(candidate, logits, (logits.argmax(-1) == rows.answers).double(), outcome)
+        return cls(candidate, logits, is_right(logits, rows.answers), outcome)
 
     @property
     def accuracy(self) -> float:
-        return self.correct.mean().item()
+        return self.correct.nanmean().item()
 
     @property
     def size(self) -> float:

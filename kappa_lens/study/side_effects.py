@@ -41,7 +41,5 @@ def text_divergences(bench: Bench, edits: Mapping[str, Edit]) -> dict[str, float
         return torch.tensor(means, dtype=torch.float64)
 
     about = "text divergences", tokens, list(distinct.values())
-    found = dict(
-        zip(distinct, bench.collector.passes.remembered(about, measure).tolist(), strict=True)
-    )
+    found = dict(zip(distinct, bench.cache.remembered(about, measure).tolist(), strict=True))
     return {name: found.get(id(edit), 0.0) for name, edit in edits.items()}

@@ -3,10 +3,12 @@
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 
 from kappa_lens import __version__
+from kappa_lens.doubt import compare_signals
 from kappa_lens.errors import KappaLensWarning
 from kappa_lens.maths.options import centered
 from kappa_lens.measures import measure_gap, measure_geometry
@@ -17,28 +19,39 @@ from kappa_lens.study import cautions
 from kappa_lens.study.bench import Bench
 from kappa_lens.study.controls import collect_choices_only, run_controls
 from kappa_lens.study.fold import Fold
+from kappa_lens.study.label_free import LabelFree
 from kappa_lens.study.plan import LAYER_COUNTS
 from kappa_lens.study.result import RESULTS_FORMAT, Study
 from kappa_lens.study.scores import Scores
 from kappa_lens.study.side_effects import text_divergences
 from kappa_lens.study.verdict import verdict
 
+_COMPARISONS = {
+    "kappa-label-free": ("cyclic", "pride"),
+    "mlp_probe": ("knowledge_probe", "choices_only_mlp"),
+    "kappa-mlp": ("kappa",),
+}
+
 
 def summarise(
-    bench: Bench, finished: Sequence[Fold], rivals: Sequence[str], controls: bool
+    bench: Bench,
+    finished: Sequence[Fold],
+    rivals: Sequence[str],
+    controls: bool,
+    label_free: LabelFree | None,
 ) -> Study:
     stopwatch, seed = bench.stopwatch, bench.seed
     first = finished[0]
     edits = {n: t.candidate for n, t in first.tested.items() if isinstance(t.candidate, Edit)}
     control_logits, text_kl = [], {}
     with stopwatch("controls"):
-        if controls:
+        if controls and bench.is_keyed:
             choices_only = collect_choices_only(bench, finished)
             control_logits = [run_controls(fold, choices_only, seed) for fold in finished]
-            if not bench.model.user_points:  # their hooks may rely on seeing prompts
-                text_kl = text_divergences(bench, edits)
+        if controls and not bench.model.user_points:  # their hooks may rely on seeing prompts
+            text_kl = text_divergences(bench, edits)
     with stopwatch("measures"):
-        by_layer = _layers(finished, controls, seed)
+        by_layer = _layers(finished, controls and bench.is_keyed, seed)
     scores = Scores(finished, control_logits, seed)
     notes = [
         *cautions.about_questions(bench.questions),
@@ -46,6 +59,8 @@ def summarise(
         *cautions.about_precision(scores.test),
         *cautions.about_layers(first.probes, LAYER_COUNTS),
         *cautions.about_side_effects(text_kl.get("kappa", 0)),
+        *cautions.about_answers(bench.questions, bench.is_keyed),
+        *(label_free.notes if label_free else ()),
         *finished[-1].activations.warnings,
     ]
     if bench.model.user_points:
@@ -54,7 +69,7 @@ def summarise(
     if len(finished) > 1:
         counts["test"] = len(bench.questions)
     any_edit = any(fold.tested["kappa"].size > 0 for fold in finished)
-    rival = scores.best(rivals) if rivals else None
+    rival = scores.best(rivals) if rivals and scores.is_keyed else None
     origin = first.activations.origin
     results = {
         "format": RESULTS_FORMAT,
@@ -63,6 +78,7 @@ def summarise(
         "data": bench.data_name,
         "seed": seed,
         "recipe": first.probes.recipe,
+        "label_free": label_free is not None,
         "dtype": origin["dtype"],
         "device": str(bench.model.device),
         "origin": dict(origin),
@@ -78,6 +94,8 @@ def summarise(
         "methods": scores.methods(text_kl),
         "lead": rival and {"baseline": rival} | scores.gain("kappa", rival).columns(),
         "controls": {f"{name}_accuracy": scores.accuracy(name) for name in scores.controls},
+        "comparisons": _comparisons(scores),
+        "doubt": compare_signals(scores.doubt, scores.test.clusters, seed),
         "categories": scores.categories(),
         "examples": scores.examples(),
         "layers": by_layer.to_dict("records"),
@@ -88,9 +106,17 @@ def summarise(
     for note in notes:
         warnings.warn(note, KappaLensWarning, stacklevel=3)
     del edits["base"]
-    return Study(
-        results, scores.predictions(), _coordinates(first), first.probes, edits, first.activations
-    )
+    tables = scores.predictions(), _coordinates(first), scores.doubt
+    return Study(results, *tables, first.probes, edits, first.activations)
+
+
+def _comparisons(scores: Scores) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "over": over} | scores.gain(name, over).columns()
+        for name, others in _COMPARISONS.items()
+        for over in others
+        if scores.is_keyed and {name, over} <= set(scores.correct)
+    ]
 
 
 def _layers(folds: Sequence[Fold], bands: bool, seed: int) -> pd.DataFrame:
@@ -109,13 +135,16 @@ def _layers(folds: Sequence[Fold], bands: bool, seed: int) -> pd.DataFrame:
 
 def _coordinates(fold: Fold) -> pd.DataFrame:
     """The centred logit for the right option, as read and at the first edited layer."""
-    trial = fold.tested["kappa" if fold.tested["kappa"].size else "kappa-1"]
+    edited = [
+        t for t in fold.tested.values() if isinstance(t.candidate, Kappa) and t.candidate.steps
+    ]
+    trial = edited[0]  # `kappa`, or the first one-layer edit where it declined
     kappa, test = trial.candidate, fold.activations.split("test")
     assert isinstance(kappa, Kappa)
     before, read = test.layer(kappa.layers[0]), test.layer(kappa.readers[0].layer)
     change = kappa.change(before, read_from=read, n_options=test.n_options)
     knowledge, prediction = kappa.readers[0].knowledge.logits(read), kappa.steps[0].prediction
-    frames = []
+    frames, known = [], (test.answers >= 0).numpy()
     for stage, residual, own in (
         ("before", before, fold.tested["base"]),
         ("after", before + change, trial),
@@ -123,7 +152,9 @@ def _coordinates(fold: Fold) -> pd.DataFrame:
         frame = test.to_frame()[["id", "rotation"]].assign(stage=stage)
         for name, logits in (("knowledge", knowledge), ("prediction", prediction.logits(residual))):
             frame[name] = (
-                centered(logits, test.n_options).gather(1, test.answers[:, None])[:, 0].tolist()
+                centered(logits, test.n_options)
+                .gather(1, test.answers.clamp(min=0)[:, None])[:, 0]
+                .tolist()
             )
-        frames.append(frame.assign(correct=own.correct.bool().tolist()))
+        frames.append(frame.assign(correct=own.correct.bool().tolist())[known])
     return pd.concat(frames, ignore_index=True)

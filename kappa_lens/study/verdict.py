@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kappa_lens.maths.intervals import Gain
+from kappa_lens.maths.options import agreement
 from kappa_lens.study.scores import Scores
 
 _FLOORS = {
@@ -25,6 +26,8 @@ _CLOSED = 0.75
 def verdict(
     scores: Scores, baselines: Sequence[str], model: str, layer: int, edits: bool
 ) -> dict[str, Any]:
+    if not scores.is_keyed:
+        return _unscored(scores, layer)
     answers = {
         "gap": _gap(scores),
         "needs_question": _needs_question(scores),
@@ -38,6 +41,22 @@ def verdict(
         "answers": [
             {"key": key, "question": _QUESTIONS[key], "answer": answer, "reason": reason}
             for key, (answer, reason) in answers.items()
+        ],
+    }
+
+
+def _unscored(scores: Scores, layer: int) -> dict[str, Any]:
+    before, after = (
+        agreement(scores.logits[name], scores.logits["knowledge_probe"])
+        for name in ("base", "kappa")
+    )
+    return {
+        "summary": f"The model agrees with a label-free probe at layer {layer} on {before:.0%} of "
+        f"held-out prompts, and with KAPPA on {after:.0%}. Without answers, nobody can tell "
+        "whether that probe is right.",
+        "answers": [
+            {"key": key, "question": question, "answer": "not checked", "reason": "No answers."}
+            for key, question in _QUESTIONS.items()
         ],
     }
 

@@ -6,6 +6,7 @@ from figures import made_up
 from kappa_lens import figures
 from kappa_lens.errors import KappaLensError
 
+DOUBT = pd.DataFrame({"doubt": [0.1, 0.9], "uncertainty": [0.4, 0.3], "correct": [1, 0]})
 # Each figure with a frame, a column that it needs, and the frame's source.
 CASES = {
     "accuracy": (made_up.layers(3), "knowledge_accuracy", "measure_gap"),
@@ -16,6 +17,7 @@ CASES = {
     "layer_sweep": (made_up.sweep(), "accuracy", "sweep"),
     "attribution": (made_up.attribution(3), "gap", "attribute_gap"),
     "question": (made_up.question(3), "probability", "trace_question"),
+    "coverage": (DOUBT, "doubt", "measure_doubt"),
     "methods": (made_up.methods(), "gain", "methods"),
 }
 TEXT = "<b>$x$</b> %{y}"

@@ -15,14 +15,14 @@ PREDICTIONS = pd.DataFrame({"id": ["q1"], "base": [2]})
 
 
 def write(folder, results=None, predictions=PREDICTIONS):
-    write_results(folder, results or {"model": "m"}, predictions, None, b"weights")
+    write_results(folder, results or {"model": "m"}, predictions, None, PREDICTIONS, b"weights")
 
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_four_files_with_ordinary_permissions(tmp_path):
+def test_all_files_with_ordinary_permissions(tmp_path):
     folder = tmp_path / "new" / "out"
     write(folder)
     assert set(contents(folder)) == set(NAMES)

@@ -10,7 +10,7 @@ import torch
 import kappa_lens as kl
 from kappa_lens.methods.kappa import KappaSweep
 from kappa_lens.models.batch import Outcome
-from kappa_lens.study.fold import run_fold
+from kappa_lens.study.fold import Team, run_fold
 from kappa_lens.study.scores import Scores
 from kappa_lens.study.selection import Trial, choose
 from kappa_lens.study.stopwatch import Stopwatch
@@ -42,7 +42,9 @@ def synthetic_study(seed, signal):
         ]
 
     settings = {"recipe": "default", "seed": seed, "random_edits": False, "progress": False}
-    done = run_fold(rows, steer, {"kappa-1": KappaSweep(1)}, stopwatch=Stopwatch(), **settings)
+    done = run_fold(
+        rows, steer, [Team({"kappa-1": KappaSweep(1)})], stopwatch=Stopwatch(), **settings
+    )
     found = verdict(Scores([done], [], seed), [], "m", 0, done.tested["kappa"].size > 0)
     return {answer["key"]: answer["answer"] for answer in found["answers"]}
 

@@ -1,0 +1,111 @@
+"""A hook plants the right option in a subspace that the model ignores."""
+
+import json
+import random
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+import tiny
+
+import kappa_lens as kl
+from kappa_lens.cli import main
+
+pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+SETTINGS = {"alphas": [3], "betas": [0], "layers": [2], "controls": False, "progress": False}
+WORDS = [w for q in kl.load_questions("demo") if len(w := q.options[q.answer]) == 5]
+
+
+def make_questions(counts=(3,), total=90):
+    rng, made = random.Random(0), []
+    for index in range(total):
+        options = rng.sample(WORDS, counts[index % len(counts)])
+        answer = rng.randrange(len(options))
+        made.append(kl.Question(f"Which is {options[answer]}?", options, answer))
+    return made
+
+
+def plant(residual, hook):
+    """It reads the text, never the key."""
+    for row, prompt in zip(residual, hook.ctx["prompts"], strict=True):
+        question = prompt.question
+        for slot, option in enumerate(prompt.order):
+            row[-1, 6 * slot : 6 * slot + 6] = 2.0 * (question.options[option] in question.text)
+
+
+def run(model, questions, **settings):
+    settings = SETTINGS | {"baselines": ["cyclic", "pride"], "label_free": True} | settings
+    return kl.run_study(
+        model, questions, fwd_hooks=[("blocks.1.hook_resid_post", plant)], **settings
+    )
+
+
+@pytest.fixture(scope="module")
+def keyed(model):
+    return run(model, make_questions())
+
+
+def test_planted_knowledge_is_found_and_used_without_labels(keyed):
+    rows = keyed.methods.set_index("name")
+    assert rows.loc["label_free_probe", "accuracy"] > 0.95
+    assert rows.loc["kappa-label-free", "gain"] > 0.8 * rows.loc["kappa-1", "gain"] > 0.1
+    assert [(row["over"], row["gain_low"] > 0) for row in keyed.results["comparisons"]] == [
+        ("cyclic", True),
+        ("pride", True),
+    ]
+    assert keyed.kappa is keyed.edits["kappa-label-free"]
+
+
+@pytest.mark.parametrize("key", ["scrambled", "absent", "test only"])
+def test_the_answer_key_has_no_effect_on_the_edit(model, keyed, key):
+    rng, tested = random.Random(1), set(keyed.predictions["id"])
+
+    def answer(index, question):
+        if key == "scrambled":
+            return rng.randrange(3)
+        return question.answer if key == "test only" and str(index) in tested else None
+
+    study = run(model, [replace(q, answer=answer(i, q)) for i, q in enumerate(make_questions())])
+    assert tiny.content(study.kappa) == tiny.content(keyed.kappa)
+    assert study.predictions["kappa-label-free"].equals(keyed.predictions["kappa-label-free"])
+    found, expected = (
+        s.methods.set_index("name")["accuracy"]["kappa-label-free"] for s in (study, keyed)
+    )
+    assert {"absent": pd.isna(found), "test only": found == expected, "scrambled": found < 0.6}[key]
+
+
+def test_mixed_counts_and_pinned_questions_all_get_a_guess(model):
+    questions = make_questions(counts=(3, 4), total=120)
+    questions[:6] = [replace(q, options=[*q.options, "None of the above"]) for q in questions[:6]]
+    study = run(model, questions)
+    assert study.methods.set_index("name")["accuracy"]["label_free_probe"] > 0.9
+    assert any("come from a probe of the others" in warning for warning in study.warnings)
+
+
+def test_guesses_that_follow_a_kind_of_option_are_called_out(model, keyed):
+    questions = [
+        replace(q, text=f"Is {index} other?", options=["other", *q.options[1:]])
+        for index, q in enumerate(make_questions())
+    ]
+    assert any("words alone predict" in warning for warning in run(model, questions).warnings)
+    assert not any("words alone predict" in warning for warning in keyed.warnings)
+
+
+def test_the_command_takes_a_file_without_answers(model_folder, tmp_path, capsys):
+    rows = [[q.text, *q.options] for q in make_questions(counts=(2,), total=30)]
+    pd.DataFrame(rows, columns=["question", "A", "B"]).to_csv(tmp_path / "q.csv", index=False)
+    flags = ["run", "--model", str(model_folder), "--data", str(tmp_path / "q.csv")]
+    assert main([*flags, "--out", str(tmp_path)]) == 1
+    assert main([*flags, "--out", str(tmp_path), "--label-free"]) == 0
+    assert "Without answers" in " ".join(capsys.readouterr().out.split())
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert {(row["accuracy"], row["gain"]) for row in results["methods"]} == {(None, None)}
+    assert any("two options" in warning for warning in results["warnings"])
+    assert pd.read_csv(tmp_path / "predictions.csv")["kappa-label-free"].isin([0, 1]).all()
+    assert pd.read_csv(tmp_path / "doubt.csv")["doubt"].between(0, 1).all()
+    assert kl.Kappa.load(tmp_path / "kappa.safetensors").layers
+
+
+def test_orders_other_than_rotations_are_refused(model):
+    with pytest.raises(kl.KappaLensError, match="through its rotations"):
+        run(model, make_questions(), protocol="paper")
