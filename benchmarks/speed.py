@@ -195,7 +195,7 @@ def generating(models: Models, edit: kl.Edit, prompts: Sequence[Prompt]) -> Row:
     def seconds(hooks: Any) -> float:
         return timed(lambda: generation.continue_greedily(model, openings, 12, hooks))[1]
 
-    with patch.object(generation, "_end_tokens", return_value=set()):  # so both write as much
+    with patch.object(generation, "end_tokens", return_value=set()):  # so both write as much
         rounds = [
             (seconds(lambda _: []), seconds(lambda at: edit.hooks(start=at))) for _ in range(5)
         ]

@@ -52,8 +52,8 @@ def collect(
     wrapped, budget = Model(model, fwd_hooks), Budget(memory)
     prompter = wrapped.prompter(prompt_format)
     store = ModelCache(wrapped, cache and fast)
-    prompts = prompter.prompts(assign_splits(questions, seed))
-    prompts = reasoned(wrapped, prompter, prompts, store, progress)
+    asked = prompter.prompts(assign_splits(questions, seed))
+    prompts = reasoned(wrapped, prompter, asked, store, progress)
     settings: dict[str, Any] = {"fast": fast, "cache": store, "progress": progress}
     collector = Collector(wrapped, prompter, prompts, hook_point, position, budget, **settings)
     activations = collector.run(range(len(prompts)), "Collecting")

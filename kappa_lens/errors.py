@@ -1,12 +1,8 @@
-"""The package's errors and its warning."""
+"""The package's one error and one warning."""
 
 
 class KappaLensError(ValueError):
     """Bad input. The message names the cause and the fix."""
-
-
-class NoAnswersError(KappaLensError):
-    """A source has no answer column, which only a label-free study can do without."""
 
 
 class KappaLensWarning(UserWarning):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kappa_lens.models.identity import model_fingerprint
 from kappa_lens.models.model import Model
+from kappa_lens.resources import processes
 from kappa_lens.resources.cache import cache_is_off, model_folder
 from kappa_lens.resources.fingerprint import OpaqueError, fingerprint
 from kappa_lens.resources.shards import Shards
@@ -32,14 +33,15 @@ class ModelCache:
     def remembered(self, about: Any, compute: Callable[[], Tensor]) -> Tensor:
         """A result that depends only on the model and `about`."""
         with self.shards(about) as shards:
-            for _, values in shards.find({"whole": 0}):
-                return values["result"][0]
+            if found := list(shards.find({"whole": 0})):
+                return found[0][1]["result"][0]
             shards.add(["whole"], {"result": (result := compute())[None]})
         return result
 
     @cached_property
     def _folder(self) -> Path | None:
-        if not self.enabled or not (digest := model_fingerprint(self._model)):
+        wanted = self.enabled and processes.rank() == 0
+        if not wanted or not (digest := model_fingerprint(self._model)):
             return None
         described = self._model.describe()
         return model_folder(described["model"], described["dtype"], digest)

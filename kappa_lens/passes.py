@@ -44,13 +44,14 @@ class Passes:
         keep: Reuse | None = None,
     ) -> None:
         """Finish every job on `rows`. The other arguments are those of `Runner.map`."""
+        self._require_same_prompts(rows)
         stores = {job: self._cache.shards(job.about) for job in jobs}
         for job, shards in stores.items():
             wanted = {self._key(job, row): row for row in rows if row not in job.done}
             for found, values in shards.find(wanted):
                 job.record(found, values)
                 job.done.update(found)
-        missing = self._agree([set(rows) - job.done for job in jobs], rows)
+        missing = [set(rows) - job.done for job in jobs]
 
         def work(own: list[int], batch: Batch) -> list[Values | None]:
             return [
@@ -64,9 +65,9 @@ class Passes:
             remaining = sorted(set().union(*missing))
             results = self.runner.map(remaining, work, description, stop_at_layer, needs, keep)
             for own, computed in results:
-                for job, values in zip(jobs, computed, strict=True):
-                    if values is not None:
-                        self._accept(job, own, values, stores[job])
+                for job, fresh in zip(jobs, computed, strict=True):
+                    if fresh is not None:
+                        self._accept(job, own, fresh, stores[job])
 
     def _accept(self, job: Job, rows: list[int], values: Values, shards: Shards) -> None:
         if places := [place for place, row in enumerate(rows) if row not in job.done]:
@@ -75,18 +76,12 @@ class Passes:
             job.record(rows, values)
             job.done.update(rows)
 
-    def _agree(self, missing: list[set[int]], rows: Sequence[int]) -> list[set[int]]:
-        """What any process lacks: each machine may have a cache of its own."""
-        if processes.count() == 1:
-            return missing
-        asked = fingerprint([self._prompt_keys[row] for row in rows], len(missing))
-        prompts, lacking = zip(*processes.gathered((asked, missing)), strict=True)
-        if len(set(prompts)) > 1:
+    def _require_same_prompts(self, rows: Sequence[int]) -> None:
+        if len(set(processes.gathered(fingerprint([self._prompt_keys[row] for row in rows])))) > 1:
             raise KappaLensError(
                 "The processes were given different questions; give each the whole set and the "
                 "same seed, and they will share the work."
             )
-        return [set().union(*own) for own in zip(*lacking, strict=True)]
 
     def _key(self, job: Job, row: int) -> str:
         return fingerprint(self._prompt_keys[row], job.detail(row))

@@ -6,10 +6,9 @@ import torch
 from torch.nn.functional import pad
 
 from kappa_lens.model_cache import ModelCache
-from kappa_lens.models.generation import continue_in_batches
+from kappa_lens.models.generation import continue_in_batches, end_tokens
 from kappa_lens.models.model import Model
 from kappa_lens.prompts import Prompt, Prompter
-from kappa_lens.resources import processes
 from kappa_lens.resources.fingerprint import fingerprint
 
 
@@ -22,12 +21,11 @@ def reasoned(
     openings = list(map(prompter.before_reasoning, prompts))
     distinct = {fingerprint(str(opening.tokens)): opening for opening in openings}
     keys, written = list(distinct), dict[str, list[int]]()
-    with cache.shards(("reasoning", limit)) as shards:
+    with cache.shards(("reasoning", limit, sorted(map(str, end_tokens(model))))) as shards:
         for rows, values in shards.find({key: row for row, key in enumerate(keys)}):
             for row, tokens in zip(rows, values["tokens"], strict=True):
                 written[keys[row]] = tokens[tokens >= 0].tolist()
-        lacking = set().union(*processes.gathered(distinct.keys() - written.keys()))
-        missing = [key for key in keys if key in lacking]
+        missing = [key for key in keys if key not in written]
         waiting = [distinct[key] for key in missing]
         batches = continue_in_batches(
             model, [p.tokens for p in waiting], limit, "Reasoning", progress, shown=waiting

@@ -23,6 +23,8 @@ from kappa_lens.questions.table import AnswersAre, Overrides
 class ReadingFlags:
     skip_invalid: bool = False
     """Leave out bad rows and report each, instead of stopping."""
+    allow_unanswered: bool = False
+    """Keep questions that have no answer. --label-free implies it."""
     column: Annotated[tuple[str, ...], Parameter(show_default=False)] = ()
     """ROLE=NAME, once for each role to set: question, context, options, wrong, answer, id, group,
     split, category or references. Put commas between several names; no name turns a role off."""

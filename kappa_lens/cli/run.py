@@ -8,7 +8,6 @@ from cyclopts import Parameter
 
 from kappa_lens.cli.flags import DEMO_MODEL, CacheFlag, ModelFlags, PromptFlags
 from kappa_lens.cli.questions import ReadingFlags
-from kappa_lens.errors import NoAnswersError
 from kappa_lens.resources.budget import DEFAULT_MEMORY, Budget
 
 
@@ -64,13 +63,8 @@ def run(
     check_methods(recipe or "default", rivals, {})
     Budget(memory)
     check_writable(out)
-    try:
-        questions = reading.load(data, limit=limit, seed=seed)
-    except NoAnswersError:
-        if not label_free:
-            raise
-        unkeyed = replace(reading, column=(*reading.column, "answer="))
-        questions = unkeyed.load(data, limit=limit, seed=seed)
+    reading = replace(reading, allow_unanswered=reading.allow_unanswered or label_free)
+    questions = reading.load(data, limit=limit, seed=seed)
     prompt_format = protocol_format(protocol, questions, prompt.format())
     plan_splits(questions, folds, seed, label_free)
     check_label_free(questions, prompt_format, label_free, mlp)

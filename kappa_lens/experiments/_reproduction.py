@@ -65,6 +65,8 @@ class Reproduction:
         try:
             yield
         except Exception as error:
+            if processes.count() > 1:  # the others may be elsewhere by now, so none can go on
+                raise
             kind = "" if isinstance(error, KappaLensError) else f"{type(error).__name__}: "
             self.failures.append(f"{what} failed: {kind}{error}")
             warnings.warn(self.failures[-1], KappaLensWarning, stacklevel=1)

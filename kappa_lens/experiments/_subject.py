@@ -17,6 +17,7 @@ from kappa_lens.maths.options import divergence
 from kappa_lens.methods.edit import Edit
 from kappa_lens.methods.kappa import Kappa, KappaSweep, fit_kappa
 from kappa_lens.methods.method import Method
+from kappa_lens.models.identity import model_fingerprint
 from kappa_lens.models.model import Model
 from kappa_lens.prompts import PromptFormat
 from kappa_lens.questions.question import Question
@@ -68,6 +69,7 @@ class Subject:
         )
         self._labels = {"model": wrapped.describe()["model"], "data": self._bench.data_name}
         self._folds: dict[str, Fold] = {}
+        self._fingerprint = model_fingerprint(wrapped)
 
     def __repr__(self) -> str:
         return "<Subject: {model} on {data}>".format(**self._labels)
@@ -173,6 +175,10 @@ def listed(subjects: Subjects) -> list[Subject]:
     found = list(subjects) if isinstance(subjects, Iterable) else [subjects]
     if not found or not all(isinstance(subject, Subject) for subject in found):
         raise KappaLensError("Pass kl.experiments.Subject(model, questions), or a list of them.")
+    if any(model_fingerprint(Model(s._bench.model.raw)) != s._fingerprint for s in found):
+        raise KappaLensError(
+            "The model's weights or hooks have changed since this Subject was made; make a new one."
+        )
     return found
 
 

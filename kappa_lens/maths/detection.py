@@ -32,6 +32,10 @@ class _Auroc:
         self._by_rank = [csr_array((own, tuple(places))) for own in (wrong, 1 - wrong)]
 
     def __call__(self, draws: NDArray) -> NDArray:
+        parts = np.array_split(draws, -(-len(draws) // 16))  # bounds memory
+        return np.concatenate([self._of(part) for part in parts])
+
+    def _of(self, draws: NDArray) -> NDArray:
         counts = np.stack([np.bincount(own, minlength=len(own)) for own in draws])
         wrong, right = (counts @ table for table in self._by_rank)
         ordered = (wrong * (right.cumsum(1) - right / 2)).sum(1)

@@ -1,6 +1,6 @@
 """A probe with one hidden layer, fitted at many sites at once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Float, Int
@@ -40,6 +40,7 @@ def fit_mlp(train: Examples, validation: Examples) -> tuple[MlpProbe, Float[Tens
     """For one target. Each site keeps its step with the lowest validation loss, also returned."""
     mean, scale = standardiser(train.features)
     fitting, tuning = ((rows.features - mean) * scale for rows in (train, validation))
+    train = replace(train, targets=train.targets.clone())  # they may be inference tensors
     sites, _, width = fitting.shape
     n_slots, generator = train.targets.shape[-1], torch.Generator().manual_seed(0)
     # Every site starts alike, so a probe does not depend on which are fitted with it.

@@ -215,6 +215,7 @@ class KappaSweep:
     first_layers: Sequence[int] | None = None
     alphas: Sequence[float] | None = None
     betas: Sequence[float] | None = None
+    may_decline: bool = False
 
     def __call__(self, training: Training) -> list[Kappa]:
         probes, depth = training.probes, training.train.n_layers
@@ -228,7 +229,7 @@ class KappaSweep:
             fit_kappa(probes, layers=range(first, min(first + count, depth)))
             for first in sorted(set(firsts))
         ]
-        return [
+        return [Kappa([], [], 0.0, 0.0, probes.origin)] * self.may_decline + [
             replace(edit, alpha=float(alpha), beta=float(beta))
             for edit, alpha, beta in product(edits, alphas, betas)
         ]

@@ -58,7 +58,7 @@ def continue_greedily(
 ) -> list[list[int]]:
     """Each prompt's reply, up to an end token. `hooks_from` gets the prompts' last position."""
     tokens, mask = _padded(model, prompts)
-    hooks, stops = hooks_from(tokens.shape[1] - 1), _end_tokens(model)
+    hooks, stops = hooks_from(tokens.shape[1] - 1), end_tokens(model)
     past = (
         DynamicCache(config=model.raw.original_model.config)
         if model.is_bridge
@@ -112,7 +112,7 @@ def _inputs(model: Model, mask: Tensor, new: int, past: Any) -> dict[str, Any]:
     }
 
 
-def _end_tokens(model: Model) -> set[int]:
+def end_tokens(model: Model) -> set[int]:
     wrapped = model.raw.original_model if model.is_bridge else None
     listed = getattr(getattr(wrapped, "generation_config", None), "eos_token_id", None)
     return {model.raw.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}

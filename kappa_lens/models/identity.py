@@ -39,7 +39,7 @@ def model_fingerprint(model: Model) -> str | None:
 
 
 def has_foreign_code(model: Model) -> bool:
-    """Whether PyTorch hooks or patched methods from outside the libraries would run."""
+    """Whether PyTorch hooks, patched methods or a model's own code from outside the libraries would run."""
     functions = [
         *global_hooks._global_forward_hooks.values(),
         *global_hooks._global_forward_pre_hooks.values(),
@@ -47,11 +47,11 @@ def has_foreign_code(model: Model) -> bool:
     for module in _modules(model):
         functions += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         functions.append(vars(module).get("forward", type(module).forward))
-    homes = (getattr(getattr(f, "func", f), "__module__", None) or "" for f in functions)
-    # Code that came with the model is part of it.
-    return any(
-        home.partition(".")[0] not in (*_LIBRARIES, "transformers_modules") for home in homes
-    )
+    plain = [getattr(function, "func", function) for function in functions]
+    # `functools.wraps` copies `__module__`, but not the globals of where the wrapper was written.
+    homes = [getattr(function, "__module__", None) or "" for function in plain]
+    homes += [getattr(function, "__globals__", {}).get("__name__", "") for function in plain]
+    return any(home.partition(".")[0] not in _LIBRARIES for home in homes)
 
 
 def _modules(model: Model) -> Iterator[torch.nn.Module]:

@@ -59,7 +59,9 @@ def _settled(name: str, dtype: str | torch.dtype, device: Any) -> tuple[torch.dt
     if wanted not in (*DTYPES, "auto"):
         raise KappaLensError(f"Unknown dtype {dtype!r}; use one of {', '.join(DTYPES)}, auto.")
     split = device == "auto" or isinstance(device, Mapping)
-    place = None if split else _usable(device or best_device())
+    if device is None or (device == "cuda" and torch.cuda.is_available()):
+        device = best_device()
+    place = None if split else _usable(device)
     _require_config(name)
     return DTYPES[wanted] if wanted in DTYPES else _faster_dtype(place or best_device()), place
 

@@ -33,6 +33,7 @@ def load_questions(
     limit: int | None = None,
     seed: int = 0,
     skip_invalid: bool = False,
+    allow_unanswered: bool = False,
     columns: Columns | None = None,
     answers_are: AnswersAre | None = None,
     table: str | None = None,
@@ -49,6 +50,7 @@ def load_questions(
         limit: Keep this many questions, sampled in proportion to the splits.
         seed: Seeds the sample and the demo.
         skip_invalid: Leave out bad rows, with a warning for each, instead of raising.
+        allow_unanswered: Keep rows and tables that have no answer, with None for it.
         columns: The column, or list of columns, for any of the roles question, context, options,
             wrong, answer, id, group, split, category and references. None turns a role off.
         answers_are: How the answer column names an option.
@@ -63,6 +65,7 @@ def load_questions(
     """
     overrides = Overrides(
         skip_invalid=skip_invalid,
+        allow_unanswered=allow_unanswered,
         columns=columns or {},
         answers_are=answers_are,
         table=table,
@@ -139,7 +142,7 @@ def _existing(source: str) -> Path:
 
 
 def _identified(questions: Sequence[Any], overrides: Overrides) -> Sequence[Question]:
-    if overrides != Overrides(skip_invalid=overrides.skip_invalid):
+    if replace(overrides, skip_invalid=False, allow_unanswered=False) != Overrides():
         raise KappaLensError("These questions are ready as they are; drop the reading options.")
     if not questions or not all(isinstance(question, Question) for question in questions):
         raise KappaLensError("Give one or more Questions, and nothing else in the same list.")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kappa_lens.errors import KappaLensError, NoAnswersError
+from kappa_lens.errors import KappaLensError
 from kappa_lens.questions import options as shapes
 from kappa_lens.questions.answers import MEANINGS, SEVERAL, AnswerColumns, Key, choose_keys, misfit
 from kappa_lens.questions.layout import Layout, NoQuestionsError, find_layout
@@ -48,13 +48,13 @@ def read_tables(tables: list[Table], name: str, overrides: Overrides) -> Reading
     keyed = [(part, columns) for part in parts if (columns := part.answer_columns())]
     decoded = {part for part, _ in keyed}
     for part in [p for p in parts if p.drafts and not p.right_is_first and p not in decoded]:
-        if not overrides.columns.get("answer", "guessed"):
+        if overrides.allow_unanswered or not overrides.columns.get("answer", "guessed"):
             notes.append(f"{part.table.name} has no answers.")
         elif keyed and part.table.split:  # Benchmarks often withhold their test split's answers.
             notes.append(f"Left out: {part.table.name} has no answers.")
             parts.remove(part)
         else:
-            raise NoAnswersError(
+            raise KappaLensError(
                 f"{part.table.name} has no answers in a column that is known by name, among "
                 f"{', '.join(map(shown, list(part.drafts[0].cells)[:20]))}; name it with "
                 "--column answer=NAME, or give --column answer= if there is none."
@@ -298,7 +298,14 @@ class _Part:
         if self.key is None:
             return 0 if self.right_is_first else None
         if (place := self.key.places[position]) is None:
-            raise misfit(self.answers[position], options, self.key)
+            value = self.answers[position]
+            if (
+                self.overrides.allow_unanswered
+                and not isinstance(value, BadRowError)
+                and is_blank(value)
+            ):
+                return None
+            raise misfit(value, options, self.key)
         return place
 
     def _split(self, cells: dict[str, Any]) -> str | None:

@@ -26,6 +26,7 @@ class Overrides:
     """What the user said about a source; `load_questions` describes each field."""
 
     skip_invalid: bool = False
+    allow_unanswered: bool = False
     columns: Columns = field(default_factory=dict)
     answers_are: AnswersAre | None = None
     table: str | None = None

@@ -46,7 +46,7 @@ def write_results(
     because a spreadsheet would run it as a formula. Plain numbers such as "-5" are left alone.
     """
     page, tables = render_page(results, coordinates, doubt), map(as_csv, (predictions, doubt))
-    contents = page, as_json(results), *tables, kappa_bytes
+    contents: tuple[str | bytes, ...] = page, as_json(results), *tables, kappa_bytes
     write_files(folder, dict(zip(NAMES, contents, strict=True)))
 
 

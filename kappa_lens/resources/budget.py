@@ -14,7 +14,8 @@ class Budget:
     def __init__(self, gib: float = DEFAULT_MEMORY) -> None:
         if not isinstance(gib, Real) or not 0 <= gib < math.inf:
             raise KappaLensError(f"The memory budget is {gib!r}; give a number of GiB, 0 or more.")
-        self.total = self.room = int(gib * GIB)
+        self.total: int = int(float(gib) * GIB)
+        self.room: int = self.total
 
     def admit(self, owner: object, size: int) -> bool:
         """Whether `size` bytes fit. If so, they stay taken for as long as `owner` lives."""

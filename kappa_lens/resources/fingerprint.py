@@ -25,7 +25,7 @@ def _feed(digest: xxhash.xxh3_128, value: Any) -> None:
     elif isinstance(value, Tensor) and not value.is_meta:
         digest.update(f"{value.dtype}{list(value.shape)};".encode())
         flat = value.detach().cpu().contiguous().view(-1)
-        digest.update(flat.as_strided(flat.shape, [1]).view(torch.uint8).numpy())
+        digest.update(flat.as_strided(flat.shape, [1]).view(torch.uint8).numpy().data)
     elif isinstance(value, Mapping):
         _feed(digest, sorted(value.items(), key=lambda item: str(item[0])))
     elif isinstance(value, list | tuple):

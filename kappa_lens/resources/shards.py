@@ -38,7 +38,7 @@ class Shards:
         self._keys: list[str] = []
         self._waiting: list[Values] = []
         self._written_at = time.monotonic()
-        self._writable = folder is not None and processes.local_rank() == 0
+        self._writable = folder is not None
 
     def __enter__(self) -> "Shards":
         return self
@@ -47,7 +47,15 @@ class Shards:
         self._flush()
 
     def find(self, rows: Mapping[str, int]) -> Iterator[tuple[list[int], Values]]:
-        """The stored values of those `rows` whose keys are here, a shard at a time."""
+        """The stored values of those `rows` whose keys are here, a shard at a time.
+
+        Every process gets the first one's, so that all work from the very same numbers.
+        """
+        own = self._read(rows)
+        while found := processes.gathered(next(own, None))[0]:
+            yield found
+
+    def _read(self, rows: Mapping[str, int]) -> Iterator[tuple[list[int], Values]]:
         wanted = dict(rows)
         for path in self._paths():
             if not wanted:

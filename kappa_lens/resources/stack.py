@@ -1,6 +1,7 @@
 """One vector for each prompt and layer: in memory if the budget allows, or else on disk."""
 
 import math
+import os
 import tempfile
 import threading
 import weakref
@@ -83,7 +84,9 @@ class _Scratch:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
             weakref.finalize(self, self._file.raw.close)  # type: ignore[attr-defined]
-            self._file.truncate(4 * math.prod(shape))
+            self._file.truncate(size := 4 * math.prod(shape))
+            if hasattr(os, "posix_fallocate"):  # or the cache could take the space meanwhile
+                os.posix_fallocate(self._file.fileno(), 0, size)
 
     def __getitem__(self, index: tuple[Int[Tensor, " prompt"], int]) -> Float[Tensor, "prompt ..."]:
         rows, layer = index

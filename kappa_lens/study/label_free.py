@@ -38,7 +38,7 @@ class LabelFree:
             if rows.stop - rows.start == activations.n_options[rows.start]:
                 by_count[rows.stop - rows.start].append(rows.start)
         guesses: dict[int, int] = {}  # by a question's first row
-        layers = []
+        layers: list[int] = []
         for count, firsts in sorted(by_count.items(), key=lambda item: -len(item[1])):
             train = [row for row in firsts if activations.splits[row] == "train"]
             if len(train) >= (_FEWEST if layers else 4):

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from kappa_lens.activations import Activations
+from kappa_lens.errors import KappaLensError
 from kappa_lens.methods.edit import Edit
 from kappa_lens.methods.kappa import Kappa
 from kappa_lens.probes import Probes
@@ -87,4 +88,7 @@ class Study:
 
     @classmethod
     def load(cls, path: str | Path) -> "Study":
-        return cls(**archive.load(path))
+        try:
+            return cls(**archive.load(path))
+        except (KeyError, TypeError) as error:
+            raise KappaLensError(f"{path} is damaged ({error}); save it again.") from error

@@ -76,14 +76,13 @@ def run_study(
         label_free=label_free,
     )
     rivals = bench.baselines | dict(methods or {})
-    guesser, one_layer = LabelFree(bench) if label_free else None, KappaSweep(1, *sweep)
+    guesser = LabelFree(bench) if label_free else None
+    unkeyed = {"kappa-label-free": KappaSweep(1, *sweep, may_decline=True)}  # type: ignore[misc]
+    teams = [Team({**unkeyed, **rivals}, relabel=guesser)]
     if bench.is_keyed:
         teams = [Team({f"kappa-{n}": KappaSweep(n, *sweep) for n in LAYER_COUNTS} | rivals)]
-        teams += [
-            Team({"kappa-label-free": one_layer}, "label_free_probe", relabel=guesser)
-        ] * label_free
-        teams += [Team({"kappa-mlp": one_layer}, "mlp_probe", mlp=True)] * mlp
-    else:
-        teams = [Team({"kappa-label-free": one_layer} | rivals, relabel=guesser)]
-    finished = [bench.run(teams, recipe, splits, controls) for splits in bench.row_splits]
+        teams += [Team(unkeyed, "label_free_probe", relabel=guesser)] * label_free
+        teams += [Team({"kappa-mlp": KappaSweep(1, *sweep)}, "mlp_probe", mlp=True)] * mlp
+    random_edits = controls and bench.is_keyed
+    finished = [bench.run(teams, recipe, splits, random_edits) for splits in bench.row_splits]
     return summarise(bench, finished, list(rivals), controls, guesser)

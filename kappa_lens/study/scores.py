@@ -38,6 +38,8 @@ class Scores:
         scored = self.logits | {n: self._joined([c[n] for c in controls]) for n in self.controls}
         self.correct = {n: is_right(z, self.test.answers) for n, z in scored.items()}
         self.correct["chance"] = self.test.n_options.double().reciprocal()
+        if self.is_keyed:
+            self.correct["chance"][self.test.answers < 0] = torch.nan
         if folds[0].random_edits:
             self.controls.append("random_edit")
             draws = [torch.stack([t.correct for t in fold.random_edits]).mean(0) for fold in folds]

@@ -120,16 +120,16 @@ def _comparisons(scores: Scores) -> list[dict[str, Any]]:
 
 
 def _layers(folds: Sequence[Fold], bands: bool, seed: int) -> pd.DataFrame:
-    """The gap and the geometry, averaged over the folds by their number of test prompts."""
+    """The gap and the geometry, averaged over the folds by their scored test prompts."""
+    is_scored = any((fold.activations.split("test").answers >= 0).any() for fold in folds)
     keys, frames, weights = ["layer", "hook_point"], [], []
     for fold in folds:
         gap = measure_gap(fold.probes, fold.activations)
         geometry = measure_geometry(fold.probes, fold.activations, bands=bands, seed=seed)
         frames.append(gap.merge(geometry, on=keys).set_index(keys))
-        weights.append(len(fold.activations.rows("test")))
-    shares = [
-        frame * (weight / sum(weights)) for frame, weight in zip(frames, weights, strict=True)
-    ]
+        answers = fold.activations.split("test").answers
+        weights.append(int((answers >= 0).sum()) if is_scored else len(answers))
+    shares = [own * (n / sum(weights)) for own, n in zip(frames, weights, strict=True) if n]
     return sum(shares[1:], shares[0]).reset_index()
 
 
@@ -138,6 +138,8 @@ def _coordinates(fold: Fold) -> pd.DataFrame:
     edited = [
         t for t in fold.tested.values() if isinstance(t.candidate, Kappa) and t.candidate.steps
     ]
+    if not edited:
+        return pd.DataFrame()
     trial = edited[0]  # `kappa`, or the first one-layer edit where it declined
     kappa, test = trial.candidate, fold.activations.split("test")
     assert isinstance(kappa, Kappa)

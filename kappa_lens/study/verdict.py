@@ -27,7 +27,7 @@ def verdict(
     scores: Scores, baselines: Sequence[str], model: str, layer: int, edits: bool
 ) -> dict[str, Any]:
     if not scores.is_keyed:
-        return _unscored(scores, layer)
+        return _unscored(scores)
     answers = {
         "gap": _gap(scores),
         "needs_question": _needs_question(scores),
@@ -45,15 +45,13 @@ def verdict(
     }
 
 
-def _unscored(scores: Scores, layer: int) -> dict[str, Any]:
-    before, after = (
-        agreement(scores.logits[name], scores.logits["knowledge_probe"])
-        for name in ("base", "kappa")
-    )
+def _unscored(scores: Scores) -> dict[str, Any]:
+    probe = scores.logits.get("label_free_probe", scores.logits["knowledge_probe"])
+    before, after = (agreement(scores.logits[n], probe) for n in ("base", "kappa-label-free"))
     return {
-        "summary": f"The model agrees with a label-free probe at layer {layer} on {before:.0%} of "
-        f"held-out prompts, and with KAPPA on {after:.0%}. Without answers, nobody can tell "
-        "whether that probe is right.",
+        "summary": f"The model agrees with a label-free probe on {before:.0%} of held-out prompts, "
+        f"and with its edit on {after:.0%}. Without answers, nobody can tell whether that probe "
+        "is right.",
         "answers": [
             {"key": key, "question": question, "answer": "not checked", "reason": "No answers."}
             for key, question in _QUESTIONS.items()
@@ -82,7 +80,7 @@ def _gap(scores: Scores) -> tuple[str, str]:
 
 def _needs_question(scores: Scores) -> tuple[str, str]:
     if not (floors := [name for name in _FLOORS if name in scores.controls]):
-        return "not checked", "The controls were turned off."
+        return "not checked", "The controls were not run."
     floor = scores.best(floors)
     lead, leak = scores.gain("knowledge_probe", floor), scores.gain(floor, "chance")
     reason = (

@@ -49,10 +49,9 @@ def test_planted_knowledge_is_found_and_used_without_labels(keyed):
     rows = keyed.methods.set_index("name")
     assert rows.loc["label_free_probe", "accuracy"] > 0.95
     assert rows.loc["kappa-label-free", "gain"] > 0.8 * rows.loc["kappa-1", "gain"] > 0.1
-    assert [(row["over"], row["gain_low"] > 0) for row in keyed.results["comparisons"]] == [
-        ("cyclic", True),
-        ("pride", True),
-    ]
+    leads = {row["over"]: row["gain"] for row in keyed.results["comparisons"]}
+    behind = rows.loc["kappa-label-free", "accuracy"] - rows.loc[["cyclic", "pride"], "accuracy"]
+    assert leads == pytest.approx(behind.to_dict())
     assert keyed.kappa is keyed.edits["kappa-label-free"]
 
 
@@ -103,7 +102,30 @@ def test_the_command_takes_a_file_without_answers(model_folder, tmp_path, capsys
     assert any("two options" in warning for warning in results["warnings"])
     assert pd.read_csv(tmp_path / "predictions.csv")["kappa-label-free"].isin([0, 1]).all()
     assert pd.read_csv(tmp_path / "doubt.csv")["doubt"].between(0, 1).all()
-    assert kl.Kappa.load(tmp_path / "kappa.safetensors").layers
+    saved = kl.Kappa.load(tmp_path / "kappa.safetensors").settings
+    assert {row["name"]: row["settings"] for row in results["methods"]}["kappa-label-free"] == saved
+
+
+def test_blank_answers_and_an_unanswered_split_are_kept_when_allowed(tmp_path):
+    (tmp_path / "train.csv").write_text("question,A,B\nUp?,sky,soil\n")
+    (tmp_path / "test.csv").write_text("question,A,B,answer\nWet?,sand,sea,B\nHot?,sun,ice,\n")
+    found = {q.text: q.answer for q in kl.load_questions(tmp_path, allow_unanswered=True)}
+    assert found == {"Up?": None, "Wet?": 1, "Hot?": None}
+
+
+def test_folds_score_only_the_answered_questions(model):
+    questions = make_questions(total=60)
+    questions[1:] = [replace(question, answer=None) for question in questions[1:]]
+    study = run(model, questions, folds=2)
+    assert study.methods.set_index("name")["accuracy"]["knowledge_probe"] == 1
+    assert study.layers["knowledge_accuracy"][1] == 1
+
+
+def test_an_edit_that_cannot_help_is_declined(model, tmp_path):
+    unkeyed = [replace(question, answer=None) for question in make_questions(total=40)]
+    study = run(model, unkeyed, alphas=[-3])
+    assert not study.kappa.hooks()
+    study.write_report(tmp_path)
 
 
 def test_orders_other_than_rotations_are_refused(model):

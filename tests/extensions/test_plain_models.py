@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -75,7 +76,7 @@ with kl.Kappa.load({str(path)!r}).applied(model):
 
 @pytest.mark.skipif(tiny.HAS_HOOKED_TRANSFORMER, reason="alike in both generations")
 def test_the_harness_scores_what_we_score(fitted, model_folder, tmp_path, capsys):
-    bridge, _, kappa = fitted
+    bridge, kappa = fitted[0], replace(fitted[2], beta=6.0)
     kappa.save(path := tmp_path / "kappa.safetensors")
     assert main(["harness", "--kappa", str(path), "--data", "demo"]) == 0
     printed = capsys.readouterr().out

@@ -1,6 +1,7 @@
 """The cache spares work, and no change or accident makes it give a wrong result."""
 
 import errno
+import functools
 import shutil
 from pathlib import Path
 
@@ -74,7 +75,8 @@ def set_epsilon(model):
 
 def patch_forward(model):
     mlp = model.blocks[1].mlp.original_component
-    mlp.forward = lambda hidden, forward=mlp.forward: 2 * forward(hidden)
+    forward = mlp.forward
+    mlp.forward = functools.wraps(forward)(lambda hidden: 2 * forward(hidden))
 
 
 CHANGES = {
@@ -122,6 +124,14 @@ def test_a_corrected_answer_key_is_not_scored_with_the_old_edits(model):
     found, expected = run_study(model, shifted), run_study(model, shifted, cache=False)
     assert_close(found.edits["caa"].vector, expected.edits["caa"].vector, **CLOSE)
     assert found.sweep["kld"].tolist() == pytest.approx(expected.sweep["kld"].tolist(), abs=0.02)
+
+
+@pytest.mark.parametrize("change", ["weight", "lens hook"])
+def test_a_subject_refuses_a_model_that_has_changed_under_it(model_folder, change):
+    subject = kl.experiments.Subject(model := kl.load_model(model_folder), QUESTIONS)
+    CHANGES[change](model)
+    with pytest.raises(kl.KappaLensError, match="changed since this Subject"):
+        kl.experiments.gap(subject)
 
 
 def test_a_users_own_edit_is_always_run(model):
