@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 from transformers import DynamicCache
 
-from kappa_lens.models.model import Hook, Model
+from kappa_lens.models.model import Hook, Model, is_out_of_memory
 from kappa_lens.models.unpacked import empty_past
 from kappa_lens.prompts import Prompt
 from kappa_lens.resources import processes
@@ -38,13 +38,19 @@ def continue_in_batches(
         batches.append(waiting[:count])
         waiting = waiting[count:]
 
-    def reply(rows: list[int]) -> tuple[list[int], list[list[int]]]:
+    def replies_to(rows: list[int]) -> list[list[int]]:
         told = [shown[row] for row in rows] if shown else []
-        return rows, continue_greedily(model, [prompts[r] for r in rows], limit, hooks_from, told)
+        try:
+            return continue_greedily(model, [prompts[r] for r in rows], limit, hooks_from, told)
+        except (RuntimeError, MemoryError) as error:
+            if len(rows) == 1 or not is_out_of_memory(error):
+                raise
+        # Out here the traceback no longer holds the failed batch's tensors.
+        return replies_to(rows[: len(rows) // 2]) + replies_to(rows[len(rows) // 2 :])
 
     silent = not progress or not prompts or processes.rank() > 0
     with tqdm(total=len(prompts), desc=description, unit="prompt", disable=silent) as bar:
-        for rows, replies in processes.shared(batches, reply):
+        for rows, replies in zip(batches, processes.shared(batches, replies_to), strict=True):
             yield rows, replies
             bar.update(len(rows))
 

@@ -39,7 +39,7 @@ def model_fingerprint(model: Model) -> str | None:
 
 
 def has_foreign_code(model: Model) -> bool:
-    """Whether PyTorch hooks, patched methods or a model's own code from outside the libraries would run."""
+    """Whether a PyTorch hook, a patched method or a model's own code would run."""
     functions = [
         *global_hooks._global_forward_hooks.values(),
         *global_hooks._global_forward_pre_hooks.values(),

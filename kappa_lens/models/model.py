@@ -44,6 +44,11 @@ def has_centered_weights(embeddings: Float[Tensor, "vocabulary d_model"]) -> boo
     return bool(sample.sum(-1).norm() < 0.01 * sample.norm())
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
 def running_model() -> "Model | None":
     """The model whose forward pass is calling us: a hook point does not know its owner."""
     frame = inspect.currentframe()

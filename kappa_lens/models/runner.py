@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from kappa_lens.errors import KappaLensError
 from kappa_lens.models.batch import REPLAYED_TOKENS, Batch, Reuse
-from kappa_lens.models.model import Model
+from kappa_lens.models.model import Model, is_out_of_memory
 from kappa_lens.models.routes import Routes
 from kappa_lens.prompts import Prompt
 from kappa_lens.resources import processes
@@ -103,7 +103,7 @@ class Runner:
         try:
             return list(self._routes.plan(rows, self._planned_tokens))
         except (RuntimeError, MemoryError) as error:  # planning tries the longest prompt
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             raise _too_long(max(self.prompts, key=lambda prompt: len(prompt.tokens))) from error
 
@@ -121,7 +121,7 @@ class Runner:
                 yield own, attempt(own)
                 continue
             except (RuntimeError, MemoryError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
             waiting.insert(0, own)  # retried out here, where the traceback holds no tensors
             self._make_room(own)
@@ -136,11 +136,6 @@ class Runner:
             raise _too_long(self.prompts[rows[0]])
         torch.cuda.empty_cache()
         self.notes.append("Memory ran out, so smaller batches were used. Only rounding differs.")
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
-    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def _too_long(prompt: Prompt) -> KappaLensError:

@@ -100,6 +100,15 @@ def test_batches_shrink_when_memory_runs_out(model, monkeypatch, error):
     assert found.sweep["kld"].tolist() == pytest.approx(expected.sweep["kld"].tolist(), abs=0.02)
 
 
+def test_generation_splits_a_batch_that_does_not_fit(model, kappa, monkeypatch):
+    def texts():
+        return kl.generate(model, kappa, QUESTIONS[:6], max_new_tokens=4, progress=False)
+
+    expected = texts()
+    limit_tokens(monkeypatch, 100, MemoryError())
+    assert texts()["edited_text"].equals(expected["edited_text"])
+
+
 @pytest.mark.parametrize("fast", [True, False])
 def test_a_prompt_that_cannot_fit_is_named(model, monkeypatch, fast):
     limit_tokens(monkeypatch, 10, MemoryError())
