@@ -73,7 +73,9 @@ def studies(model: str | None = None, questions: int = 650, memory: float = 0.1)
 
 
 @app.command
-def probes(prompts: int = 20_000, layers: int = 32, width: int = 4096) -> None:
+def probes(
+    prompts: int = 20_000, layers: int = 32, width: int = 4096, train_tenths: int = 4
+) -> None:
     """Fit both probes on noise of an 8B model's shape, with an answer planted from halfway on."""
     generator = torch.Generator().manual_seed(0)
     answers, choices = torch.randint(4, (2, prompts), generator=generator)
@@ -83,8 +85,8 @@ def probes(prompts: int = 20_000, layers: int = 32, width: int = 4096) -> None:
     for rows in torch.arange(prompts).split(100):
         noise = torch.randn(len(rows), layers, width, generator=generator)
         stack.write(rows.tolist(), noise + knows * directions[answers[rows], None])
-    # The paper's shares: 40% for training, 20% for validation.
-    splits = list(islice(cycle(["train", "train", "validation", "test", "test"]), prompts))
+    tenths = ["train"] * train_tenths + ["validation"] * 2 + ["test"] * (8 - train_tenths)
+    splits = list(islice(cycle(tenths), prompts))
     labelled = kl.Activations.from_tensors(
         torch.zeros(prompts, 1, 1), answers, choices, splits=splits
     )
