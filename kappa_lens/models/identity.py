@@ -12,7 +12,10 @@ from kappa_lens.models.model import Model
 from kappa_lens.resources.fingerprint import OpaqueError, fingerprint
 
 _LIBRARIES = ("transformer_lens", "transformers", "accelerate", "torch")
-_NO_EFFECT = ("training", "context_level", "is_caching", "_name_or_path", "name_or_path")
+_NO_EFFECT = (
+    *("training", "context_level", "is_caching", "_output_capturing_hooks_installed"),
+    *("_name_or_path", "name_or_path"),
+)
 
 
 def model_fingerprint(model: Model) -> str | None:

@@ -52,6 +52,15 @@ def test_a_second_study_runs_nothing_and_gives_the_same_results(model, ran):
     assert second.predictions.equals(first.predictions)
 
 
+def test_ordinary_use_of_the_model_does_not_empty_its_cache(model_folder, ran):
+    collect(model := kl.load_model(model_folder))
+    model.run_with_cache(torch.tensor([[5, 6]]))
+    model.original_model(torch.tensor([[5, 6]]), output_hidden_states=True)
+    ran.clear()
+    collect(model)
+    assert not ran
+
+
 def test_only_new_questions_are_run(model, monkeypatch):
     collect(model, QUESTIONS[:12])
     seen, run = set(), Batch.run
