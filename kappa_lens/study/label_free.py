@@ -22,6 +22,7 @@ from kappa_lens.study.controls import bag_of_words
 
 _FEWEST, _MOST = 10, 500  # training questions of one option count that the search uses
 _SHUFFLED = 30
+_ENOUGH = 100
 
 
 class LabelFree:
@@ -49,6 +50,11 @@ class LabelFree:
             raise KappaLensError(
                 "A label-free study needs at least 4 training questions with equally many options "
                 "that can be rotated; add questions (a few hundred work well)."
+            )
+        if (size := sum(activations.splits[rows.start] == "train" for rows in questions)) < _ENOUGH:
+            self._note(
+                f"The label-free search had only {size} training questions. Below {_ENOUGH} it "
+                "can settle on an irrelevant property of the options; add questions."
             )
         if rest := [rows for rows in questions if rows.start not in guesses]:
             guesses |= self._extend(_with_answers(activations, guesses), layers[0], rest)
