@@ -99,7 +99,7 @@ def test_the_command_takes_a_file_without_answers(model_folder, tmp_path, capsys
     assert "Without answers" in " ".join(capsys.readouterr().out.split())
     results = json.loads((tmp_path / "results.json").read_text())
     assert {(row["accuracy"], row["gain"]) for row in results["methods"]} == {(None, None)}
-    for caution in ("two options", "only 15 training questions"):
+    for caution in ("two options", "search had only"):
         assert any(caution in warning for warning in results["warnings"])
     assert pd.read_csv(tmp_path / "predictions.csv")["kappa-label-free"].isin([0, 1]).all()
     assert pd.read_csv(tmp_path / "doubt.csv")["doubt"].between(0, 1).all()
