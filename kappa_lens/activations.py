@@ -88,6 +88,10 @@ class Activations(ShowsFrame):
         choices = self.option_logits.argmax(-1).tolist()
         return frame.assign(split=list(self.splits), answer=self.answers.tolist(), choice=choices)
 
+    def _at_layer(self, layer: int) -> "Activations":
+        """That layer alone, as layer 0."""
+        return replace(self, stack=self.stack.only(slice(layer, layer + 1)))
+
     def _select(self, rows: Sequence[int]) -> "Activations":
         chosen: dict[str, Any] = {}
         for name in (f.name for f in fields(self) if f.name not in _NOT_BY_PROMPT):

@@ -39,9 +39,13 @@ class ModelCache:
         return result
 
     @cached_property
+    def model_digest(self) -> str | None:
+        return model_fingerprint(self._model)
+
+    @cached_property
     def _folder(self) -> Path | None:
         wanted = self.enabled and processes.rank() == 0
-        if not wanted or not (digest := model_fingerprint(self._model)):
+        if not wanted or not self.model_digest:
             return None
         described = self._model.describe()
-        return model_folder(described["model"], described["dtype"], digest)
+        return model_folder(described["model"], described["dtype"], self.model_digest)

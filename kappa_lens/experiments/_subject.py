@@ -69,7 +69,7 @@ class Subject:
         )
         self._labels = {"model": wrapped.describe()["model"], "data": self._bench.data_name}
         self._folds: dict[str, Fold] = {}
-        self._fingerprint = model_fingerprint(wrapped)
+        self._fingerprint = self._bench.cache.model_digest
 
     def __repr__(self) -> str:
         return "<Subject: {model} on {data}>".format(**self._labels)

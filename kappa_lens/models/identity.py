@@ -1,6 +1,6 @@
 """What decides a model's outputs, so that nothing cached is ever used for another model."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -23,9 +23,9 @@ def model_fingerprint(model: Model) -> str | None:
 
     Every weight is read every time, since nothing records a change made in place.
     """
-    if model.user_points or has_foreign_code(model):
+    modules = _modules(model)
+    if model.user_points or _has_foreign_code(modules):
         return None
-    modules = list(_modules(model))
     tensors = {id(t): t for m in modules for t in (*m.parameters(False), *m.buffers(False))}
     configs = [model.raw.cfg, *([model.raw.original_model.config] if model.is_bridge else [])]
     try:
@@ -41,13 +41,13 @@ def model_fingerprint(model: Model) -> str | None:
         return None
 
 
-def has_foreign_code(model: Model) -> bool:
+def _has_foreign_code(modules: Sequence[torch.nn.Module]) -> bool:
     """Whether a PyTorch hook, a patched method or a model's own code would run."""
     functions = [
         *global_hooks._global_forward_hooks.values(),
         *global_hooks._global_forward_pre_hooks.values(),
     ]
-    for module in _modules(model):
+    for module in modules:
         functions += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         functions.append(vars(module).get("forward", type(module).forward))
     plain = [getattr(function, "func", function) for function in functions]
@@ -57,9 +57,9 @@ def has_foreign_code(model: Model) -> bool:
     return any(home.partition(".")[0] not in _LIBRARIES for home in homes)
 
 
-def _modules(model: Model) -> Iterator[torch.nn.Module]:
+def _modules(model: Model) -> list[torch.nn.Module]:
     roots = [model.raw, *([model.raw.original_model] if model.is_bridge else [])]
-    return iter({id(module): module for root in roots for module in root.modules()}.values())
+    return list({id(module): module for root in roots for module in root.modules()}.values())
 
 
 def _settings(owner: Any) -> dict[str, Any]:

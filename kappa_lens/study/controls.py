@@ -37,7 +37,7 @@ def run_controls(fold: Fold, choices_only: Stack, seed: int) -> dict[str, Logits
     activations, found = fold.activations, {}
     for suffix, layer in _probed_layers(fold).items():
         unasked = replace(activations, stack=choices_only.only(slice(layer + 1)))
-        at_layer = replace(activations, stack=activations.stack.only(slice(layer, layer + 1)))
+        at_layer = activations._at_layer(layer)
         found[f"choices_only{suffix}"] = _refit(unasked, mlp=bool(suffix))
         found[f"shuffled_label{suffix}"] = _refit(_shuffled(at_layer, seed), mlp=bool(suffix))
     found["longest_option"] = _longest_option(activations.split("test"))

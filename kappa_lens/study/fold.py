@@ -1,7 +1,7 @@
 """One round of fitting, tuning and testing. A plain study has one; cross-validation, several."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -41,7 +41,7 @@ class Team:
     `probe` names the knowledge probe's own row. `relabel` replaces the answer key.
     """
 
-    methods: Mapping[str, Method] = field(default_factory=dict)
+    methods: Mapping[str, Method]
     probe: str = "knowledge_probe"
     mlp: bool = False
     relabel: Relabel | None = None

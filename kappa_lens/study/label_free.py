@@ -104,7 +104,7 @@ class LabelFree:
             f"{len(rest)} questions are not rotated or have a rare number of options, so their "
             "label-free guesses come from a probe of the others, and are weaker."
         )
-        at_layer = replace(guessed, stack=guessed.stack.only(slice(layer, layer + 1)))
+        at_layer = guessed._at_layer(layer)
         known = at_layer._select([r for r in guessed.rows("train") if guessed.answers[r] >= 0])
         probe = fit_layers(known, known, ["knowledge"], penalties=[1.0])[0][0, 0]
         unknown = at_layer._select([rows.start for rows in rest])

@@ -78,11 +78,14 @@ def run_study(
     rivals = bench.baselines | dict(methods or {})
     guesser = LabelFree(bench) if label_free else None
     unkeyed = {"kappa-label-free": KappaSweep(1, *sweep, may_decline=True)}  # type: ignore[misc]
-    teams = [Team({**unkeyed, **rivals}, relabel=guesser)]
     if bench.is_keyed:
         teams = [Team({f"kappa-{n}": KappaSweep(n, *sweep) for n in LAYER_COUNTS} | rivals)]
-        teams += [Team(unkeyed, "label_free_probe", relabel=guesser)] * label_free
-        teams += [Team({"kappa-mlp": KappaSweep(1, *sweep)}, "mlp_probe", mlp=True)] * mlp
+        if label_free:
+            teams.append(Team(unkeyed, "label_free_probe", relabel=guesser))
+        if mlp:
+            teams.append(Team({"kappa-mlp": KappaSweep(1, *sweep)}, "mlp_probe", mlp=True))
+    else:
+        teams = [Team({**unkeyed, **rivals}, relabel=guesser)]
     random_edits = controls and bench.is_keyed
     finished = [bench.run(teams, recipe, splits, random_edits) for splits in bench.row_splits]
     return summarise(bench, finished, list(rivals), controls, guesser)

@@ -29,7 +29,7 @@ class Scores:
         self._order, self._folds, self._seed = rows.argsort(), folds, seed
         whole = folds[-1].activations
         self.test: Activations = whole._select(rows.sort().values.tolist())
-        self.is_keyed = bool((self.test.answers >= 0).any())
+        self.is_scored = bool((self.test.answers >= 0).any())
         self.logits = {
             name: self._joined([fold.tested[name].logits for fold in folds])
             for name in folds[0].tested
@@ -38,7 +38,7 @@ class Scores:
         scored = self.logits | {n: self._joined([c[n] for c in controls]) for n in self.controls}
         self.correct = {n: is_right(z, self.test.answers) for n, z in scored.items()}
         self.correct["chance"] = self.test.n_options.double().reciprocal()
-        if self.is_keyed:
+        if self.is_scored:
             self.correct["chance"][self.test.answers < 0] = torch.nan
         if folds[0].random_edits:
             self.controls.append("random_edit")
@@ -71,7 +71,7 @@ class Scores:
             | {"kld": divergence(logits, knowledge)}
             | self.gain(name).columns()
             | {
-                kind: len(own) if self.is_keyed else None
+                kind: len(own) if self.is_scored else None
                 for kind, own in self._changed(name).items()
             }
             | self._side_effects(name)

@@ -50,9 +50,9 @@ def summarise(
             control_logits = [run_controls(fold, choices_only, seed) for fold in finished]
         if controls and not bench.model.user_points:  # their hooks may rely on seeing prompts
             text_kl = text_divergences(bench, edits)
-    with stopwatch("measures"):
-        by_layer = _layers(finished, controls and bench.is_keyed, seed)
     scores = Scores(finished, control_logits, seed)
+    with stopwatch("measures"):
+        by_layer = _layers(finished, controls and bench.is_keyed, scores.is_scored, seed)
     notes = [
         *cautions.about_questions(bench.questions),
         *cautions.about_test(scores.test, bench.prompter.format.symbols),
@@ -69,7 +69,7 @@ def summarise(
     if len(finished) > 1:
         counts["test"] = len(bench.questions)
     any_edit = any(fold.tested["kappa"].size > 0 for fold in finished)
-    rival = scores.best(rivals) if rivals and scores.is_keyed else None
+    rival = scores.best(rivals) if rivals and scores.is_scored else None
     origin = first.activations.origin
     results = {
         "format": RESULTS_FORMAT,
@@ -115,13 +115,12 @@ def _comparisons(scores: Scores) -> list[dict[str, Any]]:
         {"name": name, "over": over} | scores.gain(name, over).columns()
         for name, others in _COMPARISONS.items()
         for over in others
-        if scores.is_keyed and {name, over} <= set(scores.correct)
+        if scores.is_scored and {name, over} <= set(scores.correct)
     ]
 
 
-def _layers(folds: Sequence[Fold], bands: bool, seed: int) -> pd.DataFrame:
+def _layers(folds: Sequence[Fold], bands: bool, is_scored: bool, seed: int) -> pd.DataFrame:
     """The gap and the geometry, averaged over the folds by their scored test prompts."""
-    is_scored = any((fold.activations.split("test").answers >= 0).any() for fold in folds)
     keys, frames, weights = ["layer", "hook_point"], [], []
     for fold in folds:
         gap = measure_gap(fold.probes, fold.activations)

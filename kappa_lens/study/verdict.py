@@ -26,7 +26,7 @@ _CLOSED = 0.75
 def verdict(
     scores: Scores, baselines: Sequence[str], model: str, layer: int, edits: bool
 ) -> dict[str, Any]:
-    if not scores.is_keyed:
+    if not scores.is_scored:
         return _unscored(scores)
     answers = {
         "gap": _gap(scores),
