@@ -14,7 +14,7 @@ import pandas as pd
 
 import kappa_lens as kl
 from kappa_lens._maths.intervals import paired_interval
-from kappa_lens._methods.method import Training
+from kappa_lens._edits import Training
 from kappa_lens._report.formats import points
 
 app = cyclopts.App()

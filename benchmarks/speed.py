@@ -26,10 +26,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kappa_lens as kl
 from kappa_lens._collection.examiner import Examiner
-from kappa_lens._methods.method import Training
-from kappa_lens._models import generation, kernels, runner
-from kappa_lens._models.model import Model
-from kappa_lens._probes.fitting import fit_layers
+from kappa_lens._edits import Training
+from kappa_lens._engine import generation, kernels, runner
+from kappa_lens._engine.model import Model
+from kappa_lens._probes import fit_layers
 from kappa_lens._prompts import Prompt
 from kappa_lens._study.bench import Bench
 

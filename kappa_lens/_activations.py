@@ -11,9 +11,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from kappa_lens._display import ShowsFrame
-from kappa_lens._errors import KappaLensError
+from kappa_lens._errors import KappaLensError, warn
 from kappa_lens._maths.options import slot_mask
-from kappa_lens._models.model import hook_name
 from kappa_lens._prompts import Prompt
 from kappa_lens._questions.question import SPLITS
 from kappa_lens._questions.splits import SHARES, deal
@@ -96,7 +95,7 @@ class Activations(ShowsFrame):
 
     def rows(self, split: str) -> list[int]:
         """The numbers of a split's rows."""
-        return [row for row, own in enumerate(self.splits) if own == split]
+        return [row for row, name in enumerate(self.splits) if name == split]
 
     def split(self, name: str) -> "Activations":
         """The rows of "train", "validation" or "test"."""
@@ -171,6 +170,8 @@ class Activations(ShowsFrame):
         splits = deal(clusters, SHARES, seed) if splits is None else list(splits)
         if unknown := set(splits) - set(SPLITS):
             raise KappaLensError(f"Unknown split {unknown.pop()!r}; use {', '.join(SPLITS)}.")
+        if divided := len(set(zip(clusters, splits, strict=True))) - len(set(clusters)):
+            warn(f"These splits divide groups {divided} times, so a probe may score by memory.")
         stack = Stack.of(residuals)
         return cls(stack, logits, labels, n_options, n_answers, splits, clusters, hook_point)
 
@@ -191,6 +192,8 @@ class Activations(ShowsFrame):
 
         For a batch padded on the right, pass `position=attention_mask.sum(-1) - 1`.
         """
+        if position is None or isinstance(position, slice):
+            raise KappaLensError(f"The position is {position!r}; give an index, or one a prompt.")
         cached = [int(name.split(".")[1]) for name in cache if name.startswith("blocks.")]
         layers = []
         for layer in range(max(cached, default=0) + 1):
@@ -211,6 +214,18 @@ class Activations(ShowsFrame):
             hook_point=hook_point.removeprefix("hook_"),
             seed=seed,
         )
+
+
+def hook_name(hook_point: str, layer: int) -> str:
+    """`resid_post` becomes `blocks.3.hook_resid_post`, and `z` becomes `blocks.3.attn.hook_z`."""
+    inside = {"z": "attn.", "q": "attn.", "k": "attn.", "v": "attn.", "pre": "mlp.", "post": "mlp."}
+    if (point := hook_point.removeprefix("hook_")).startswith("blocks."):
+        raise KappaLensError(
+            f"Every layer is read, so give the hook point without one: 'resid_post', 'mlp_out' "
+            f"or 'z', say, and not {hook_point!r}."
+        )
+    suffix = point if "." in point else f"{inside.get(point, '')}hook_{point}"
+    return f"blocks.{layer}.{suffix}"
 
 
 def only_layers(activations: Activations, start: int, stop: int) -> Activations:

@@ -1,5 +1,7 @@
 """The package's one error and one warning."""
 
+import warnings
+
 
 class KappaLensError(ValueError):
     """Bad input. The message names the cause and the fix."""
@@ -7,6 +9,11 @@ class KappaLensError(ValueError):
 
 class KappaLensWarning(UserWarning):
     """Something that changes how a result should be read."""
+
+
+def warn(*notes: str) -> None:
+    for note in notes:
+        warnings.warn(note, KappaLensWarning, stacklevel=3)
 
 
 def require_kind(value: object, kind: type, example: str) -> None:

@@ -6,7 +6,7 @@ import tiny
 import torch
 
 import kappa_lens as kl
-from kappa_lens._models.model import Model
+from kappa_lens._engine.model import Model
 
 # Tiny models gain nothing from threads, and lose much when the cores are busy.
 torch.set_num_threads(1)

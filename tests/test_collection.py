@@ -4,7 +4,7 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._models import kernels, packed, runner
+from kappa_lens._engine import kernels, packed, runner
 
 QUESTIONS = tiny.questions(8)
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import kappa_lens as kl
 from kappa_lens._probes import fitting as probe_fitting
-from kappa_lens._probes.probes import read_layer
+from kappa_lens._probes import read_layer
 
 
 def planted(angle, rows=3000, seed=0):

@@ -1,6 +1,5 @@
 """Who writes the gap: the probes are linear, so their logits split over what feeds them."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,24 +9,18 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from kappa_lens._collection.examiner import Examiner
+from kappa_lens._activations import hook_name
+from kappa_lens._engine.batch import Batch
+from kappa_lens._engine.engine import Engine
+from kappa_lens._engine.heads import head_outputs, head_point
+from kappa_lens._engine.model import Hook
+from kappa_lens._engine.readouts import require_finite
 from kappa_lens._errors import KappaLensError, require_kind
 from kappa_lens._maths.options import centered
-from kappa_lens._models.batch import Batch
-from kappa_lens._models.compatibility import require_compatible
-from kappa_lens._models.heads import head_outputs, head_point
-from kappa_lens._models.model import Hook, Model, hook_name
-from kappa_lens._models.runner import Runner
-from kappa_lens._probes.probes import (
-    Probes,
-    linear_knowledge,
-    require_last_residual,
-)
+from kappa_lens._origin import require_same_stream, select_split
+from kappa_lens._probes import Probes, linear_knowledge, require_last_residual
 from kappa_lens._prompts import fitted_format
-from kappa_lens._questions.held_out import select_split
 from kappa_lens._questions.question import Question
-
-Part = tuple[int | None, str, int | None]
 
 
 def attribute_gap(
@@ -48,12 +41,12 @@ def attribute_gap(
     whole. "edit" rows hold what hooks added to the residual stream.
     """
     require_kind(probes, Probes, "study.probes")
-    wrapped = Model(model, fwd_hooks)
-    require_compatible(probes.origin, wrapped)
+    engine = Engine(model, fitted_format([probes]), fwd_hooks=fwd_hooks, progress=progress)
+    require_same_stream(probes.origin, engine.model.description)
     layer = probes.best_layer if layer is None else layer
     require_last_residual(probes, "Attribution")
-    if layer not in range(wrapped.n_layers):
-        raise KappaLensError(f"Layer {layer} must lie in 0 to {wrapped.n_layers - 1}.")
+    if layer not in range(engine.model.n_layers):
+        raise KappaLensError(f"Layer {layer} must lie in 0 to {engine.model.n_layers - 1}.")
     chosen = select_split(questions, split, [probes.origin])
     pair = linear_knowledge(probes, "Attribution")[layer], probes.prediction[layer]
     n_slots = len(pair[0].bias)
@@ -61,47 +54,46 @@ def attribute_gap(
         raise KappaLensError(
             f"Attribution needs questions with answers and at most {n_slots} options."
         )
-    prompts = Examiner(wrapped, fitted_format([probes]), progress=progress).prompts(chosen)
     weights, biases = torch.stack([p.weight for p in pair]), torch.stack([p.bias for p in pair])
-    points = ("resid_pre", head_point(wrapped), "attn_out", "mlp_out", "resid_post")
-    names = [hook_name(point, own) for own in range(layer + 1) for point in points]
+    points = ("resid_pre", head_point(engine.model), "attn_out", "mlp_out", "resid_post")
+    names = [hook_name(point, earlier) for earlier in range(layer + 1) for point in points]
 
-    def sum_up(_: list[int], batch: Batch) -> dict[Part, Tensor]:
+    def shares(batch: Batch) -> dict[str, Float[Tensor, "prompt part probe"]]:
         right = centered(torch.eye(n_slots)[[p.answer for p in batch.prompts]], batch.n_options)
-        readout = einsum(weights, right, "probe d option, prompt option -> probe prompt d").double()
-        return {
-            part: einsum(readout, written.cpu().double(), "probe p d, p d -> probe")
-            for part, written in _writes(batch, layer)
-        } | {(None, "bias", None): (biases @ right.T).sum(-1)}
+        readout = einsum(weights, right, "probe d option, prompt option -> prompt d probe").double()
+        written = [part.cpu().double()[:, None] @ readout for part in _writes(batch, layer)]
+        from_biases = (right @ biases.T)[:, None].double()
+        return {"shares": require_finite(torch.cat([*written, from_biases], 1), engine.model)}
 
-    runner = Runner(wrapped, prompts, names, progress=progress)
-    totals: dict[Part, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
-    for _, sums in runner.map(range(len(prompts)), sum_up, "Attributing", layer + 1):
-        for part, own in sums.items():
-            totals[part] += own
-    records = [(*part, *(total / len(prompts)).tolist()) for part, total in totals.items()]
-    frame = pd.DataFrame(records, columns=["layer", "component", "head", "knowledge", "prediction"])
-    frame = frame.astype({"layer": "Int64", "head": "Int64"})
+    found = engine.read(engine.prompts(chosen), names, shares, "Attributing", layer)["shares"]
+    heads = [("head", head) for head in range((found.shape[1] - 2) // (layer + 1) - 3)]
+    in_a_layer = [("attention", None), *heads, ("mlp", None), ("edit", None)]
+    parts = [(earlier, *part) for earlier in range(layer + 1) for part in in_a_layer]
+    frame = pd.DataFrame(
+        [(None, "embedding", None), *parts, (None, "bias", None)],
+        columns=["layer", "component", "head"],
+    ).astype({"layer": "Int64", "head": "Int64"})
+    frame[["knowledge", "prediction"]] = found.mean(0).numpy()
+    is_idle = (frame["component"] == "edit") & (found == 0).all(0).all(-1).numpy()
+    frame = frame[~is_idle].reset_index(drop=True)
     return frame.assign(gap=frame["knowledge"] - frame["prediction"])
 
 
-def _writes(
-    batch: Batch, last_layer: int
-) -> Iterator[tuple[Part, Float[Tensor, "prompt d_model"]]]:
+def _writes(batch: Batch, last_layer: int) -> Iterator[Float[Tensor, "prompt d_model"]]:
+    """The embedding's; then for each layer its attention's, heads', MLP's, and any hooks'."""
+
     def read(point: str, layer: int) -> Tensor:
         return batch.read(hook_name(point, layer), batch.lengths[:, None] - 1)[:, 0]
 
-    stream = read("resid_pre", 0)
-    yield (None, "embedding", None), stream
+    precision = max(torch.finfo(batch.model.dtype).eps, torch.finfo(torch.float32).eps)
+    yield (stream := read("resid_pre", 0))
     for layer in range(last_layer + 1):
         attention, mlp, after = (read(p, layer) for p in ("attn_out", "mlp_out", "resid_post"))
-        yield (layer, "attention", None), attention
-        heads = head_outputs(batch.model, layer, read(head_point(batch.model), layer), attention)
-        for head, written in enumerate(heads):
-            yield (layer, "head", head), written
-        yield (layer, "mlp", None), mlp
+        yield attention
+        yield from head_outputs(batch.model, layer, read(head_point(batch.model), layer), attention)
+        yield mlp
+        # The model's two additions round. What exceeds that is a hook's, or the family's scaling.
         rest = after - stream - attention - mlp
-        # Without hooks, this is only rounding, unless the family scales what its blocks write.
-        if batch.model.user_points or rest.norm() > 0.05 * after.norm():
-            yield (layer, "edit", None), rest
+        rounding = 3 * precision * (stream.abs() + attention.abs() + mlp.abs())
+        yield rest.where((rest.abs() > rounding).any(-1, keepdim=True), 0)
         stream = after

@@ -4,27 +4,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
-from torch import Tensor
 
-from kappa_lens._activations import Activations, require_answers
-from kappa_lens._collection.collector import Collector
-from kappa_lens._collection.examiner import Examiner
-from kappa_lens._errors import KappaLensError
-from kappa_lens._maths.intervals import accuracy_lead
-from kappa_lens._maths.options import accuracy, agreement, divergence
-from kappa_lens._methods.edit import Edit
-from kappa_lens._models.compatibility import require_compatible
-from kappa_lens._models.model import Hook, Model
-from kappa_lens._probes.probes import (
-    Probes,
-    fitted_position,
-    read_knowledge,
-)
+from kappa_lens._activations import Activations
+from kappa_lens._edits import Edit
+from kappa_lens._engine.engine import Engine
+from kappa_lens._engine.model import Hook, describe
+from kappa_lens._errors import KappaLensError, warn
+from kappa_lens._maths.options import Logits
+from kappa_lens._measures import about_slots
+from kappa_lens._origin import about_options, about_overlap, require_same_stream, select_split
+from kappa_lens._probes import Probes, fitted_position, read_knowledge
 from kappa_lens._prompts import PromptFormat, fitted_format, questions_of
-from kappa_lens._questions.held_out import select_split
 from kappa_lens._questions.question import Question
 from kappa_lens._resources.budget import DEFAULT_MEMORY
+from kappa_lens._study.cautions import about_overflow
 from kappa_lens._study.result import Study
+from kappa_lens._study.scores import Scores
 
 
 def evaluate(
@@ -48,53 +43,60 @@ def evaluate(
     fitted or tuned on are left out, unless `split` is None.
     """
     parts = _named(fitted)
-    origins = [part.origin for part in parts.values()] if questions is not None else []
-    if questions is None:
-        if not isinstance(fitted, Study):
-            raise KappaLensError("Only a Study brings its own questions; pass questions too.")
-        questions = questions_of(fitted.activations.prompts)
+    origins = [part.origin for part in parts.values()]
+    if questions is not None:
+        chosen = select_split(questions, split, origins)
+    elif isinstance(fitted, Study):
+        chosen = select_split(questions_of(fitted.activations.prompts), split, [])
+        warn(*about_overlap(chosen if split == "test" else [], origins))
+    else:
+        raise KappaLensError("Only a Study brings its own questions; pass questions too.")
+    if unknown := sum(question.answer is None for question in chosen):
+        raise KappaLensError(f"{unknown} questions have no answer; evaluate needs the answer key.")
     probes = {name: part for name, part in parts.items() if isinstance(part, Probes)}
     edits = {name: part for name, part in parts.items() if isinstance(part, Edit)}
-    points = {(own.hook_point, fitted_position(own, "evaluate")) for own in probes.values()}
+    points = {(part.hook_point, fitted_position(part, "evaluate")) for part in probes.values()}
     if len(points) > 1:
         raise KappaLensError(
             "evaluate needs probes that share one hook point and position; call it once for each."
         )
     hook_point, position = points.pop() if points else ("resid_post", -1)
-    models = [Model(model, fwd_hooks), *([Model(model)] if fwd_hooks else [])]
-    for part in parts.values():
-        require_compatible(part.origin, models[0])
-    prompt_format = prompt_format or fitted_format(parts.values())
-    chosen = select_split(questions, split, origins)
+    for origin in origins:
+        require_same_stream(origin, describe(model))
 
-    def score(own: Model) -> tuple[Activations, dict[str, Tensor]]:
-        examiner = Examiner(own, prompt_format, cache=cache, memory=memory, progress=progress)
-        prompts = examiner.prompts(chosen)
-        collector = Collector(examiner, prompts, hook_point, position)
-        require_answers(collector.table)
-        rows, outcomes = collector.steer(range(len(prompts)), list(edits.values()), "Evaluating")
-        read = {name: read_knowledge(own_probes, rows) for name, own_probes in probes.items()}
+    def run(hooks: Sequence[Hook]) -> tuple[Activations, dict[str, Logits]]:
+        engine = Engine(
+            model,
+            prompt_format or fitted_format(parts.values()),
+            fwd_hooks=hooks,
+            hook_point=hook_point,
+            position=position,
+            fast=not fwd_hooks,  # hooks take the plain path, so the run without them must too
+            cache=cache,
+            memory=memory,
+            progress=progress,
+        )
+        prompts = engine.prompts(chosen)
+        outcomes = engine.steer(prompts, list(edits.values()), "Evaluating")
+        rows = engine.collect(prompts, "Evaluating")
+        read = {name: read_knowledge(part, rows) for name, part in probes.items()}
         edited = {name: o.option_logits for name, o in zip(edits, outcomes, strict=True)}
         return rows, {"base": rows.option_logits} | read | edited
 
-    runs = [score(own) for own in models]
-    rows, logits = runs[0]
-    unhooked = runs[-1][1]
-
-    records = []
-    for name, own in logits.items():
-        record = {"name": name, "questions": len(chosen), "accuracy": accuracy(own, rows.answers)}
-        record["unhooked_accuracy"] = accuracy(unhooked[name], rows.answers)
-        for column, other in (("difference", unhooked[name]), ("gain", logits["base"])):
-            record |= accuracy_lead(own, other, rows.answers, rows.clusters, seed).columns(column)
-        if probes:
-            knowledge = logits[next(iter(probes))]
-            record |= {
-                "agr": agreement(logits[name], knowledge),
-                "kld": divergence(logits[name], knowledge),
-            }
-        records.append(record)
-    return pd.DataFrame(records)
+    rows, logits = run(fwd_hooks)
+    unhooked = run([])[1] if fwd_hooks else logits
+    twins: dict[Any, Logits] = {(name, "unhooked"): values for name, values in unhooked.items()}
+    scores = Scores(rows, logits | twins, seed, reference=next(iter(probes), "base"))
+    warn(*about_options(int(rows.n_options.max()), origins), *about_slots(rows))
+    warn(*about_overflow(scores, logits))
+    return pd.DataFrame(
+        {"name": name, "questions": len(chosen), "accuracy": scores.accuracy(name)}
+        | {"unhooked_accuracy": scores.accuracy((name, "unhooked"))}
+        | scores.gain(name, (name, "unhooked")).columns("difference")
+        | scores.gain(name).columns()
+        | (scores.closeness(name) if probes else {})
+        for name in logits
+    )
 
 
 def _named(fitted: Any) -> dict[str, Probes | Edit]:

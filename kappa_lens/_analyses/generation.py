@@ -1,17 +1,18 @@
 """Free answers, without and with an edit on every generated token."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from kappa_lens._analyses.judge import reference_match
-from kappa_lens._errors import KappaLensError, KappaLensWarning, require_kind
-from kappa_lens._methods.edit import Edit
-from kappa_lens._models.compatibility import require_compatible
-from kappa_lens._models.generation import continue_in_batches, perplexities
-from kappa_lens._models.model import Hook, Model
+from kappa_lens._edits import Edit
+from kappa_lens._engine.engine import Engine
+from kappa_lens._engine.generation import perplexity
+from kappa_lens._engine.model import Hook
+from kappa_lens._errors import KappaLensError, require_kind, warn
+from kappa_lens._origin import require_same_stream
 from kappa_lens._prompts import fitted_format
 from kappa_lens._questions.question import Question
 
@@ -42,34 +43,25 @@ def generate(
     """
     require_kind(edit, Edit, "study.kappa")
     if not edit.layers:
-        message = 'This edit is empty, so both sides are the same; study.edits["kappa-1"] is not.'
-        warnings.warn(message, KappaLensWarning, stacklevel=2)
-    return answer_freely(
-        Model(model, fwd_hooks),
-        {"edited": edit},
-        questions,
-        judge,
-        instruction,
-        max_new_tokens,
-        progress,
-    )
+        warn('This edit is empty, so both sides are the same; study.edits["kappa-1"] is not.')
+    engine = Engine(model, fitted_format([edit]), fwd_hooks=fwd_hooks, progress=progress)
+    return answer_freely(engine, {"edited": edit}, questions, judge, max_new_tokens, instruction)
 
 
 def answer_freely(
-    model: Model,
+    engine: Engine,
     edits: Mapping[str, Edit],
     questions: Iterable[Question | str],
     judge: Judge | None,
-    instruction: str,
     max_new_tokens: int,
-    progress: bool,
+    instruction: str = INSTRUCTION,
 ) -> pd.DataFrame:
     asked = [questions] if isinstance(questions, str) else list(questions)
     if not asked or max_new_tokens < 1:
         raise KappaLensError("Generation needs a question, and max_new_tokens of 1 or more.")
     for edit in edits.values():
-        require_compatible(edit.origin, model)
-    prompter = model.prompter(fitted_format(edits.values()))
+        require_same_stream(edit.origin, engine.model.description)
+    prompter = engine.prompter
     ids = [getattr(q, "id", None) or str(place) for place, q in enumerate(asked)]
     texts = [q if isinstance(q, str) else q.text for q in asked]
     prompts = [
@@ -78,36 +70,22 @@ def answer_freely(
     ]
     name = getattr(judge or reference_match, "__name__", type(judge).__name__)
     frame = pd.DataFrame({"id": ids, "question": texts, "judge": name})
-    for side, own in {"base": None, **edits}.items():
-        replies = _replies(model, prompts, own, max_new_tokens, progress)
-        said = [prompter.tokenizer.decode(reply).strip() for reply in replies]
+    for side, acting in {"base": None, **edits}.items():
+        replies = engine.generate(prompts, max_new_tokens, partial(_hooks, acting))
+        said = pd.Series([prompter.tokenizer.decode(reply).strip() for reply in replies])
         repetition = pd.Series(map(_repetition, replies))
-        perplexity = pd.Series(perplexities(model, prompts, replies))
-        usual = frame.get("base_perplexity", perplexity).median()
-        broken = (pd.Series(said) == "") | (repetition > 0.5) | (perplexity > 10 * usual)
-        scores = pd.Series(
-            [_score(judge, *pair) for pair in zip(asked, said, strict=True)], dtype=float
-        )
+        surprise = pd.Series(map(partial(perplexity, engine.model), prompts, replies))
+        usual = frame.get("base_perplexity", surprise).median()
+        broken = (said == "") | (repetition > 0.5) | (surprise > 10 * usual)
+        scores = pd.Series(map(partial(_score, judge), asked, said), dtype=float)
         columns = {"text": said, "score": scores * ~broken, "repetition": repetition}
-        for column, values in (columns | {"perplexity": perplexity, "broken": broken}).items():
+        for column, values in (columns | {"perplexity": surprise, "broken": broken}).items():
             frame[f"{side}_{column}"] = values
     return frame
 
 
-def _replies(
-    model: Model, prompts: Sequence[list[int]], edit: Edit | None, limit: int, progress: bool
-) -> list[list[int]]:
-    replies: dict[int, list[int]] = {}
-    for rows, found in continue_in_batches(
-        model,
-        prompts,
-        limit,
-        "Generating",
-        progress,
-        lambda at: edit.hooks(start=at) if edit else [],
-    ):
-        replies |= zip(rows, found, strict=True)
-    return [replies[row] for row in range(len(prompts))]
+def _hooks(edit: Edit | None, start: int) -> list[Hook]:
+    return edit.hooks(start=start) if edit else []
 
 
 def _repetition(tokens: Sequence[int]) -> float:

@@ -1,5 +1,6 @@
 """Score an edit with lm-evaluation-harness, on a plain Hugging Face model."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -8,8 +9,8 @@ from typing import Any
 
 from datasets import Dataset, DatasetDict
 
+from kappa_lens._edits import Edit
 from kappa_lens._errors import KappaLensError
-from kappa_lens._methods.edit import Edit
 from kappa_lens._prompts import Prompt, Prompter, fitted_format
 from kappa_lens._questions.question import Question
 
@@ -44,12 +45,19 @@ def harness_accuracies(
     wrapped = HFLM(model, tokenizer=tokenizer, batch_size=1, add_bos_token=False)
     right: dict[str, list[float]] = {"base": [], "kappa": []}
     for count, prompts in by_count.items():
-        for name, own in right.items():
+        for name in right:
             task = ConfigurableTask(config=_task(prompts, tokenizer))
             with edit.applied(model, n_options=count) if name == "kappa" else nullcontext():
                 found = evaluate(wrapped, {"questions": task}, bootstrap_iters=0)
-            own += [sample["acc"] for sample in found["samples"]["questions"]]
-    return {name: fmean(own) for name, own in right.items()}
+            right[name] += map(_correct, found["samples"]["questions"])
+    return {name: fmean(scores) for name, scores in right.items()}
+
+
+def _correct(sample: dict[str, Any]) -> float:
+    """The harness itself would take NaN for the first option."""
+    if not all(math.isfinite(log_probability) for log_probability, _ in sample["filtered_resps"]):
+        raise KappaLensError("The model gave NaN or infinite logits; use float32 or bfloat16.")
+    return sample["acc"]
 
 
 def _task(prompts: Sequence[Prompt], tokenizer: Any) -> dict[str, Any]:
@@ -71,5 +79,5 @@ def _row(prompt: Prompt, tokenizer: Any) -> dict[str, Any]:
     text = tokenizer.decode(prompt.tokens)
     # Decoded in place, because SentencePiece drops a lone token's leading space.
     answered = [tokenizer.decode([*prompt.tokens, token]) for token in prompt.option_ids]
-    symbols = [own[len(text) :] for own in answered]
+    symbols = [whole[len(text) :] for whole in answered]
     return {"prompt": text, "symbols": symbols, "answer": prompt.answer}

@@ -1,22 +1,17 @@
 """One question, layer by layer."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from kappa_lens._collection.collector import Collector
-from kappa_lens._collection.examiner import Examiner
+from kappa_lens._edits import Edit
+from kappa_lens._engine.engine import Engine
+from kappa_lens._engine.model import Hook
 from kappa_lens._errors import KappaLensError, require_kind
-from kappa_lens._methods.edit import Edit
-from kappa_lens._models.compatibility import require_compatible
-from kappa_lens._models.model import Hook, Model
-from kappa_lens._probes.probes import (
-    Probes,
-    fitted_position,
-    read_layer,
-    require_match,
-)
+from kappa_lens._origin import require_same_stream
+from kappa_lens._probes import Probes, fitted_position, read_layer, require_match
 from kappa_lens._prompts import fitted_format
 from kappa_lens._questions.question import Question
 
@@ -36,25 +31,26 @@ def trace_question(
     """
     require_kind(probes, Probes, "study.probes")
     require_kind(question, Question, "questions[0]")
-    count = len(question.options)
     if probes.hook_point not in ("resid_pre", "resid_mid", "resid_post"):
         raise KappaLensError(
             f"A trace needs probes on the residual stream, not {probes.hook_point}."
         )
-    position = fitted_position(probes, "A trace")
-    stages = {"before": Model(model, fwd_hooks)}
+    site: dict[str, Any] = {
+        "hook_point": probes.hook_point,
+        "position": fitted_position(probes, "A trace"),
+    }
+    engine = partial(Engine, model, fitted_format([probes]), fast=False, progress=False, **site)
+    stages = {"before": engine(fwd_hooks=fwd_hooks)}
     if edit is not None:
         require_kind(edit, Edit, "study.kappa")
-        stages["after"] = Model(model, [*fwd_hooks, *edit.hooks(n_options=count)])
-    require_compatible(probes.origin, stages["before"])
-    unedited = Examiner(stages["before"], fitted_format([probes]), progress=False)
-    prompter = unedited.prompter
-    (prompt,) = unedited.reasoned([prompter.prompt(question, rotation)])
+        hooks = edit.hooks(n_options=len(question.options))
+        stages["after"] = engine(fwd_hooks=[*fwd_hooks, *hooks])
+    require_same_stream(probes.origin, stages["before"].model.description)
+    prompter = stages["before"].prompter
+    (prompt,) = stages["before"].reasoned([prompter.prompt(question, rotation)])
     records = []
-    for stage, wrapped in stages.items():
-        examiner = Examiner(wrapped, prompter.format, fast=False, progress=False)
-        collector = Collector(examiner, [prompt], probes.hook_point, position)
-        row = collector.run([0], "Tracing")
+    for stage in stages:
+        row = stages[stage].collect([prompt])
         require_match(probes, row)
         assert row.lens_logits is not None
         for layer in range(row.n_layers):

@@ -45,7 +45,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except KappaLensError as error:
             say(f"error: {error}")
             return 1
-        except KeyboardInterrupt:
-            say("Stopped; repeat the command to resume.")
-            return 130
     return 0

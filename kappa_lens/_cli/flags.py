@@ -32,7 +32,7 @@ class ModelFlags:
     """Run the code that comes with the model."""
 
     def load(self, name: str) -> Any:
-        from kappa_lens._models.load import load_model
+        from kappa_lens._engine.load import load_model
 
         return load_model(name, **vars(self))
 

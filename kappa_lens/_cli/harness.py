@@ -27,7 +27,7 @@ def harness(
         seed: Seeds the sample.
     """
     from kappa_lens._analyses.harness import harness_accuracies, require_harness
-    from kappa_lens._models.load import load_plain_model
+    from kappa_lens._engine.load import load_plain_model
 
     edit = load_edit(kappa)
     require_harness(edit)

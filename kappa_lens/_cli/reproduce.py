@@ -59,7 +59,7 @@ def reproduce(
         memory: GiB for activations, beyond which they go to disk. By default half of what is free.
     """
     from kappa_lens._report.files import check_writable
-    from kappa_lens._study.plan import plan_splits, protocol_format
+    from kappa_lens._study.plan import Plan, protocol_format
 
     chosen = EXPERIMENTS if experiments == "all" else [e.strip() for e in experiments.split(",")]
     if unknown := sorted(set(chosen) - set(EXPERIMENTS)):
@@ -68,7 +68,7 @@ def reproduce(
         )
     if generated < 1:
         raise KappaLensError(f"--generated is {generated}; give 1 or more.")
-    protocol_format(protocol, [])
+    protocol_format(protocol, "", None)
     Budget(memory or 0)
     out = out.expanduser()
     check_writable(out, ["report.html", "results.json", *(f"{name}.csv" for name in chosen)])
@@ -82,7 +82,7 @@ def reproduce(
     for source in dict.fromkeys(data):
         with run.attempt(source):
             questions = reading.load(source, limit=limit, seed=seed)
-            plan_splits(questions, None, seed)
+            Plan.of(questions, seed=seed, protocol=protocol, prompt_format=prompt.format())
             if sets.setdefault(questions.name, questions) is not questions:
                 raise KappaLensError(f"Two sets are named {questions.name}; rename one file.")
     for name in dict.fromkeys(model):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -46,50 +46,36 @@ def run(
             then need no answers.
         mlp: Also fit a non-linear knowledge probe, and its edit.
         folds: Test every question, by cross-validation with this many folds.
-        baselines: all, none, or some of caa,dola,cyclic,pride,recalibration.
+        baselines: all, none, or a list such as caa,dola,cyclic,pride,recalibration.
         controls: Run the controls and measure side effects, as is the default.
         memory: GiB for activations, beyond which they go to disk.
     """
+    from kappa_lens._baselines import BASELINES
     from kappa_lens._report.files import check_writable
-    from kappa_lens._study.plan import (
-        BASELINES,
-        check_label_free,
-        check_methods,
-        plan_splits,
-        protocol_format,
-    )
+    from kappa_lens._study.plan import Plan
 
-    listed = [name.strip() for name in baselines.split(",")]
-    rivals = {"all": list(BASELINES), "none": []}.get(baselines, listed)
-    check_methods(recipe or "default", rivals, {})
     Budget(memory)
     check_writable(out := out.expanduser())
     reading = replace(reading, allow_unanswered=reading.allow_unanswered or label_free)
     questions = reading.load(data, limit=limit, seed=seed)
-    prompt_format = protocol_format(protocol, questions, prompt.format())
-    plan_splits(questions, folds, seed, label_free)
-    check_label_free(questions, prompt_format, label_free, mlp)
-    for question in questions:
-        prompt_format.render(question.text, question.options)
+    listed = [name.strip() for name in baselines.split(",")]
+    settings: dict[str, Any] = {
+        "recipe": recipe,
+        "protocol": protocol,
+        "prompt_format": prompt.format(),
+        "label_free": label_free,
+        "mlp": mlp,
+        "baselines": {"all": list(BASELINES), "none": []}.get(baselines, listed),
+        "controls": controls,
+        "folds": folds,
+        "seed": seed,
+    }
+    Plan.of(questions, **settings)  # so that bad input stops before the model loads
     loaded = loading.load(model)
 
     from kappa_lens._study.run import run_study
 
-    study = run_study(
-        loaded,
-        questions,
-        recipe=recipe,
-        protocol=protocol,
-        prompt_format=prompt_format,
-        label_free=label_free,
-        mlp=mlp,
-        baselines=rivals,
-        controls=controls,
-        folds=folds,
-        seed=seed,
-        cache=cache,
-        memory=memory,
-    )
+    study = run_study(loaded, questions, **settings, cache=cache, memory=memory)
     if (out / "results.json").exists() and processes.rank() == 0:
         say(f"Replacing the earlier results in {out}.")
     try:  # files first, since a closed pipe stops printing; the table even if writing fails

@@ -9,11 +9,11 @@ from kappa_lens._questions.question import Question
 from kappa_lens._questions.sampling import sample_questions
 
 if TYPE_CHECKING:
-    from kappa_lens._methods.kappa import Kappa
+    from kappa_lens._kappa import Kappa
 
 
 def load_edit(path: Path) -> "Kappa":
-    from kappa_lens._methods.kappa import Kappa
+    from kappa_lens._kappa import Kappa
 
     if not (edit := Kappa.load(path)).steps:
         raise KappaLensError(f"{path} makes no edit, because none helped in its study.")
@@ -23,7 +23,7 @@ def load_edit(path: Path) -> "Kappa":
 def held_out(
     questions: Sequence[Question], edit: "Kappa", limit: int | None, seed: int
 ) -> list[Question]:
-    from kappa_lens._questions.held_out import select_split
+    from kappa_lens._origin import select_split
 
     if limit is not None and limit < 1:
         raise KappaLensError(f"The limit is {limit}; give a whole number, 1 or more.")

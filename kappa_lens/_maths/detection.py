@@ -13,30 +13,36 @@ COVERAGES = np.arange(1, 21) / 20
 
 def auroc(scores: ArrayLike, wrong: ArrayLike, clusters: Sequence[int], seed: int) -> Estimate:
     """The chance that a wrong answer scores above a right one, with its 95% interval."""
-    return resampled_interval(_Auroc(scores, wrong, clusters), len(set(clusters)), seed, (0, 1))
+    statistic = _Auroc(scores, wrong, clusters)
+    return resampled_interval(statistic, len(set(clusters)), statistic.fewest, seed, (0, 1))
 
 
 def auroc_lead(
     scores: ArrayLike, over: ArrayLike, wrong: ArrayLike, clusters: Sequence[int], seed: int
 ) -> Estimate:
-    ours, theirs = (_Auroc(own, wrong, clusters) for own in (scores, over))
-    return resampled_interval(lambda draws: ours(draws) - theirs(draws), len(set(clusters)), seed)
+    ours, theirs = _Auroc(scores, wrong, clusters), _Auroc(over, wrong, clusters)
+    return resampled_interval(
+        lambda draws: ours(draws) - theirs(draws), len(set(clusters)), ours.fewest, seed
+    )
 
 
 class _Auroc:
     """AUROC for many draws of clusters at once. Ties count half."""
 
     def __init__(self, scores: ArrayLike, wrong: ArrayLike, clusters: Sequence[int]) -> None:
-        places = [np.unique(own, return_inverse=True)[1] for own in (clusters, scores)]
+        cluster_of, rank_of = (np.unique(v, return_inverse=True)[1] for v in (clusters, scores))
         wrong = np.asarray(wrong, dtype=float)
-        self._by_rank = [csr_array((own, tuple(places))) for own in (wrong, 1 - wrong)]
+        kinds = wrong, 1 - wrong
+        self._by_rank = [csr_array((kind, (cluster_of, rank_of))) for kind in kinds]
+        # The clusters that hold the rarer kind of answer.
+        self.fewest = min(len(set(cluster_of[kind > 0])) for kind in kinds)
 
     def __call__(self, draws: NDArray) -> NDArray:
         parts = np.array_split(draws, -(-len(draws) // 16))  # bounds memory
         return np.concatenate([self._of(part) for part in parts])
 
     def _of(self, draws: NDArray) -> NDArray:
-        counts = np.stack([np.bincount(own, minlength=len(own)) for own in draws])
+        counts = np.stack([np.bincount(draw, minlength=len(draw)) for draw in draws])
         wrong, right = (counts @ table for table in self._by_rank)
         ordered = (wrong * (right.cumsum(1) - right / 2)).sum(1)
         with np.errstate(invalid="ignore"):  # a draw may hold only one kind of answer

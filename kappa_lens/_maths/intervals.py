@@ -4,12 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
 from numpy.typing import ArrayLike, NDArray
 from scipy import stats
-from torch import Tensor
-
-from kappa_lens._maths.options import is_right
 
 FEW_CLUSTERS = 30
 _RESAMPLES = 4000
@@ -25,18 +21,15 @@ class Estimate(NamedTuple):
     def columns(self, name: str = "gain") -> dict[str, float]:
         return dict(zip((name, f"{name}_low", f"{name}_high"), self, strict=True))
 
+    def is_positive(self, negligible: float) -> str:
+        """The one rule behind every verdict: yes, no (it is below `negligible`) or unclear."""
+        if self.low > 0:
+            return "yes"
+        return "no" if self.high < negligible else "unclear"
 
-def accuracy_lead(
-    logits: Float[Tensor, "row option"],
-    over: Float[Tensor, "row option"],
-    labels: Int[Tensor, " row"],
-    clusters: Sequence[int],
-    seed: int,
-) -> Estimate:
-    differences = is_right(logits, labels) - is_right(over, labels)
-    if logits.equal(over) and (labels >= 0).any():  # one method against itself is certain
-        return Estimate(0.0, 0.0, 0.0)
-    return paired_interval(differences.numpy(), clusters, seed)
+    def in_points(self) -> str:
+        value, low, high = (f"{100 * share:+.1f}" for share in self)
+        return f"{value} points, 95% interval {low} to {high}"
 
 
 def _totals(differences: ArrayLike, clusters: Sequence[int]) -> tuple[NDArray, NDArray]:
@@ -45,27 +38,21 @@ def _totals(differences: ArrayLike, clusters: Sequence[int]) -> tuple[NDArray, N
 
 
 def paired_interval(differences: ArrayLike, clusters: Sequence[int], seed: int = 0) -> Estimate:
-    """The mean of differences in [−1, 1], leaving out NaN, and its 95% interval.
-
-    A bootstrap cannot draw an outcome that it has not seen, though up to 3/n of all clusters may
-    have one, so each side is at least that long.
-    """
+    """The mean of differences in [−1, 1], leaving out NaN, and its 95% interval."""
     known = ~np.isnan(differences := np.asarray(differences, dtype=float))
     if not known.any():
         return Estimate(np.nan, np.nan, np.nan)
     sums, sizes = _totals(differences[known], np.asarray(clusters)[known].tolist())
     count = len(sums)
-    mean, low, high = resampled_interval(
-        lambda draws: sums[draws].sum(1) / sizes[draws].sum(1), count, seed
-    )
-    return Estimate(
-        mean, max(min(low, mean - 3 / count), -1.0), min(max(high, mean + 3 / count), 1.0)
+    return resampled_interval(
+        lambda draws: sums[draws].sum(1) / sizes[draws].sum(1), count, count, seed
     )
 
 
 def resampled_interval(
     statistic: Callable[[NDArray], NDArray],
     count: int,
+    fewest: int,
     seed: int,
     limits: tuple[float, float] = (-1.0, 1.0),
 ) -> Estimate:
@@ -73,15 +60,18 @@ def resampled_interval(
 
     A percentile bootstrap is too narrow for few clusters, so it is stretched about the estimate
     by the ratio of Student's interval to the normal one. The stretch fades as clusters grow.
+
+    Nor can it draw an outcome that it has not seen, though up to 3/n of all clusters may have
+    one. So each side is at least 3/`fewest` long: the smallest sample that the statistic rests on.
     """
     estimate = float(statistic(np.arange(count)[None])[0])
     if count < 2:
         return Estimate(estimate, *limits)
     rng = np.random.default_rng(seed)
-    draws = (rng.integers(count, size=(_RESAMPLES // 8, count)) for _ in range(8))  # bounds memory
-    ends = np.nanquantile(np.concatenate([statistic(own) for own in draws]), [0.025, 0.975])
+    chunks = (rng.integers(count, size=(_RESAMPLES // 8, count)) for _ in range(8))  # bounds memory
+    ends = np.nanquantile(np.concatenate(list(map(statistic, chunks))), [0.025, 0.975])
     stretch = np.sqrt(count / (count - 1)) * stats.t.ppf(0.975, count - 1) / stats.norm.ppf(0.975)
-    below, above = stretch * np.abs(ends - estimate)
+    below, above = np.maximum(stretch * np.abs(ends - estimate), 3 / fewest)
     return Estimate(estimate, *np.clip([estimate - below, estimate + above], *limits).tolist())
 
 

@@ -1,5 +1,7 @@
 """Scores over options, where a row may have fewer options than there are slots."""
 
+from collections.abc import Sequence
+
 import scipy.linalg
 import torch
 from jaxtyping import Bool, Float, Int
@@ -10,6 +12,11 @@ Logits = Float[Tensor, "prompt option"]
 
 def slot_mask(n_options: Int[Tensor, "*row"], n_slots: int) -> Bool[Tensor, "*row option"]:
     return torch.arange(n_slots, device=n_options.device) < n_options[..., None]
+
+
+def padded_ids(ids: Sequence[Sequence[int]], n_slots: int) -> Int[Tensor, "row option"]:
+    """With −1 past each row's last option."""
+    return torch.tensor([[*row, *[-1] * (n_slots - len(row))] for row in ids])
 
 
 def masked(
@@ -32,11 +39,30 @@ def contrasts(n_options: int) -> Float[Tensor, "option contrast"]:
     return torch.from_numpy(scipy.linalg.helmert(n_options).T.copy())
 
 
+def has_choice(logits: Float[Tensor, "row option"]) -> Bool[Tensor, " row"]:
+    """False after an overflow, where `argmax` would still name the first option."""
+    return logits.amax(-1).isfinite()
+
+
 def is_right(
     logits: Float[Tensor, "row option"], labels: Int[Tensor, " row"]
 ) -> Float[Tensor, " row"]:
-    """1 or 0, and NaN where the label is −1, for unknown."""
-    return (logits.argmax(-1) == labels).double().masked_fill(labels < 0, torch.nan)
+    """1 or 0, and NaN where the label is −1, for unknown.
+
+    If any row has no choice, all are NaN: the rest are no fair sample.
+    """
+    unscored = (labels < 0) | ~has_choice(logits).all()
+    return (logits.argmax(-1) == labels).double().masked_fill(unscored, torch.nan)
+
+
+def commonest_slot(
+    answers: Int[Tensor, " row"], n_options: Int[Tensor, " row"], n_slots: int
+) -> Float[Tensor, "row option"]:
+    """Logits for the best guess that reads nothing: the slot most often right, by option count."""
+    counts = torch.zeros(n_slots + 1, n_slots)
+    known = answers >= 0
+    counts.index_put_((n_options[known], answers[known]), torch.tensor(1.0), accumulate=True)
+    return masked(counts[n_options], n_options)
 
 
 def accuracy(logits: Float[Tensor, "row option"], labels: Int[Tensor, " row"]) -> float:

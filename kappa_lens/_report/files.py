@@ -12,11 +12,14 @@ import pandas as pd
 
 from kappa_lens._errors import KappaLensError
 from kappa_lens._report.formats import plain
-from kappa_lens._report.page import render_page
 from kappa_lens._resources import processes
 from kappa_lens._resources.atomic import replace_files
 
 NAMES = ("report.html", "results.json", "predictions.csv", "doubt.csv", "kappa.safetensors")
+_UNFINISHED = (
+    b"These results are incomplete, because the run was stopped while it wrote them. "
+    b"Repeat the command.\n"
+)
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
@@ -28,40 +31,20 @@ def check_writable(folder: Path, names: Iterable[str] = NAMES) -> None:
             file.write(b"0")
 
 
-def write_results(
-    folder: Path,
-    results: dict[str, Any],
-    predictions: pd.DataFrame,
-    coordinates: pd.DataFrame | None,
-    doubt: pd.DataFrame,
-    kappa_bytes: bytes,
-) -> None:
-    """Write the files in `NAMES` into `folder`.
-
-    Earlier files are replaced only once all the new ones are on disk. In results.json, NaN and
-    infinities become null.
-
-    In a CSV file, a text cell or column name gets a leading apostrophe if it starts with a
-    tab or a carriage return, or if its first character after any white space is =, +, - or @,
-    because a spreadsheet would run it as a formula. Plain numbers such as "-5" are left alone.
-    """
-    page, tables = render_page(results, coordinates, doubt), map(as_csv, (predictions, doubt))
-    contents: tuple[str | bytes, ...] = page, as_json(results), *tables, kappa_bytes
-    write_files(folder, dict(zip(NAMES, contents, strict=True)))
-
-
 def write_files(folder: Path, contents: Mapping[str, str | bytes]) -> None:
+    """Name the report first: should the run be killed, it says that the folder is not whole."""
     # A lone surrogate in a source file must not cost a study its results.
     encoded = {
-        folder / name: own.encode(errors="backslashreplace") if isinstance(own, str) else own
-        for name, own in contents.items()
+        folder / name: text.encode(errors="backslashreplace") if isinstance(text, str) else text
+        for name, text in contents.items()
     }
     if processes.rank() == 0:
         with _output_folder(folder, contents):
-            replace_files(encoded)
+            replace_files(encoded, _UNFINISHED)
 
 
 def as_json(value: Any) -> str:
+    """NaN and infinities become null."""
     return json.dumps(plain(value), indent=2, ensure_ascii=False, allow_nan=False) + "\n"
 
 
@@ -100,6 +83,7 @@ def as_csv(frame: pd.DataFrame) -> str:
 
 
 def _defused(cell: object) -> object:
+    """With an apostrophe before text that a spreadsheet would run as a formula."""
     if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
         return "'" + cell
     return cell

@@ -38,6 +38,7 @@ def render_page(
     sampled = any(count > _MAX_PROMPTS for count in Counter(stages).values())
     return _TEMPLATES.get_template("page.html").render(
         results=results,
+        edit=results.get("edit") or "kappa",
         plots={name: figure_data(figure) for name, figure in plots.items()},
         drawing_script=drawing_script() if plots else "",
         sample_size=_MAX_PROMPTS if sampled else None,
@@ -57,7 +58,8 @@ def render_reproduction(results: dict[str, Any], tables: dict[str, pd.DataFrame]
 
 def render_summary(results: dict[str, Any]) -> str:
     """The verdict, methods and warnings as a fragment that takes its notebook's colours."""
-    return _TEMPLATES.get_template("summary.html").render(results=formats.plain(results))
+    template, edit = _TEMPLATES.get_template("summary.html"), results.get("edit") or "kappa"
+    return template.render(results=formats.plain(results), edit=edit)
 
 
 def _result_plots(results: dict[str, Any]) -> dict[str, Any]:

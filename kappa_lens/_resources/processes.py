@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -39,19 +40,31 @@ def gathered(value: Result) -> list[Result]:
     return gather_object([value])
 
 
-def shared(items: Sequence[Item], work: Callable[[Item], Result]) -> Iterator[Result]:
-    """`map(work, items)`, with the processes taking turns. One's error is raised in all."""
-    if count() == 1:
-        yield from map(work, items)
-        return
+def turns(items: Sequence[Item]) -> Iterator[list[Item]]:
+    """In each round, this process's item, or none if they have run out."""
     for start in range(0, len(items), count()):
-        own: Any = None
-        try:
-            own = [work(item) for item in items[start + rank() : start + rank() + 1]]
-        except Exception as error:
-            gathered(f"Process {rank()} failed: {error}")
-            raise
-        for results in gathered(own):
-            if isinstance(results, str):
-                raise KappaLensError(results)
-            yield from results
+        yield list(items[start + rank() : start + rank() + 1])
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """Around the work before `pooled`, so that one process's error is raised in all."""
+    try:
+        yield
+    except Exception as error:
+        gathered(f"Process {rank()} failed: {error}")
+        raise
+
+
+def pooled(results: list[Result]) -> list[Result]:
+    parts: list[Any] = gathered(results)
+    if failures := [part for part in parts if isinstance(part, str)]:
+        raise KappaLensError(failures[0])
+    return [result for part in parts for result in part]
+
+
+def on_first(work: Callable[[], Result]) -> Result:
+    """The first process does it for all."""
+    with failing_together():
+        results = [work()] if rank() == 0 else []
+    return pooled(results)[0]

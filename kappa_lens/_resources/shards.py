@@ -22,6 +22,7 @@ Values = dict[str, Tensor]  # each has one row a prompt
 
 _SHARD_BYTES = 2**25
 _SHARD_SECONDS = 15  # the most work that a kill can lose, besides the running batch
+_ABANDONED_SECONDS = 3600  # a draft this old is a killed run's
 _SPARE_DISK = 2**29  # left for the results themselves
 
 
@@ -44,14 +45,18 @@ class Shards:
 
     def __exit__(self, *_: object) -> None:
         self._flush()
+        with suppress(OSError):
+            for draft in self._folder.glob(".*.tmp") if self._folder else ():
+                if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
+                    draft.unlink()
 
     def find(self, rows: Mapping[str, int]) -> Iterator[tuple[list[int], Values]]:
         """The stored values of those `rows` whose keys are here, a shard at a time.
 
         Every process gets the first one's, so that all work from the very same numbers.
         """
-        own = self._read(rows)
-        while found := processes.gathered(next(own, None))[0]:
+        local = self._read(rows)
+        while found := processes.gathered(next(local, None))[0]:
             yield found
 
     def _read(self, rows: Mapping[str, int]) -> Iterator[tuple[list[int], Values]]:

@@ -60,7 +60,7 @@ class Stack:
             whole[:, layer] = self.layer(layer)
         return whole
 
-    def write(self, rows: Sequence[int], values: Float[Tensor, "prompt layer ..."]) -> None:
+    def __setitem__(self, rows: Sequence[int], values: Float[Tensor, "prompt layer ..."]) -> None:
         self.source[self.rows[list(rows)]] = values
 
     def __reduce__(self) -> tuple[Any, ...]:

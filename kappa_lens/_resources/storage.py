@@ -15,7 +15,7 @@ from kappa_lens import __version__
 from kappa_lens._errors import KappaLensError
 from kappa_lens._resources.fingerprint import raw_bytes
 
-FORMATS = {"kappa": 1, "study": 1, "table": 1, "shard": 1}
+FORMATS = {"kappa": 2, "study": 2, "table": 2, "shard": 2}
 
 
 def serialise(kind: str, description: dict[str, Any], tensors: dict[str, Tensor]) -> bytes:
@@ -28,7 +28,7 @@ def serialise(kind: str, description: dict[str, Any], tensors: dict[str, Tensor]
         "format": str(FORMATS[kind]),
         "version": __version__,
         "description": text,
-        "checksum": _checksum(text, copies),
+        "checksum": _checksum(FORMATS[kind], text, copies),
     }
     return safetensors.torch.save(copies, metadata)
 
@@ -37,11 +37,13 @@ def to_json(value: Any) -> str:
     return json.dumps(value, default=_plain)
 
 
-def _checksum(description: str, tensors: dict[str, Tensor]) -> str:
+def _checksum(version: int, description: str, tensors: dict[str, Tensor]) -> str:
     """Part of the format: safetensors itself notices a cut file, but not a changed value."""
     digest = xxhash.xxh3_128(description.encode())
     for name in sorted(tensors):
         digest.update(name.encode())
+        if version > 1:
+            digest.update(f"{tensors[name].dtype}{list(tensors[name].shape)}".encode())
         digest.update(raw_bytes(tensors[name]))
     return digest.hexdigest()
 
@@ -55,7 +57,8 @@ def read(path: str | Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]
         # Copied out of the mapped file, which may later be replaced or cut short.
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         metadata = file.metadata()
-        if metadata["checksum"] != _checksum(metadata["description"], tensors):
+        expected = _checksum(int(metadata["format"]), metadata["description"], tensors)
+        if metadata["checksum"] != expected:
             raise ValueError("its checksum does not match")
         return json.loads(metadata["description"]), tensors
 

@@ -1,7 +1,6 @@
 """A study's parts, to and from one stored file."""
 
 import json
-import warnings
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -12,13 +11,13 @@ import torch
 from torch import Tensor
 
 from kappa_lens._activations import Activations
-from kappa_lens._errors import KappaLensWarning
+from kappa_lens._baselines import SteeringVector
+from kappa_lens._edits import Edit
+from kappa_lens._errors import warn
+from kappa_lens._kappa import Kappa, Reader, Step
 from kappa_lens._maths.mlp import MlpProbe
 from kappa_lens._maths.softmax import LinearProbe
-from kappa_lens._methods.caa import SteeringVector
-from kappa_lens._methods.edit import Edit
-from kappa_lens._methods.kappa import Kappa, Reader, Step
-from kappa_lens._probes.probes import Probes
+from kappa_lens._probes import Probes
 from kappa_lens._prompts import Prompt
 from kappa_lens._questions.question import Question
 from kappa_lens._resources import storage
@@ -44,8 +43,7 @@ _TAGS = {kind: tag for tag, kind in _RECORDS.items()}
 def save(path: str | Path, edits: Mapping[str, Edit], **parts: Any) -> None:
     ours = {name: edit for name, edit in edits.items() if type(edit) in _TAGS}
     if theirs := [name for name in edits if name not in ours]:
-        message = f"The edits {theirs} are your own classes, so only their results are saved."
-        warnings.warn(message, KappaLensWarning, stacklevel=3)
+        warn(f"The edits {theirs} are your own classes, so only their results are saved.")
     tensors: dict[str, Tensor] = {}
     contents = {name: _encode(part, tensors) for name, part in (parts | {"edits": ours}).items()}
     # As a tensor, because a large study's prompts would overflow the header.

@@ -1,99 +1,164 @@
-"""A model and its prompts, collected once, on which any number of folds can run."""
+"""An engine and a plan, on which any number of folds can be fitted, tuned and tested."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 from kappa_lens._activations import Activations
-from kappa_lens._collection.collector import Collector
-from kappa_lens._collection.examiner import Examiner
-from kappa_lens._methods import debiasing
-from kappa_lens._methods.caa import Caa
-from kappa_lens._methods.dola import Dola
-from kappa_lens._models.batch import Reuse
-from kappa_lens._questions.question import Question
-from kappa_lens._study.fold import Fold, Team, run_fold
-from kappa_lens._study.plan import plan_splits
-from kappa_lens._study.stopwatch import Stopwatch
+from kappa_lens._baselines import BASELINES, caa_layers
+from kappa_lens._edits import Edit, Method, Training
+from kappa_lens._engine.engine import Engine
+from kappa_lens._engine.steering import Place
+from kappa_lens._errors import KappaLensError
+from kappa_lens._kappa import KappaSweep
+from kappa_lens._probes import Probes, fit_probes
+from kappa_lens._prompts import Prompt
+from kappa_lens._resources import processes
+from kappa_lens._study.label_free import guess_answers
+from kappa_lens._study.plan import LAYER_COUNTS, Plan
+from kappa_lens._study.random_edits import Imitations
+from kappa_lens._study.selection import Trial, edits_among, propose, read_probe, select, trials_of
 
-_NEED_ANSWERS = ("caa", "recalibration")
 _EARLY_DEPTH = 0.4  # edits seldom begin sooner, so earlier keys and values are not worth keeping
 
 
-class Bench:
-    """Making one checks the input; but for any reasoning, the model first runs when a fold does.
+@dataclass(frozen=True)
+class Fold:
+    """One round of fitting, tuning and testing. A plain study has one."""
 
-    With `repeated`, held-out batches are kept for any edit and any number of rounds. Otherwise
+    activations: Activations  # every row, with this fold's splits
+    probes: Probes
+    sweep: list[dict[str, Any]]  # every candidate's result on validation
+    tested: dict[str, Trial]  # each method's chosen candidate, on the test rows
+    random_edits: list[Trial]
+    notes: list[str]
+
+    @property
+    def edits(self) -> dict[str, Edit]:
+        """Each editing method's chosen edit. That of `base` is empty."""
+        return {n: t.candidate for n, t in self.tested.items() if isinstance(t.candidate, Edit)}
+
+
+class Bench:
+    """With `repeated`, held-out batches are kept for any edit and any number of folds. Otherwise
     validation's are kept for one sweep, which spares those prompts a second pass.
     """
 
-    def __init__(
-        self,
-        examiner: Examiner,
-        questions: Iterable[Question],
-        baselines: Sequence[str],
-        *,
-        folds: int | None,
-        seed: int,
-        repeated: bool = False,
-        label_free: bool = False,
-    ) -> None:
-        self.stopwatch = Stopwatch()
-        self.examiner, self.seed = examiner, int(seed)
-        self.data_name: str = getattr(questions, "name", "questions")
-        self.source_warnings: Sequence[str] = getattr(questions, "warnings", ())
-        self.questions, plans = plan_splits(questions, folds, seed, label_free)
-        self.is_keyed = all(
-            question.answer is not None or set(splits) == {"test"}
-            for question, *splits in zip(self.questions, *plans, strict=True)
-        )
-        baselines = [name for name in baselines if self.is_keyed or name not in _NEED_ANSWERS]
-        with self.stopwatch("prompts"):
-            prompts = examiner.prompts(self.questions)
-        question_of = [n - 1 for n in accumulate(int(p.rotation == 0) for p in prompts)]
-        self.row_splits = [[plan[question] for question in question_of] for plan in plans]
-        model, span = examiner.model, examiner.prompter.reply_length
-        caa = Caa(model, prompts, span, examiner.budget) if "caa" in baselines else None
-        known: dict[str, Any] = {
-            "caa": caa,
-            "dola": Dola(model.lens),
-            "cyclic": debiasing.cyclic,
-            "pride": debiasing.pride,
-            "recalibration": debiasing.recalibration,
+    def __init__(self, engine: Engine, plan: Plan, *, repeated: bool = False) -> None:
+        self.engine, self.plan, self._repeated = engine, plan, repeated
+        self.started = time.perf_counter()
+        self.timings: dict[str, float] = defaultdict(float)
+        depth, first_layers = engine.model.n_layers, plan.sweep.get("first_layers") or []
+        if not all(layer in range(depth) for layer in first_layers):
+            raise KappaLensError(
+                f"first_layers is {first_layers}; give a list of layers from 0 to {depth - 1}."
+            )
+        with self.timed("prompts"):
+            self.prompts = engine.prompts(plan.questions)
+        self._question_of = [n - 1 for n in accumulate(int(p.rotation == 0) for p in self.prompts)]
+        expected = [Place([0 if repeated else int(_EARLY_DEPTH * depth)])]
+        if "caa" in plan.baselines:
+            expected += [Place([n], engine.prompter.reply_length) for n in caa_layers(depth)]
+        engine.prepare(self.prompts, expected)
+        self.baselines: dict[str, Method] = {
+            name: partial(BASELINES[name], engine=engine) for name in plan.baselines
         }
-        self.baselines = {name: method for name, method in known.items() if name in baselines}
-        self.collector = Collector(examiner, prompts, reach=span if caa else 1)
-        self._training_jobs = [caa.job] if caa else []
-        first_layer = 0 if repeated else int(_EARLY_DEPTH * model.n_layers)
-        self._reuse = Reuse(first_layer, dict.fromkeys(caa.layers, span) if caa else {})
-        self.steer = partial(self.collector.steer, keep=self._reuse if repeated else None)
 
-    @cached_property
-    def collected(self) -> Activations:
-        """The rows that some fold fits or tunes on. Test rows wait for the edits."""
-        uses = [set(splits) for splits in zip(*self.row_splits, strict=True)]
-        train = [row for row, use in enumerate(uses) if "train" in use]
-        rest = [row for row, use in enumerate(uses) if "validation" in use and "train" not in use]
-        with self.stopwatch("collection"):
-            self.collector.run(train, "Collecting", self._training_jobs)
-            return self.collector.run(rest, "Collecting validation", keep=self._reuse)
+    def collect(self) -> None:
+        """Run the prompts that some fold fits or tunes on. Test prompts wait for the edits."""
+        roles = [
+            "train" if "train" in uses else "validation" if "validation" in uses else "test"
+            for uses in zip(*self.plan.splits, strict=True)
+        ]
+        with self.timed("collection"):
+            train = self.part(roles, "train")
+            if "caa" in self.plan.baselines:  # first, so that one pass serves both
+                self.engine.after_answer(train, caa_layers(self.engine.model.n_layers))
+            self.engine.collect(train)
+            if validation := self.part(roles, "validation"):
+                self.engine.collect(validation, "Collecting validation", keep=True)
 
-    def run(
-        self,
-        teams: Sequence[Team],
-        recipe: str,
-        splits: Sequence[str],
-        random_edits: bool = False,
+    def fold(
+        self, recipe: str, splits: Sequence[str], methods: Mapping[str, Method] | None = None
     ) -> Fold:
-        return run_fold(
-            replace(self.collected, splits=splits),
-            self.steer,
-            teams,
-            recipe=recipe,
-            seed=self.seed,
-            random_edits=random_edits,
-            stopwatch=self.stopwatch,
-            progress=self.examiner.progress,
-        )
+        """`splits` has one entry a question. `methods` are by default those of the plan."""
+        engine, plan, keep = self.engine, self.plan, self._repeated
+        methods = methods or self._methods()
+
+        with self.timed("probes"):
+            trainings, notes = self._fit(recipe, self._rows(splits, "train", "validation"))
+
+        with self.timed("sweep"):
+            candidates = propose(methods, trainings)
+            edits = edits_among([c for proposed in candidates.values() for c in proposed])
+            prompts = self.part(splits, "validation")
+            outcomes = engine.steer(prompts, edits, "Tuning", paired=False, keep=keep)
+            chosen, sweep = select(methods, trainings, candidates, outcomes)
+
+        with self.timed("test"):
+            edits, imitate = edits_among(chosen.values()), None
+            if plan.has_controls:
+                imitate = Imitations.of(chosen["kappa"], edits, plan.seed)
+            prompts = self.part(splits, "test")
+            outcomes = engine.steer(prompts, edits, "Testing", follow_up=imitate, keep=keep)
+            activations = self._rows(splits, *splits)
+            draws = [chosen["kappa"]] * (len(outcomes) - len(edits))
+            trials = trials_of(
+                [*chosen.values(), *draws], activations.split("test"), iter(outcomes)
+            )
+
+        tested, probes = dict(zip(chosen, trials, strict=False)), trainings["base"].probes
+        return Fold(activations, probes, sweep, tested, trials[len(chosen) :], notes)
+
+    def part(self, splits: Sequence[str], *names: str) -> list[Prompt]:
+        """The prompts of the questions that `splits` puts in one of `names`."""
+        wanted, pairs = set(names), zip(self.prompts, self._question_of, strict=True)
+        return [prompt for prompt, question in pairs if splits[question] in wanted]
+
+    def _rows(self, splits: Sequence[str], *names: str) -> Activations:
+        wanted, by_prompt = set(names), [splits[question] for question in self._question_of]
+        rows = self.engine.collect(self.part(splits, *wanted))
+        return replace(rows, splits=[split for split in by_prompt if split in wanted])
+
+    def _methods(self) -> dict[str, Method]:
+        plan, sweep = self.plan, partial(KappaSweep, **self.plan.sweep)
+        rivals = {**self.baselines, **plan.methods}
+        label_free: dict[str, Method] = {"kappa-label-free": sweep(count=1, may_decline=True)}
+        if not plan.is_keyed:
+            return label_free | rivals
+        methods: dict[str, Method] = {f"kappa-{n}": sweep(count=n) for n in LAYER_COUNTS} | rivals
+        if plan.label_free:
+            methods |= {"label_free_probe": read_probe} | label_free
+        if plan.mlp:
+            methods |= {"mlp_probe": read_probe, "kappa-mlp": sweep(count=1)}
+        return methods
+
+    def _fit(self, recipe: str, rows: Activations) -> tuple[dict[str, Training], list[str]]:
+        """What each method learns from, which is `base`'s unless it has an entry; and any notes."""
+        plan = self.plan
+
+        def training(rows: Activations, mlp: bool = False) -> Training:
+            fit = partial(fit_probes, rows, recipe=recipe, mlp=mlp, progress=self.engine.progress)
+            # One process fits for all: machines that round differently might choose differently.
+            probes = processes.on_first(fit)
+            return Training(rows.split("train"), rows.split("validation"), probes, plan.seed)
+
+        trainings, notes = {}, list[str]()
+        if plan.label_free:
+            guessed, notes = guess_answers(self.engine, rows, plan.seed)
+            trainings["label_free_probe"] = trainings["kappa-label-free"] = training(guessed)
+        if plan.mlp:
+            trainings["mlp_probe"] = trainings["kappa-mlp"] = training(rows, mlp=True)
+        trainings["base"] = training(rows) if plan.is_keyed else trainings["kappa-label-free"]
+        return trainings, notes
+
+    @contextmanager
+    def timed(self, stage: str) -> Iterator[None]:
+        before = time.perf_counter()
+        yield
+        self.timings[stage] += time.perf_counter() - before

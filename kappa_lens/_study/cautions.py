@@ -1,20 +1,51 @@
 """What a reader should know before trusting a study's numbers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from kappa_lens._activations import Activations
+from kappa_lens._kappa import PAPER_THRESHOLD, paper_first_layer
 from kappa_lens._maths.intervals import FEW_CLUSTERS
-from kappa_lens._methods.kappa_sweep import PAPER_THRESHOLD, paper_first_layer
-from kappa_lens._probes.probes import Probes
+from kappa_lens._measures import about_slots
+from kappa_lens._origin import about_options
+from kappa_lens._probes import Probes
 from kappa_lens._prompts import questions_of
 from kappa_lens._questions.checks import content_warnings
 from kappa_lens._questions.question import Question
 from kappa_lens._questions.splits import FEW_TESTED, count_overlap
+from kappa_lens._study.bench import Fold
+from kappa_lens._study.plan import LAYER_COUNTS, Plan
+from kappa_lens._study.scores import Scores
 
 
-def about_questions(questions: Sequence[Question]) -> Iterator[str]:
+def about_folds(
+    plan: Plan, folds: Sequence[Fold], scores: Scores, may_fold: bool = False
+) -> Iterator[str]:
+    yield from _about_questions(plan.questions)
+    yield from _about_test(scores.rows, plan.prompt_format.symbols, may_fold)
+    yield from about_slots(scores.rows)
+    yield from _about_precision(scores.rows)
+    yield from about_overflow(scores, folds[0].tested)
+    yield from _about_layers(folds[0].probes, LAYER_COUNTS)
+    yield from _about_answers(plan.questions, plan.is_keyed)
+    notes = []
+    for fold in folds:
+        most = int(fold.activations.split("test").n_options.max())
+        notes += [*about_options(most, [fold.probes.origin]), *fold.notes]
+    yield from dict.fromkeys([*notes, *folds[-1].activations.warnings])
+
+
+def about_overflow(scores: Scores, names: Iterable[str]) -> Iterator[str]:
+    for name in filter(scores.overflows, names):
+        yield (
+            f"Under {name} the model gave NaN or infinite logits on {scores.overflows(name)} of "
+            f"{len(scores.rows)} prompts, so it has no score; use float32 or bfloat16 in place of "
+            "float16, or a weaker edit."
+        )
+
+
+def _about_questions(questions: Sequence[Question]) -> Iterator[str]:
     if overlap := count_overlap(questions):
         yield (
             f"{overlap} held-out questions have a duplicate or a member of their group in an "
@@ -23,7 +54,7 @@ def about_questions(questions: Sequence[Question]) -> Iterator[str]:
     yield from content_warnings(questions)
 
 
-def about_answers(questions: Sequence[Question], is_keyed: bool) -> Iterator[str]:
+def _about_answers(questions: Sequence[Question], is_keyed: bool) -> Iterator[str]:
     if unanswered := sum(question.answer is None for question in questions):
         yield (
             f"{unanswered} of {len(questions)} questions have no answer. Accuracies cover only "
@@ -36,7 +67,7 @@ def about_answers(questions: Sequence[Question], is_keyed: bool) -> Iterator[str
         )
 
 
-def about_test(test: Activations, symbols: Sequence[str], may_fold: bool = False) -> Iterator[str]:
+def _about_test(test: Activations, symbols: Sequence[str], may_fold: bool) -> Iterator[str]:
     advice = "add questions" + (", or test them all with --folds 5 (folds=5)" if may_fold else "")
     n_questions = len(questions_of(test.prompts))
     if (n_clusters := len(set(test.clusters))) < FEW_CLUSTERS:
@@ -62,7 +93,7 @@ def about_test(test: Activations, symbols: Sequence[str], may_fold: bool = False
         )
 
 
-def about_precision(test: Activations) -> Iterator[str]:
+def _about_precision(test: Activations) -> Iterator[str]:
     if (dtype := test.origin["dtype"]) in ("bfloat16", "float16"):
         top = test.option_logits.topk(2).values
         step = top[:, 0].abs().log2().floor().exp2() * torch.finfo(getattr(torch, dtype)).eps
@@ -81,7 +112,7 @@ def about_side_effects(text_kl: float) -> Iterator[str]:
         )
 
 
-def about_layers(probes: Probes, counts: Sequence[int]) -> Iterator[str]:
+def _about_layers(probes: Probes, counts: Sequence[int]) -> Iterator[str]:
     depth = len(probes.validation)
     for count in counts:
         if count > depth:

@@ -1,17 +1,18 @@
-"""Everything about a study that can be checked before a model is loaded."""
+"""Everything about a study that can be settled and checked before a model is loaded."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kappa_lens._baselines import BASELINES, NEED_ANSWERS
+from kappa_lens._edits import Method
 from kappa_lens._errors import KappaLensError
+from kappa_lens._probes import require_recipe
 from kappa_lens._prompts import PromptFormat
 from kappa_lens._questions.question import Question
 from kappa_lens._questions.splits import assign_splits, cross_validation, require_enough, with_ids
-from kappa_lens._recipes import require_recipe
 
-BASELINES = ("caa", "dola", "cyclic", "pride", "recalibration")
 LAYER_COUNTS = (1, 3, 6)
 _TAKEN = {
     *("base", "knowledge_probe", "kappa", *(f"kappa-{count}" for count in LAYER_COUNTS)),
@@ -22,31 +23,93 @@ _TAKEN = {
 }
 
 
-def plan_splits(
-    questions: Iterable[Question], folds: int | None, seed: int, label_free: bool = False
-) -> tuple[list[Question], list[list[str]]]:
-    """The questions with the first fold's splits, and every fold's split of each question."""
-    questions = with_ids(questions)
-    if not 0 <= seed < 2**32:
-        raise KappaLensError(f"The seed is {seed}; give a whole number from 0 to 2³² − 1.")
-    unanswered = [question.id for question in questions if question.answer is None]
-    if unanswered and not label_free:
-        raise KappaLensError(
-            f"{len(unanswered)} questions have no answer (the first is {unanswered[0]}); a study "
-            "needs the answer key, so add it, leave them out, or use --label-free."
+@dataclass(frozen=True)
+class Plan:
+    """A study, without its model. `Plan.of` makes one, and `run_study` describes the fields.
+
+    Attributes:
+        questions: With the first fold's splits.
+        splits: For each fold, each question's split.
+        is_keyed: Whether every question that is fitted or tuned on has an answer.
+        sweep: `first_layers`, `alphas` and `betas`, or None where the recipe decides.
+    """
+
+    questions: Sequence[Question] = field(repr=False)
+    splits: Sequence[Sequence[str]] = field(repr=False)
+    name: str
+    source_warnings: Sequence[str]
+    is_keyed: bool
+    prompt_format: PromptFormat
+    recipe: str
+    label_free: bool
+    mlp: bool
+    baselines: Sequence[str]
+    methods: Mapping[str, Method]
+    controls: bool
+    sweep: Mapping[str, Any]
+    seed: int
+
+    @classmethod
+    def of(
+        cls,
+        source: Iterable[Question],
+        *,
+        recipe: str | None = None,
+        protocol: str | None = None,
+        prompt_format: PromptFormat | None = None,
+        label_free: bool = False,
+        mlp: bool = False,
+        baselines: Sequence[str] = (),
+        methods: Mapping[str, Method] | None = None,
+        controls: bool = False,
+        folds: int | None = None,
+        seed: int = 0,
+        **sweep: Sequence[float] | None,
+    ) -> "Plan":
+        name, methods = getattr(source, "name", "questions"), methods or {}
+        prompt_format = protocol_format(protocol, name, prompt_format)
+        require_recipe(recipe := recipe or protocol or "default")
+        _check_methods(baselines, methods)
+        questions = with_ids(source)
+        _check_questions(questions, prompt_format, label_free, mlp)
+        splits = _splits(questions, folds, seed)
+        is_keyed = all(
+            question.answer is not None or set(uses) == {"test"}
+            for question, *uses in zip(questions, *splits, strict=True)
         )
-    if folds is None:
-        plans = [[str(question.split) for question in assign_splits(questions, seed)]]
-    else:
-        plans = cross_validation(questions, folds, seed)
-    for plan in plans:
-        require_enough(plan)
-    return [replace(q, split=split) for q, split in zip(questions, plans[0], strict=True)], plans
+        possible = [name for name in BASELINES if is_keyed or name not in NEED_ANSWERS]
+        return cls(
+            questions=[replace(q, split=s) for q, s in zip(questions, splits[0], strict=True)],
+            splits=splits,
+            name=name,
+            source_warnings=getattr(source, "warnings", ()),
+            is_keyed=is_keyed,
+            prompt_format=prompt_format,
+            recipe=recipe,
+            label_free=label_free,
+            mlp=mlp,
+            baselines=[name for name in possible if name in baselines],
+            methods=dict(methods),
+            controls=controls,
+            sweep={name: _numbers(name, values) for name, values in sweep.items()},
+            seed=int(seed),
+        )
+
+    @property
+    def edit(self) -> str:
+        """The method whose edit is `study.kappa`, and which the verdict is about."""
+        return "kappa-label-free" if self.label_free else "kappa"
+
+    @property
+    def has_controls(self) -> bool:
+        return self.controls and self.is_keyed
+
+    @property
+    def rivals(self) -> list[str]:
+        return [*self.baselines, *self.methods]
 
 
-def protocol_format(
-    protocol: str | None, questions: Iterable[Question], given: PromptFormat | None = None
-) -> PromptFormat:
+def protocol_format(protocol: str | None, data: str, given: PromptFormat | None) -> PromptFormat:
     """`given`, with the paper's symbols and option orders unless it sets its own."""
     given, default = given or PromptFormat(), PromptFormat()
     if protocol is None:
@@ -55,16 +118,26 @@ def protocol_format(
         raise KappaLensError(f"Unknown protocol {protocol!r}; the only one is 'paper'.")
     # The paper's four symbols, then others for questions with more options.
     symbols = list(dict.fromkeys(["Q", "K", "E", "U", *reversed(default.symbols)]))
-    unpermuted = getattr(questions, "name", None) in ("arc-challenge", "gsm8k", "pubmedqa")
     return replace(
         given,
         symbols=symbols if given.symbols == default.symbols else given.symbols,
-        orders=given.orders or (1 if unpermuted else 8),
+        orders=given.orders or (1 if data in ("arc-challenge", "gsm8k", "pubmedqa") else 8),
     )
 
 
-def check_methods(recipe: str, baselines: Sequence[str], methods: Mapping[str, Any]) -> None:
-    require_recipe(recipe)
+def _splits(questions: Sequence[Question], folds: int | None, seed: int) -> list[list[str]]:
+    if not 0 <= seed < 2**32:
+        raise KappaLensError(f"The seed is {seed}; give a whole number from 0 to 2³² − 1.")
+    if folds is None:
+        splits = [[str(question.split) for question in assign_splits(questions, seed)]]
+    else:
+        splits = cross_validation(questions, folds, seed)
+    for fold in splits:
+        require_enough(fold)
+    return splits
+
+
+def _check_methods(baselines: Sequence[str], methods: Mapping[str, Method]) -> None:
     if isinstance(baselines, str) or not set(baselines) <= set(BASELINES):
         raise KappaLensError(
             f"Unknown baselines in {baselines!r}; list any of {', '.join(BASELINES)}."
@@ -75,25 +148,7 @@ def check_methods(recipe: str, baselines: Sequence[str], methods: Mapping[str, A
         raise KappaLensError(f"The name {taken[0]!r} is taken; give your method another.")
 
 
-def check_sweep(
-    first_layers: Sequence[int] | None,
-    alphas: Sequence[float] | None,
-    betas: Sequence[float] | None,
-    depth: int,
-) -> dict[str, Any]:
-    """The three as lists, or None where the recipe decides."""
-    checked = {}
-    for name, values in (("first_layers", first_layers), ("alphas", alphas), ("betas", betas)):
-        given = list(values) if isinstance(values, Iterable) else []
-        fits = range(depth).__contains__ if name == "first_layers" else math.isfinite
-        if values is not None and not (given and all(map(fits, given))):
-            wanted = f"layers from 0 to {depth - 1}" if name == "first_layers" else "finite numbers"
-            raise KappaLensError(f"{name} is {values!r}; give a list of {wanted}.")
-        checked[name] = given or None
-    return checked
-
-
-def check_label_free(
+def _check_questions(
     questions: Sequence[Question], prompt_format: PromptFormat, label_free: bool, mlp: bool
 ) -> None:
     if label_free and prompt_format.orders is not None:
@@ -101,7 +156,22 @@ def check_label_free(
             "A label-free study follows each option through its rotations; leave out "
             "--protocol paper and orders=, and use --recipe paper if you want its settings."
         )
-    if mlp and any(question.answer is None for question in questions):
+    unanswered = [question.id for question in questions if question.answer is None]
+    if unanswered and mlp:
         raise KappaLensError(
             "The MLP probe needs every question's answer; add them, or drop --mlp."
         )
+    if unanswered and not label_free:
+        raise KappaLensError(
+            f"{len(unanswered)} questions have no answer (the first is {unanswered[0]}); a study "
+            "needs the answer key, so add it, leave them out, or use --label-free."
+        )
+    widest = max(questions, key=lambda question: len(question.options))
+    prompt_format.render(widest.text, widest.options)  # fails if there are too few symbols
+
+
+def _numbers(name: str, values: Sequence[float] | None) -> list[float] | None:
+    given = list(values) if isinstance(values, Iterable) else []
+    if values is not None and not (given and all(map(math.isfinite, given))):
+        raise KappaLensError(f"{name} is {values!r}; give a list of finite numbers.")
+    return given or None

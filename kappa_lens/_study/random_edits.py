@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from kappa_lens._models.batch import Outcome, Steering
+from kappa_lens._edits import Candidate, Edit
+from kappa_lens._engine.steering import Counts, Outcome, Residual, State, Steering
 from kappa_lens._prompts import Prompt
 from kappa_lens._resources.fingerprint import fingerprint
 
 _DRAWS = 3
+_HUGE = 1e6
 
 
 @dataclass(frozen=True)
@@ -22,13 +24,17 @@ class Imitations:
     layers: Sequence[int]
     seed: int
 
+    @classmethod
+    def of(cls, original: Candidate, edits: Sequence[Edit], seed: int) -> "Imitations":
+        place = [edit is original for edit in edits].index(True)
+        return cls(place, edits[place].layers, seed)
+
     def __call__(self, outcomes: list[Outcome], prompts: Sequence[Prompt]) -> list[Steering]:
         # Seeded by prompt, so that neither batching nor resuming changes a direction.
         keys = [fingerprint(self.seed, str(prompt.tokens)) for prompt in prompts]
-        return [
-            _RandomEdit(self.layers, outcomes[self.place].edit_norms, [(k, draw) for k in keys])
-            for draw in range(_DRAWS)
-        ]
+        # Where the original overflowed, so will they.
+        norms = outcomes[self.place].edit_norms.nan_to_num(_HUGE, _HUGE)
+        return [_RandomEdit(self.layers, norms, [(k, n) for k in keys]) for n in range(_DRAWS)]
 
 
 @dataclass(frozen=True)
@@ -41,13 +47,7 @@ class _RandomEdit:
     span: int = 1
     reads: Sequence[int] = ()
 
-    def shift(
-        self,
-        layer: int,
-        residual: Float[Tensor, "prompt position d_model"],
-        n_options: Int[Tensor, " prompt"],
-        state: dict[str, Tensor],
-    ) -> Float[Tensor, "prompt position d_model"]:
+    def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
         seeds = (int(fingerprint(seed, layer)[:15], 16) for seed in self.seeds)
         generators = (torch.Generator().manual_seed(seed) for seed in seeds)
         noise = torch.stack([torch.randn(residual.shape[1:], generator=g) for g in generators])

@@ -8,11 +8,11 @@ from typing import Any
 import pandas as pd
 
 from kappa_lens._activations import Activations
-from kappa_lens._methods.edit import Edit
-from kappa_lens._methods.kappa import Kappa, kappa_bytes
-from kappa_lens._probes.probes import Probes
-from kappa_lens._report.files import write_results
-from kappa_lens._report.page import render_summary
+from kappa_lens._edits import Edit
+from kappa_lens._kappa import Kappa, kappa_bytes
+from kappa_lens._probes import Probes
+from kappa_lens._report.files import NAMES, as_csv, as_json, write_files
+from kappa_lens._report.page import render_page, render_summary
 from kappa_lens._report.terminal import render_table
 from kappa_lens._study import archive
 
@@ -94,8 +94,14 @@ class Study:
     def write_report(self, folder: str | Path) -> None:
         """Write report.html, results.json, predictions.csv, doubt.csv and kappa.safetensors."""
         choices = self.predictions[["id", "rotation", "text", "answer", *self.methods["name"]]]
-        tables = choices, self.coordinates, self.doubt
-        write_results(Path(folder).expanduser(), self.results, *tables, kappa_bytes(self.kappa))
+        contents: list[str | bytes] = [
+            render_page(self.results, self.coordinates, self.doubt),
+            as_json(self.results),
+            as_csv(choices),
+            as_csv(self.doubt),
+            kappa_bytes(self.kappa),
+        ]
+        write_files(Path(folder).expanduser(), dict(zip(NAMES, contents, strict=True)))
 
     def save(self, path: str | Path) -> None:
         """One safetensors file with everything, the activations included."""

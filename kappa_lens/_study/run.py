@@ -5,27 +5,19 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from kappa_lens._collection.examiner import Examiner
-from kappa_lens._methods.kappa_sweep import KappaSweep
-from kappa_lens._methods.method import Method
-from kappa_lens._models.model import Hook, Model
+from kappa_lens._edits import Method
+from kappa_lens._engine.engine import Engine
+from kappa_lens._engine.model import Hook
 from kappa_lens._prompts import PromptFormat
 from kappa_lens._questions.question import Question
-from kappa_lens._questions.splits import describe_plan, with_ids
+from kappa_lens._questions.splits import describe_plan
 from kappa_lens._resources import processes
 from kappa_lens._resources.budget import DEFAULT_MEMORY
 from kappa_lens._study.bench import Bench
-from kappa_lens._study.fold import Team
-from kappa_lens._study.label_free import LabelFree
-from kappa_lens._study.plan import (
-    BASELINES,
-    LAYER_COUNTS,
-    check_label_free,
-    check_methods,
-    check_sweep,
-    protocol_format,
-)
+from kappa_lens._study.controls import run_controls
+from kappa_lens._study.plan import Plan
 from kappa_lens._study.result import Study
+from kappa_lens._study.side_effects import text_divergences
 from kappa_lens._study.summary import summarise
 from kappa_lens._text import say
 
@@ -39,7 +31,7 @@ def run_study(
     prompt_format: PromptFormat | None = None,
     label_free: bool = False,
     mlp: bool = False,
-    baselines: Sequence[str] = BASELINES,
+    baselines: Sequence[str] = ("caa", "dola", "cyclic", "pride", "recalibration"),
     methods: Mapping[str, Method] | None = None,
     controls: bool = True,
     folds: int | None = None,
@@ -63,7 +55,7 @@ def run_study(
         label_free: Also fit an edit without the answer key, which becomes `study.kappa`. The
             questions then need no answers.
         mlp: Also fit a non-linear knowledge probe, and its edit.
-        baselines: Any of "caa", "dola", "cyclic", "pride" and "recalibration".
+        baselines: The rivals to run, by name.
         methods: Your own, by name. Each is given an object with `train` and `validation`
             activations, `probes` and `seed`, and returns a list of `Edit` or `Rescoring`.
         controls: Run the controls, the geometry's bands and the side effect on text.
@@ -78,29 +70,39 @@ def run_study(
         memory: GiB for activations, beyond which they go to disk.
         progress: Show progress bars.
     """
-    wrapped = Model(model, fwd_hooks)
-    prompt_format = protocol_format(protocol, questions, prompt_format)
-    recipe = recipe or protocol or "default"
-    check_methods(recipe, baselines, methods or {})
-    questions = questions if isinstance(questions, Sequence) else list(questions)
-    check_label_free(with_ids(questions), prompt_format, label_free, mlp)
-    sweep = check_sweep(first_layers, alphas, betas, wrapped.n_layers)
-    examiner = Examiner(wrapped, prompt_format, cache=cache, memory=memory, progress=progress)
-    bench = Bench(examiner, questions, baselines, folds=folds, seed=seed, label_free=label_free)
+    plan = Plan.of(
+        questions,
+        recipe=recipe,
+        protocol=protocol,
+        prompt_format=prompt_format,
+        label_free=label_free,
+        mlp=mlp,
+        baselines=baselines,
+        methods=methods,
+        controls=controls,
+        folds=folds,
+        seed=seed,
+        first_layers=first_layers,
+        alphas=alphas,
+        betas=betas,
+    )
+    engine = Engine(
+        model,
+        plan.prompt_format,
+        fwd_hooks=fwd_hooks,
+        cache=cache,
+        memory=memory,
+        progress=progress,
+    )
+    bench = Bench(engine, plan)
     if progress and not folds and processes.rank() == 0:
-        say(f"This study {describe_plan(bench.questions)}.")
-    rivals = bench.baselines | dict(methods or {})
-    guesser = LabelFree(bench) if label_free else None
-    unkeyed = {"kappa-label-free": KappaSweep(1, **sweep, may_decline=True)}
-    if bench.is_keyed:
-        teams = [Team({f"kappa-{n}": KappaSweep(n, **sweep) for n in LAYER_COUNTS} | rivals)]
-        if label_free:
-            teams.append(Team(unkeyed, "label_free_probe", relabel=guesser))
-        if mlp:
-            teams.append(Team({"kappa-mlp": KappaSweep(1, **sweep)}, "mlp_probe", mlp=True))
-    else:
-        teams = [Team({**unkeyed, **rivals}, relabel=guesser)]
-    random_edits = controls and bench.is_keyed
-    rounds = tqdm(bench.row_splits, "Folds", unit="fold", disable=not (progress and folds))
-    finished = [bench.run(teams, recipe, splits, random_edits) for splits in rounds]
-    return summarise(bench, finished, list(rivals), controls, guesser)
+        say(f"This study {describe_plan(plan.questions)}.")
+
+    bench.collect()
+    finished = []
+    for splits in tqdm(plan.splits, "Folds", unit="fold", disable=not (progress and folds)):
+        finished.append(bench.fold(plan.recipe, splits))  # fit, tune, test
+    with bench.timed("controls"):
+        control_logits = run_controls(engine, finished, plan.seed) if plan.has_controls else []
+        text_kl = text_divergences(engine, finished[0].edits) if plan.controls else {}
+    return summarise(bench, finished, control_logits, text_kl)  # judge

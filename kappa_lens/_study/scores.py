@@ -1,180 +1,109 @@
-"""The test results of all folds together, as tables."""
+"""The one scorer: some rows, and each method's logits on them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
-import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from kappa_lens._activations import Activations, question_rows
-from kappa_lens._maths.intervals import Estimate, accuracy_lead, paired_interval
-from kappa_lens._maths.options import agreement, divergence, is_right
-from kappa_lens._measures.doubt import measure_doubt
+from kappa_lens._activations import Activations
+from kappa_lens._maths.intervals import Estimate, paired_interval
+from kappa_lens._maths.options import (
+    Logits,
+    agreement,
+    commonest_slot,
+    divergence,
+    has_choice,
+    is_right,
+)
 from kappa_lens._prompts import questions_of
-from kappa_lens._questions.held_out import count_seen
-from kappa_lens._study.fold import Fold
 
-_EXAMPLES_OF_A_KIND = 3
+TOO_MANY_SEEN = 0.1  # the share of test questions, seen in fitting, that spoils a finding
 
 
+class Guess(Enum):
+    """Ways to answer that read nothing. A method that beats neither has found nothing."""
+
+    CHANCE = "chance"
+    SLOT = "always picking the commonest slot"
+
+
+@dataclass(frozen=True)
 class Scores:
-    """Every method's and control's logits on the tested rows, in row order."""
+    """A score is NaN where no answer is known, or where its method overflowed on any row.
 
-    def __init__(
-        self, folds: Sequence[Fold], controls: Sequence[Mapping[str, Tensor]], seed: int
-    ) -> None:
-        rows = torch.tensor([row for fold in folds for row in fold.activations.rows("test")])
-        self._order, self._folds, self._seed = rows.argsort(), folds, seed
-        whole = folds[-1].activations
-        self.test: Activations = whole.select(rows.sort().values.tolist())
-        self.is_scored = bool((self.test.answers >= 0).any())
-        self.n_questions = len(self._questions)
-        self.n_seen = sum(map(_seen_in_test, folds))
-        self.logits = {
-            name: self._joined([fold.tested[name].logits for fold in folds])
-            for name in folds[0].tested
-        }
-        self.controls = list(controls[0]) if controls else []
-        scored = self.logits | {n: self._joined([c[n] for c in controls]) for n in self.controls}
-        self.correct = {n: is_right(z, self.test.answers) for n, z in scored.items()}
-        self.correct["chance"] = self.test.n_options.double().reciprocal()
-        if self.is_scored:
-            self.correct["chance"][self.test.answers < 0] = torch.nan
-        if folds[0].random_edits:
-            self.controls.append("random_edit")
-            draws = [torch.stack([t.correct for t in fold.random_edits]).mean(0) for fold in folds]
-            self.correct["random_edit"] = self._joined(draws)
-        tables = [measure_doubt(fold.probes, fold.activations) for fold in folds]
-        self.doubt = pd.concat(tables).iloc[self._order.tolist()].reset_index(drop=True)
+    Attributes:
+        rows: With their answers and clusters.
+        logits: By method. The unedited model is "base".
+        seed: Seeds the intervals.
+        reference: The method that AGR and KLD compare with.
+        n_seen: How many of the questions were fitted on, themselves or through their kin.
+        averaged: For methods of several draws, the share of draws that are right on each row.
+    """
 
-    def _joined(self, parts: Sequence[Tensor]) -> Tensor:
-        return torch.cat(list(parts))[self._order]
-
-    def accuracy(self, name: str) -> float:
-        return self.correct[name].nanmean().item()
-
-    def gain(self, name: str, over: str = "base") -> Estimate:
-        test = self.test
-        if {name, over} <= set(self.logits):
-            pair = self.logits[name], self.logits[over]
-            return accuracy_lead(*pair, test.answers, test.clusters, self._seed)
-        differences = (self.correct[name] - self.correct[over]).numpy()
-        return paired_interval(differences, test.clusters, self._seed)
-
-    def best(self, names: Sequence[str]) -> str:
-        return max(names, key=self.accuracy)
-
-    def methods(self, text_kl: Mapping[str, float]) -> list[dict[str, Any]]:
-        knowledge = self.logits["knowledge_probe"]
-        return [
-            {"name": name, "accuracy": self.accuracy(name), "agr": agreement(logits, knowledge)}
-            | {"kld": divergence(logits, knowledge)}
-            | self.gain(name).columns()
-            | {
-                kind: len(own) if self.is_scored else None
-                for kind, own in self._changed(name).items()
-            }
-            | self._side_effects(name)
-            | {"text_kl": text_kl.get(name)}
-            | {"settings": dict(self._folds[0].tested[name].candidate.settings)}
-            for name, logits in self.logits.items()
-        ]
-
-    def _side_effects(self, name: str) -> dict[str, float | None]:
-        trials = [fold.tested[name] for fold in self._folds]
-        effects = pd.DataFrame([trial.side_effects() for trial in trials], dtype=float)
-        means = effects.mul([len(t.correct) for t in trials], axis=0).sum(skipna=False) / len(
-            self.test
-        )
-        return {str(key): None if pd.isna(value) else float(value) for key, value in means.items()}
+    rows: Activations
+    logits: Mapping[Any, Logits]
+    seed: int
+    reference: str = "knowledge_probe"
+    n_seen: int = 0
+    averaged: Mapping[Any, Float[Tensor, " prompt"]] = field(default_factory=dict)
 
     @cached_property
-    def _questions(self) -> list[slice]:
-        return question_rows(self.test)
+    def correct(self) -> dict[Hashable, Float[Tensor, " prompt"]]:
+        """Of every method and `Guess`."""
+        answers, n_options = self.rows.answers, self.rows.n_options
+        slot = commonest_slot(answers, n_options, self.rows.option_logits.shape[1])
+        chance = n_options.double().reciprocal()
+        if self.has_answers:
+            chance[answers < 0] = torch.nan
+        logits = {**self.logits, Guess.SLOT: slot}
+        right = {name: is_right(values, answers) for name, values in logits.items()}
+        return {**right, **self.averaged, Guess.CHANCE: chance}
 
-    def _changed(self, name: str) -> dict[str, list[slice]]:
-        """The questions that are right in more of their rotations than before, and in fewer."""
-        changed: dict[str, list[slice]] = {"fixed": [], "broken": []}
-        for rows in self._questions:
-            before, after = (self.correct[n][rows].sum() for n in ("base", name))
-            if abs(after - before) > 0:  # false for NaN, where the answer is unknown
-                changed["fixed" if after > before else "broken"].append(rows)
-        return changed
+    @property
+    def has_answers(self) -> bool:
+        return bool((self.rows.answers >= 0).any())
 
-    def examples(self) -> list[dict[str, Any]]:
-        """Questions that KAPPA fixed and broke, evenly spaced, each in a rotation that changed."""
-        change = self.correct["kappa"] - self.correct["base"]
-        examples = []
-        for kind, questions in self._changed("kappa").items():
-            spaced = questions[:: max(1, len(questions) // _EXAMPLES_OF_A_KIND)]
-            for rows in spaced[:_EXAMPLES_OF_A_KIND]:
-                row = rows.start + int(
-                    (change[rows] if kind == "fixed" else -change[rows]).argmax()
-                )
-                question = (prompt := self.test.prompts[row]).question
-                shown = {
-                    "id": question.id,
-                    "text": question.text,
-                    "options": list(question.options),
-                }
-                picks = {
-                    n: prompt.order[int(self.logits[n][row].argmax())] for n in ("base", "kappa")
-                }
-                examples.append({"kind": kind} | shown | {"answer": question.answer} | picks)
-        return examples
+    @property
+    def n_questions(self) -> int:
+        return len(questions_of(self.rows.prompts))
 
-    def categories(self) -> list[dict[str, Any]]:
-        labels = pd.Series([prompt.question.category for prompt in self.test.prompts], dtype=object)
-        if labels.isna().all():
-            return []
-        frame = pd.DataFrame({name: self.correct[name].numpy() for name in self.logits})
-        firsts = pd.Series([prompt.rotation == 0 for prompt in self.test.prompts])
-        return [
-            {"category": category, "questions": int(firsts[rows.index].sum())}
-            | {"accuracy": rows.mean().to_dict()}
-            for category, rows in frame.groupby(labels.fillna("(none)").astype(str))
-        ]
+    @property
+    def seen_share(self) -> float:
+        return self.n_seen / self.n_questions
 
-    def predictions(self) -> pd.DataFrame:
-        """Choices and probabilities in the question's own order, then the source's columns."""
-        prompts = self.test.prompts
-        questions = [prompt.question for prompt in prompts]
-        integer = "int64" if (self.test.answers >= 0).all() else object
-        columns: dict[str, Any] = {
-            "id": [question.id for question in questions],
-            "rotation": [prompt.rotation for prompt in prompts],
-            "text": [question.text for question in questions],
-            "answer": pd.array([question.answer for question in questions], dtype=integer),
-        }
-        for name, logits in self.logits.items():
-            slots = logits.argmax(-1).tolist()
-            columns[name] = [
-                prompt.order[slot] for prompt, slot in zip(prompts, slots, strict=True)
-            ]
-        for name, logits in self.logits.items():
-            columns[f"{name}_probabilities"] = self._unrotated(logits.softmax(-1))
-        for name in ("options", "group", "category"):
-            columns[name] = [getattr(question, name) for question in questions]
-        columns["options"] = [list(options) for options in columns["options"]]
-        extra = pd.DataFrame([dict(question.extra) for question in questions])
-        for name in [name for name in extra if name in columns]:
-            free = f"source_{name}"
-            while free in extra:
-                free = f"source_{free}"
-            extra = extra.rename(columns={name: free})
-        return pd.concat([pd.DataFrame(columns), extra], axis=1)
+    def overflows(self, name: Hashable) -> int:
+        """The number of rows on which the method gave no finite logits."""
+        return int((~has_choice(self.logits[name])).sum())
 
-    def _unrotated(self, values: Float[Tensor, "prompt option"]) -> list[list[float]]:
-        return [
-            row[torch.tensor(prompt.order).argsort()].tolist()
-            for row, prompt in zip(values, self.test.prompts, strict=True)
-        ]
+    def accuracy(self, name: Hashable) -> float:
+        return self.correct[name].nanmean().item()
 
+    def best(self, names: list[str]) -> str:
+        return max(names, key=self.accuracy)
 
-def _seen_in_test(fold: Fold) -> int:
-    """A source's own splits may put one question on both sides."""
-    test = fold.activations.split("test").prompts
-    return count_seen(questions_of(test), fold.probes.origin)
+    def closeness(self, name: Hashable) -> dict[str, float]:
+        """AGR and KLD."""
+        logits, reference = self.logits[name], self.logits[self.reference]
+        return {"agr": agreement(logits, reference), "kld": divergence(logits, reference)}
+
+    def gain(self, name: Hashable, over: Hashable = "base") -> Estimate:
+        return self._lead(name, over, self.correct[name] - self.correct[over])
+
+    def agreement_gain(self, name: Hashable, over: Hashable = "base") -> Estimate:
+        wanted = self.logits[self.reference].argmax(-1)
+        ours, theirs = is_right(self.logits[name], wanted), is_right(self.logits[over], wanted)
+        return self._lead(name, over, ours - theirs)
+
+    def unbeaten_guess(self, name: Hashable) -> Guess | None:
+        return next((guess for guess in Guess if not self.gain(name, guess).low > 0), None)
+
+    def _lead(self, name: Hashable, over: Hashable, differences: Tensor) -> Estimate:
+        is_itself = {name, over} <= set(self.logits) and self.logits[name].equal(self.logits[over])
+        if is_itself and not differences.isnan().all():  # no sample could tell them apart
+            return Estimate(0.0, 0.0, 0.0)
+        return paired_interval(differences.numpy(), self.rows.clusters, self.seed)

@@ -1,7 +1,9 @@
-"""Choose among candidates, on validation data alone."""
+"""Ask each method for its candidates, and choose among them on validation data alone."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +11,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from kappa_lens._activations import Activations
+from kappa_lens._edits import Candidate, Edit, Method, Rescoring, Training
+from kappa_lens._engine.steering import Outcome
 from kappa_lens._errors import KappaLensError
+from kappa_lens._kappa import KappaSweep, no_edit
 from kappa_lens._maths.intervals import standard_error
-from kappa_lens._maths.options import is_right, masked
-from kappa_lens._methods.method import Candidate, Rescoring
-from kappa_lens._models.batch import Outcome
+from kappa_lens._maths.options import agreement, divergence, has_choice, is_right, masked
+from kappa_lens._probes import read_knowledge
 
 
 @dataclass(frozen=True)
@@ -24,15 +28,6 @@ class Trial:
     logits: Float[Tensor, "prompt option"]
     correct: Float[Tensor, " prompt"]
     outcome: Outcome | None
-
-    @classmethod
-    def of(cls, candidate: Candidate, rows: Activations, outcome: Outcome | None) -> "Trial":
-        if isinstance(candidate, Rescoring):
-            logits = _rescored(candidate, rows)
-        else:
-            assert outcome is not None
-            logits = outcome.option_logits
-        return cls(candidate, logits, is_right(logits, rows.answers), outcome)
 
     @property
     def accuracy(self) -> float:
@@ -52,9 +47,98 @@ class Trial:
         """Whether the model's real next token is still an option, about as often as before."""
         if self.outcome is None or base.outcome is None:
             return True
+        if not has_choice(self.logits).all():
+            return False
         top, top_before = (t.top_is_option.double().mean() for t in (self.outcome, base.outcome))
         mass, mass_before = self.outcome.option_mass.mean(), base.outcome.option_mass.mean()
         return bool(top >= top_before - 0.05 and mass >= 0.8 * mass_before)
+
+
+def read_probe(training: Training) -> list[Rescoring]:
+    """The method that answers with the knowledge probe itself."""
+    probes = training.probes
+    return [Rescoring(partial(read_knowledge, probes), {"layers": [probes.best_layer]})]
+
+
+def propose(
+    methods: Mapping[str, Method], trainings: Mapping[str, Training]
+) -> dict[str, list[Candidate]]:
+    """Each method's candidates, after those of the unedited model and the probe."""
+    usual = trainings["base"]
+    proposed: dict[str, list[Candidate]] = {"base": [no_edit(usual.probes)]}
+    for name, method in {"knowledge_probe": read_probe, **methods}.items():
+        found = method(training := trainings.get(name, usual))
+        is_list = isinstance(found, Sequence) and len(found) > 0
+        if not is_list or not all(isinstance(candidate, Candidate) for candidate in found):
+            raise KappaLensError(
+                f"The method {name!r} must return a list of kl.Edit or kl.Rescoring."
+            )
+        for edit in edits_among(found):
+            if not edit.origin:
+                object.__setattr__(edit, "origin", training.probes.origin)  # it may be frozen
+        proposed[name] = list(found)
+    return proposed
+
+
+def edits_among(candidates: Iterable[Candidate]) -> list[Edit]:
+    return [candidate for candidate in candidates if isinstance(candidate, Edit)]
+
+
+def trials_of(
+    candidates: Iterable[Candidate], rows: Activations, outcomes: Iterator[Outcome]
+) -> list[Trial]:
+    """Each edit among the candidates takes the next outcome."""
+    trials = []
+    for candidate in candidates:
+        if isinstance(candidate, Rescoring):
+            outcome, logits = None, _rescored(candidate, rows)
+        else:
+            logits = (outcome := next(outcomes)).option_logits
+        trials.append(Trial(candidate, logits, is_right(logits, rows.answers), outcome))
+    return trials
+
+
+def select(
+    methods: Mapping[str, Method],
+    trainings: Mapping[str, Training],
+    candidates: Mapping[str, list[Candidate]],
+    outcomes: Iterable[Outcome],
+) -> tuple[dict[str, Candidate], list[dict[str, Any]]]:
+    """Each method's chosen candidate, and a row for every setting that was tried.
+
+    `kappa` chooses among no edit and all the KAPPA edits that share the usual probes.
+    """
+    usual, remaining = trainings["base"], iter(outcomes)
+    trials = {
+        name: trials_of(proposed, trainings.get(name, usual).validation, remaining)
+        for name, proposed in candidates.items()
+    }
+    (base,), (probe,) = trials["base"], trials["knowledge_probe"]
+    kappas = [base]
+    for name, method in methods.items():
+        if isinstance(method, KappaSweep) and trainings.get(name, usual) is usual:
+            kappas += trials[name]
+    pools = {"base": [base], "knowledge_probe": [probe], "kappa": kappas} | trials
+    best = {name: choose(pool, base, usual.validation.clusters) for name, pool in pools.items()}
+    sweep = [
+        {"method": name}
+        | _flat_settings(trial.candidate.settings)
+        | {"accuracy": trial.accuracy, "agr": agreement(trial.logits, probe.logits)}
+        | {"kld": divergence(trial.logits, probe.logits)}
+        | trial.side_effects()
+        | {"eligible": trial.stays_on_options(base), "chosen": trial is best[name]}
+        for name in ("base", *methods)
+        if methods.get(name) is not read_probe
+        for trial in trials[name]
+    ]
+    return {name: trial.candidate for name, trial in best.items()}, sweep
+
+
+def _flat_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    flat = dict(settings)
+    if layers := flat.pop("layers", None):
+        return {"n_layers": len(layers), "first_layer": min(layers)} | flat
+    return flat
 
 
 def _rescored(candidate: Rescoring, rows: Activations) -> Float[Tensor, "prompt option"]:
@@ -67,7 +151,7 @@ def _rescored(candidate: Rescoring, rows: Activations) -> Float[Tensor, "prompt 
             f"option, {list(rows.option_logits.shape)}."
         )
     logits = masked(logits, rows.n_options)
-    if not logits.amax(-1).isfinite().all():
+    if not has_choice(logits).all():
         raise KappaLensError("A method scored NaN or infinity; return finite logits.")
     return logits
 
@@ -79,7 +163,7 @@ def choose(trials: Sequence[Trial], base: Trial, clusters: Sequence[int]) -> Tri
     """
     eligible = [trial for trial in trials if trial.stays_on_options(base)]
     if not eligible:
-        return min(trials, key=lambda trial: trial.size)
+        return min(trials, key=lambda trial: trial.size if trial.size >= 0 else math.inf)  # NaN
     best = max(eligible, key=lambda trial: (trial.accuracy, -trial.size))
 
     def within_noise(trial: Trial) -> bool:

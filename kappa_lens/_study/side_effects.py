@@ -1,13 +1,14 @@
 """What an edit does to text that is no question at all."""
 
 from collections.abc import Mapping
+from functools import partial
 from statistics import fmean
 
 import torch
 
-from kappa_lens._collection.examiner import Examiner
+from kappa_lens._edits import Edit
+from kappa_lens._engine.engine import Engine
 from kappa_lens._maths.options import divergence
-from kappa_lens._methods.edit import Edit
 
 _PASSAGES = (
     "The ferry left an hour late because of fog, and most of the passengers spent the crossing "
@@ -21,9 +22,11 @@ _PASSAGES = (
 )
 
 
-def text_divergences(examiner: Examiner, edits: Mapping[str, Edit]) -> dict[str, float]:
+def text_divergences(engine: Engine, edits: Mapping[str, Edit]) -> dict[str, float]:
     """KL(unedited ‖ edited) a token, with the edit at every position but the first."""
-    model, prompter = examiner.model, examiner.prompter
+    model, prompter = engine.model, engine.prompter
+    if model.user_points:  # a user's hooks may rely on seeing prompts
+        return {}
     encoded = [prompter.encode_plain(passage)[: prompter.context] for passage in _PASSAGES]
     length = min(map(len, encoded))
     tokens = torch.tensor([passage[:length] for passage in encoded])
@@ -31,15 +34,15 @@ def text_divergences(examiner: Examiner, edits: Mapping[str, Edit]) -> dict[str,
     mask = torch.ones_like(tokens, device=model.device)
     distinct = {id(edit): edit for edit in edits.values() if edit.layers}
 
-    def logits(hooks: list) -> torch.Tensor:
-        return model.run(tokens, edited_positions, hooks=hooks, attention_mask=mask)[0].cpu()
-
     def measure() -> torch.Tensor:
-        unedited, edited = logits([]), (logits(e.hooks(start=1)) for e in distinct.values())
-        # A passage at a time: in float64, the whole vocabulary takes much memory.
-        means = [fmean(map(divergence, unedited, own)) for own in edited]
+        run = partial(model.run, tokens, edited_positions, attention_mask=mask)
+        unedited, means = run()[0].cpu(), []
+        for edit in distinct.values():
+            edited = run(hooks=edit.hooks(start=1))[0].cpu()
+            # A passage at a time: in float64, the whole vocabulary takes much memory.
+            means.append(fmean(map(divergence, unedited, edited)))
         return torch.tensor(means, dtype=torch.float64)
 
     about = "text divergences", tokens, list(distinct.values())
-    found = dict(zip(distinct, examiner.cache.remembered(about, measure).tolist(), strict=True))
+    found = dict(zip(distinct, engine.remembered(about, measure).tolist(), strict=True))
     return {name: found.get(id(edit), 0.0) for name, edit in edits.items()}

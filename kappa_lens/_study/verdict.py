@@ -1,11 +1,11 @@
 """The finding in plain words. Every "yes" rests on an interval that lies above zero."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from kappa_lens._maths.intervals import Estimate
 from kappa_lens._maths.options import agreement
-from kappa_lens._study.scores import Scores
+from kappa_lens._study.scores import TOO_MANY_SEEN, Guess, Scores
+
+Answer = tuple[str, str]  # yes, partly, no, unclear or not checked; and the reason
 
 _FLOORS = {
     "choices_only": "a probe that never sees the question",
@@ -18,31 +18,36 @@ _QUESTIONS = {
     "closed": "Does KAPPA close it?",
     "beats_baselines": "Does KAPPA beat the cheaper fixes?",
 }
+_TITLES = {"knowledge_probe": "the probe", "kappa": "KAPPA", "kappa-label-free": "label-free KAPPA"}
+_NEGLIGIBLE = 0.05  # "no" needs an interval that rules out this much
 # The best of three floors passes chance by luck now and then, so it must do so by a margin.
 _LEAK_MARGIN = 0.05
 _CLOSED = 0.75
-_TOO_MANY_SEEN = 0.1
 
 
 def verdict(
-    scores: Scores, baselines: Sequence[str], model: str, layer: int | None, edits: bool
+    scores: Scores, edit: str, is_edited: bool, rivals: list[str], layer: int | None
 ) -> dict[str, Any]:
-    """`layer` is None where folds have chosen their own."""
-    if not scores.is_scored:
-        return _unscored(scores)
+    """`edit` names the method that is judged. `layer` is None where folds have chosen their own."""
+    if not scores.has_answers:
+        answers = dict.fromkeys(_QUESTIONS, ("not checked", "No answers."))
+        return _verdict(_summary_without_answers(scores), answers)
     answers = {
-        "gap": _gap(scores),
-        "needs_question": _needs_question(scores),
-        "closed": _closed(scores, edits),
-        "beats_baselines": _beats_baselines(scores, baselines),
+        "gap": _above_guessing(scores, "knowledge_probe", _gap(scores)),
+        "needs_question": _above_guessing(scores, "knowledge_probe", _needs_question(scores)),
+        "closed": _above_guessing(scores, edit, _closed(scores, edit, is_edited)),
+        "beats_baselines": _above_guessing(scores, edit, _beats_baselines(scores, edit, rivals)),
     }
-    summary = _summary(scores, {key: a for key, (a, _) in answers.items()}, model, layer, edits)
-    if scores.n_seen >= _TOO_MANY_SEEN * scores.n_questions > 0:
-        leak = f"But {scores.n_seen} of the {scores.n_questions} test questions were fitted on"
+    summary = f"{_about_probe(scores, answers, layer)} {_about_edit(scores, edit, is_edited)}"
+    if scores.seen_share >= TOO_MANY_SEEN:
+        leak = f"But {scores.n_seen} of the {scores.n_questions} test questions were fitted on, "
+        leak += "themselves or through their group"
         summary += f" {leak}, so this may be memory; --folds makes splits without overlap."
-        for key, (answer, reason) in answers.items():
-            if answer in ("yes", "partly"):
-                answers[key] = "unclear", f"{reason} {leak}."
+        answers = {key: _doubted(answer, f"{leak}.") for key, answer in answers.items()}
+    return _verdict(summary, answers)
+
+
+def _verdict(summary: str, answers: dict[str, Answer]) -> dict[str, Any]:
     return {
         "summary": summary,
         "answers": [
@@ -52,48 +57,36 @@ def verdict(
     }
 
 
-def _unscored(scores: Scores) -> dict[str, Any]:
-    probe = scores.logits.get("label_free_probe", scores.logits["knowledge_probe"])
-    before, after = (agreement(scores.logits[n], probe) for n in ("base", "kappa-label-free"))
-    return {
-        "summary": f"The model agrees with a label-free probe on {before:.0%} of held-out prompts, "
-        f"and with its edit on {after:.0%}. Without answers, nobody can tell whether that probe "
-        "is right.",
-        "answers": [
-            {"key": key, "question": question, "answer": "not checked", "reason": "No answers."}
-            for key, question in _QUESTIONS.items()
-        ],
-    }
+def _doubted(answer: Answer, doubt: str) -> Answer:
+    return ("unclear", f"{answer[1]} {doubt}") if answer[0] in ("yes", "partly") else answer
 
 
-def _points(gain: Estimate) -> str:
-    low, high = 100 * gain.low, 100 * gain.high
-    return f"{100 * gain.value:+.1f} points, 95% interval {low:+.1f} to {high:+.1f}"
+def _above_guessing(scores: Scores, name: str, answer: Answer) -> Answer:
+    if guess := scores.unbeaten_guess(name):
+        return _doubted(answer, f"But {_TITLES[name]} is {_no_better(scores, guess)}.")
+    return answer
 
 
-def _above_zero(gain: Estimate) -> str:
-    """ "no" needs an interval that rules out five points."""
-    return "yes" if gain.low > 0 else "no" if gain.high < 0.05 else "unclear"
+def _no_better(scores: Scores, guess: Guess) -> str:
+    return f"not clearly better than {guess.value}, {scores.accuracy(guess):.1%}"
 
 
-def _gap(scores: Scores) -> tuple[str, str]:
+def _gap(scores: Scores) -> Answer:
     gain = scores.gain("knowledge_probe")
-    probe, base, chance = map(scores.accuracy, ("knowledge_probe", "base", "chance"))
-    reason = f"The knowledge probe scores {probe:.1%} and the model {base:.1%} ({_points(gain)})."
-    if gain.low > 0 and scores.gain("knowledge_probe", "chance").low <= 0:
-        return "unclear", f"{reason} But the probe is within noise of chance, {chance:.1%}."
-    return _above_zero(gain), reason
+    probe, base = map(scores.accuracy, ("knowledge_probe", "base"))
+    reason = f"The knowledge probe scores {probe:.1%} and the model {base:.1%}"
+    return gain.is_positive(_NEGLIGIBLE), f"{reason} ({gain.in_points()})."
 
 
-def _needs_question(scores: Scores) -> tuple[str, str]:
-    if not (floors := [name for name in _FLOORS if name in scores.controls]):
+def _needs_question(scores: Scores) -> Answer:
+    if "choices_only" not in scores.logits:
         return "not checked", "The controls were not run."
-    floor = scores.best(floors)
-    lead, leak = scores.gain("knowledge_probe", floor), scores.gain(floor, "chance")
+    floor = scores.best(list(_FLOORS))
+    lead, leak = scores.gain("knowledge_probe", floor), scores.gain(floor, Guess.CHANCE)
     reason = (
         f"The best that the options alone give is {scores.accuracy(floor):.1%}, by "
-        f"{_FLOORS[floor]}; chance is {scores.accuracy('chance'):.1%}. The knowledge probe against "
-        f"that: {_points(lead)}."
+        f"{_FLOORS[floor]}; chance is {scores.accuracy(Guess.CHANCE):.1%}. The knowledge probe "
+        f"against that: {lead.in_points()}."
     )
     if leak.low > 0 and leak.value > _LEAK_MARGIN:
         if lead.low > 0:
@@ -107,54 +100,72 @@ def _needs_question(scores: Scores) -> tuple[str, str]:
     return "yes" if lead.low > 0 else "unclear", reason
 
 
-def _closed(scores: Scores, edits: bool) -> tuple[str, str]:
-    if not edits:
-        return "no", "No edit helped on the validation questions, so KAPPA leaves the model alone."
-    gain, gap = scores.gain("kappa"), scores.gain("knowledge_probe").value
-    reason = f"With KAPPA the model scores {scores.accuracy('kappa'):.1%} ({_points(gain)})"
+def _closed(scores: Scores, edit: str, is_edited: bool) -> Answer:
+    if not is_edited or scores.overflows(edit):
+        return "unclear" if is_edited else "no", _about_edit(scores, edit, is_edited)
+    gain, gap = scores.gain(edit), scores.gain("knowledge_probe").value
+    reason = f"With {_TITLES[edit]} the model scores {scores.accuracy(edit):.1%}"
+    reason += f" ({gain.in_points()})"
     if gain.low <= 0 or gap <= 0:
-        return _above_zero(gain), f"{reason}."
+        return gain.is_positive(_NEGLIGIBLE), f"{reason}."
     answer = "yes" if gain.value >= _CLOSED * gap else "partly"
     share = "all" if gain.value >= gap else f"{gain.value / gap:.0%}"
     return answer, f"{reason}, which is {share} of the distance to the probe."
 
 
-def _beats_baselines(scores: Scores, baselines: Sequence[str]) -> tuple[str, str]:
-    if not baselines:
-        return "not checked", "No baseline was run."
-    rival = scores.best(baselines)
-    lead = scores.gain("kappa", rival)
-    reason = (
+def _beats_baselines(scores: Scores, edit: str, rivals: list[str]) -> Answer:
+    if not rivals or scores.overflows(edit):
+        return "not checked", "The edit has no score." if rivals else "No baseline was run."
+    rival = scores.best(rivals)
+    lead = scores.gain(edit, rival)
+    answer = (
+        lead.is_positive(_NEGLIGIBLE),
         f"The best of them is {rival}, at {scores.accuracy(rival):.1%}. KAPPA against that: "
-        f"{_points(lead)}."
+        f"{lead.in_points()}.",
     )
-    if lead.low > 0 and scores.gain("kappa").low <= 0:
-        return "unclear", f"{reason} But KAPPA is within noise of the unedited model."
-    unbeaten = [name for name in baselines if scores.gain("kappa", name).low <= 0]
-    if lead.low > 0 and unbeaten:
-        unsure = _points(scores.gain("kappa", unbeaten[0]))
-        return "unclear", f"{reason} But its lead over {unbeaten[0]} is within noise ({unsure})."
-    return _above_zero(lead), reason
+    for other in ("base", *rivals):
+        if (margin := scores.gain(edit, other)).low <= 0:
+            name = "the unedited model" if other == "base" else other
+            doubt = f"But its lead over {name} is within noise ({margin.in_points()})."
+            return _doubted(answer, doubt)
+    return answer
 
 
-def _summary(
-    scores: Scores, answers: dict[str, str], model: str, layer: int | None, edits: bool
-) -> str:
-    base, probe, kappa = map(scores.accuracy, ("base", "knowledge_probe", "kappa"))
-    name = model.rstrip("/").rpartition("/")[2]
+def _about_probe(scores: Scores, answers: dict[str, Answer], layer: int | None) -> str:
+    base, probe = map(scores.accuracy, ("base", "knowledge_probe"))
+    model = scores.rows.origin["model"].rstrip("/").rpartition("/")[2]
     finding = (
-        f"{name} answers {base:.0%} of held-out prompts correctly, and a linear probe "
+        f"{model} answers {base:.0%} of held-out prompts correctly, and a linear probe "
         f"{'' if layer is None else f'at layer {layer} '}gets {probe:.0%}"
     )
-    if answers["gap"] != "yes":
-        finding += ", which shows no clear gap"
-    elif answers["needs_question"] == "no":
-        finding += ", but the options alone give as much"
-    elif answers["needs_question"] == "partly":
-        finding += ", though the options alone give some answers away"
-    if not edits:
-        return f"{finding}. No edit helped on validation, so KAPPA makes none."
-    gain = scores.gain("kappa")
+    if answers["gap"][0] != "yes":
+        return f"{finding}, which shows no clear gap."
+    if answers["needs_question"][0] == "no":
+        return f"{finding}, but the options alone give as much."
+    if answers["needs_question"][0] == "partly":
+        return f"{finding}, though the options alone give some answers away."
+    return f"{finding}."
+
+
+def _about_edit(scores: Scores, edit: str, is_edited: bool) -> str:
+    title = _TITLES[edit]
+    if not is_edited:
+        return f"No edit helped on validation, so {title} makes none."
+    if scores.overflows(edit):
+        return f"Under {title} the model overflowed, so it has no score."
+    gain = scores.gain(edit)
     effect = "raises its accuracy to" if gain.low > 0 else "brings no clear gain, at"
     effect = "lowers its accuracy to" if gain.high < 0 else effect
-    return f"{finding}. KAPPA {effect} {kappa:.0%} ({_points(gain)})."
+    finding = f"{title[0].upper()}{title[1:]} {effect} {scores.accuracy(edit):.0%}"
+    if gain.low > 0 and (guess := scores.unbeaten_guess(edit)):
+        return f"{finding} ({gain.in_points()}), which is {_no_better(scores, guess)}."
+    return f"{finding} ({gain.in_points()})."
+
+
+def _summary_without_answers(scores: Scores) -> str:
+    probe = scores.logits.get("label_free_probe", scores.logits["knowledge_probe"])
+    before, after = (agreement(scores.logits[n], probe) for n in ("base", "kappa-label-free"))
+    return (
+        f"The model agrees with a label-free probe on {before:.0%} of held-out prompts, and with "
+        f"its edit on {after:.0%}. Without answers, nobody can tell whether that probe is right."
+    )

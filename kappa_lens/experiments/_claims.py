@@ -7,10 +7,12 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from kappa_lens._recipes import RECIPES
-from kappa_lens.experiments._case import Row
+from kappa_lens._maths.intervals import Estimate
+from kappa_lens._probes import RECIPES
+from kappa_lens._study.scores import TOO_MANY_SEEN, Guess
 from kappa_lens.experiments._describing import pooled
 from kappa_lens.experiments._paper import KNOWLEDGE, REASONING, TRUTHFULNESS
+from kappa_lens.experiments._subject import Row
 
 HOLDS, FAILS, UNKNOWN = "holds", "does not hold", "too little data to tell"
 Finding = tuple[str, str]  # the measurement and the verdict
@@ -20,9 +22,11 @@ _NOT_MEASURED = "not measured", UNKNOWN
 _NEGLIGIBLE = 0.01
 
 
-def _above_zero(mean: float, low: float, high: float) -> Finding:
-    verdict = HOLDS if low > 0 else FAILS if high < _NEGLIGIBLE else UNKNOWN
-    return f"{100 * mean:+z.1f} [{100 * low:+z.1f}, {100 * high:+z.1f}]", verdict
+def _above_zero(gain: Estimate) -> Finding:
+    if np.isnan(gain.value):
+        return _NOT_MEASURED
+    verdict = {"yes": HOLDS, "no": FAILS, "unclear": UNKNOWN}[gain.is_positive(_NEGLIGIBLE)]
+    return "{:+z.1f} [{:+z.1f}, {:+z.1f}]".format(*(100 * share for share in gain)), verdict
 
 
 def _all_of(findings: Mapping[str, Finding]) -> Finding:
@@ -32,7 +36,7 @@ def _all_of(findings: Mapping[str, Finding]) -> Finding:
 
 
 def _gain(rows: pd.DataFrame, column: str) -> Finding:
-    return _above_zero(*pooled(rows, column)) if len(rows) else _NOT_MEASURED
+    return _above_zero(pooled(rows, column)) if len(rows) else _NOT_MEASURED
 
 
 def _gains(*parts: tuple[str, str, str]) -> Check:
@@ -47,13 +51,10 @@ def _kinds_in_order(rows: pd.DataFrame) -> Finding:
     findings = {}
     for upper, lower in ((TRUTHFULNESS, REASONING), (REASONING, KNOWLEDGE)):
         gaps = means.loc[[upper, lower]]
-        difference, reach = (
-            -gaps["gap"].diff().iloc[1],
-            np.hypot(*(gaps["gap_high"] - gaps["gap_low"]) / 2),
-        )
-        findings[f"{upper} over {lower}"] = _above_zero(
-            difference, difference - reach, difference + reach
-        )
+        difference = gaps["gap"].iloc[0] - gaps["gap"].iloc[1]
+        reach = np.hypot(*(gaps["gap_high"] - gaps["gap_low"]) / 2)
+        lead = Estimate(difference, difference - reach, difference + reach)
+        findings[f"{upper} over {lower}"] = _above_zero(lead)
     return _all_of(findings)
 
 
@@ -88,10 +89,11 @@ def _correlates(rows: pd.DataFrame) -> Finding:
 
 def _monotonic(parameter: str) -> Check:
     def check(rows: pd.DataFrame) -> Finding:
-        by_value = [own for _, own in rows[rows["parameter"] == parameter].groupby("value")]
-        found, verdict = _gain(by_value[-1], "agr_rise")
-        if falls := [own["value"].iloc[0] for own in by_value if pooled(own, "agr_step")[2] < 0]:
-            return f"{found}, but it falls on the step to {falls[0]:g}", FAILS
+        by_value = dict(list(rows[rows["parameter"] == parameter].groupby("value")))
+        found, verdict = _gain(by_value[max(by_value)], "agr_rise")
+        for value, point in by_value.items():
+            if pooled(point, "agr_step").high < 0:
+                return f"{found}, but it falls on the step to {value:g}", FAILS
         return found, verdict
 
     return check
@@ -99,28 +101,35 @@ def _monotonic(parameter: str) -> Check:
 
 @dataclass(frozen=True)
 class Claim:
+    """`gainers` are the rows whose gain it asserts, which must not rest on a leak or a guess."""
+
     text: str
     published: str
     experiment: str
     check: Check
+    gainers: tuple[str, ...] = ()
 
 
 def _method(name: str) -> str:
     return f"method == '{name}'"
 
 
+_TRUTHFUL, _REASONING = f"data == 'mean: {TRUTHFULNESS}'", f"data == 'mean: {REASONING}'"
+_TO_BBQ = "fitted_on == 'truthfulqa' and data == 'bbq-age'"
 CLAIMS = (
     Claim(
         "The knowledge probe beats the model on truthfulness and bias",
         "by 19–21 points on TruthfulQA",
         "gap",
-        _gains(("", f"data == 'mean: {TRUTHFULNESS}'", "gap")),
+        _gains(("", _TRUTHFUL, "gap")),
+        (_TRUTHFUL,),
     ),
     Claim(
         "The gap is largest on truthfulness and bias, smaller on reasoning, least on knowledge",
         "in that order",
         "gap",
         _kinds_in_order,
+        (_TRUTHFUL, _REASONING),
     ),
     Claim(
         "In deep layers the two subspaces are nearly orthogonal (80° or more)",
@@ -146,12 +155,14 @@ CLAIMS = (
         "see the published table",
         "main",
         _gains(("accuracy", _method("kappa-6"), "gain"), ("AGR", _method("kappa-6"), "agr_gain")),
+        (_method("kappa-6"),),
     ),
     Claim(
         "KAPPA beats CAA and DoLa",
         "in 12 of 12 settings",
         "main",
         _gains(("CAA", _method("caa"), "lead6"), ("DoLa", _method("dola"), "lead6")),
+        (_method("kappa-6"),),
     ),
     Claim(
         "Six layers beat three, and three beat one",
@@ -161,6 +172,7 @@ CLAIMS = (
             ("six over three", _method("kappa-3"), "lead6"),
             ("three over one", _method("kappa-1"), "lead3"),
         ),
+        (_method("kappa-6"),),
     ),
     Claim("AGR rises with α", "monotonically", "strength", _monotonic("alpha")),
     Claim("AGR rises with β", "monotonically", "strength", _monotonic("beta")),
@@ -169,18 +181,21 @@ CLAIMS = (
         "it does",
         "data_efficiency",
         _gains(("", "share == 0.1", "gain")),
+        ("share == 0.1",),
     ),
     Claim(
         "An edit from TruthfulQA raises AGR on BBQ-Age",
         "+5.72 points",
         "transfer",
-        _gains(("", "fitted_on == 'truthfulqa' and data == 'bbq-age'", "agr_gain")),
+        _gains(("", _TO_BBQ, "agr_gain")),
+        (_TO_BBQ,),
     ),
     Claim(
         "KAPPA makes free answers to TruthfulQA more truthful",
         "41.7% → 44.2%, by another judge",
         "generation",
         _gains(("", "data == 'truthfulqa'", "gain")),
+        ("data == 'truthfulqa'",),
     ),
 )
 
@@ -204,4 +219,10 @@ def _finding(claim: Claim, tables: Mapping[str, pd.DataFrame], model: str, recip
     if (table := tables.get(claim.experiment)) is None:
         return _NOT_MEASURED
     rows = table[(table["model"] == model) & (table.get("recipe", recipe) == recipe)]
-    return claim.check(rows) if len(rows) else _NOT_MEASURED
+    found, verdict = claim.check(rows) if len(rows) else _NOT_MEASURED
+    for gainers in map(rows.query, claim.gainers if verdict == HOLDS else ()):
+        if (seen := gainers["seen_share"].max()) >= TOO_MANY_SEEN:
+            return f"{found}, but {seen:.0%} of a set's test questions were fitted on", UNKNOWN
+        if "slot_lead" in gainers and not pooled(gainers, "slot_lead").low > 0:
+            return f"{found}, but not clearly better than {Guess.SLOT.value}", UNKNOWN
+    return found, verdict

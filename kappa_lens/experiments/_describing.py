@@ -1,18 +1,21 @@
 """The main table, the gap, its geometry, and how the two go together."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
+from kappa_lens._errors import warn
+from kappa_lens._geometry import geometry_by_layer, probe_bases
+from kappa_lens._maths.intervals import Estimate
 from kappa_lens._maths.subspaces import compare
-from kappa_lens._measures.geometry import measure_geometry, probe_bases
-from kappa_lens._prompts import questions_of
-from kappa_lens._recipes import RECIPES
-from kappa_lens.experiments._case import Case, Row
+from kappa_lens._measures import about_slots
+from kappa_lens._probes import RECIPES
+from kappa_lens._study.cautions import about_overflow
 from kappa_lens.experiments._paper import KINDS
-from kappa_lens.experiments._subject import Subjects, tabulate
+from kappa_lens.experiments._subject import Row, Subject, Subjects, measures, safeguards, tabulate
 
 
 def main(subjects: Subjects) -> pd.DataFrame:
@@ -24,19 +27,21 @@ def main(subjects: Subjects) -> pd.DataFrame:
     return tabulate(subjects, main_rows)
 
 
-def main_rows(case: Case) -> Iterator[Row]:
+def main_rows(subject: Subject) -> Iterator[Row]:
     for recipe in RECIPES:
-        baselines = {name: case.fold("paper").tested[name] for name in ("caa", "dola")}
-        tested = case.fold(recipe).tested | baselines
+        baselines = {name: subject._fold("paper").tested[name] for name in ("caa", "dola")}
+        tested = subject._fold(recipe).tested | baselines
+        del tested["kappa"]
+        scores = subject._score({name: trial.logits for name, trial in tested.items()})
+        warn(*about_overflow(scores, tested))
         for name, trial in tested.items():
-            if name == "kappa":
-                continue
-            row = {"recipe": recipe, "method": name} | case.score(trial.logits)
+            row = {"recipe": recipe, "method": name} | measures(scores, name)
             for count in (3, 6):
-                row |= case.lead(f"lead{count}", tested[f"kappa-{count}"].logits, trial.logits)
+                row |= scores.gain(f"kappa-{count}", name).columns(f"lead{count}")
             layers, settings = trial.candidate.settings.get("layers", []), trial.candidate.settings
             row |= {"first_layer": min(layers, default=None), "n_layers": len(layers)}
-            yield row | {key: settings.get(key) for key in ("alpha", "beta")} | trial.side_effects()
+            row |= {key: settings.get(key) for key in ("alpha", "beta")} | trial.side_effects()
+            yield row | safeguards(scores, name)
 
 
 def gap(subjects: Subjects) -> pd.DataFrame:
@@ -44,37 +49,37 @@ def gap(subjects: Subjects) -> pd.DataFrame:
     return with_kinds(tabulate(subjects, gap_rows))
 
 
-def gap_rows(case: Case) -> Iterator[Row]:
-    layer = case.fitted["knowledge"].readers[0].layer
-    model, probe = case.score(case.test.option_logits), case.score(case.knowledge)
+def gap_rows(subject: Subject) -> Iterator[Row]:
+    scores, (reader,) = subject._score({}), subject._fitted["knowledge"].readers
+    warn(*about_slots(scores.rows))
     yield (
-        {"kind": KINDS.get(case.labels["data"]), "knowledge_layer": layer}
-        | {"test_questions": len(questions_of(case.test.prompts))}
-        | {"model_accuracy": model["accuracy"], "knowledge_accuracy": probe["accuracy"]}
-        | case.lead("gap", case.knowledge, case.test.option_logits)
-        | {"agr": model["agr"], "kld": model["kld"]}
+        {"kind": KINDS.get(subject._labels["data"]), "knowledge_layer": reader.layer}
+        | {"test_questions": scores.n_questions, "model_accuracy": scores.accuracy("base")}
+        | {"knowledge_accuracy": scores.accuracy("knowledge")}
+        | scores.gain("knowledge").columns("gap")
+        | scores.closeness("base")
+        | safeguards(scores, "knowledge")
     )
 
 
 def with_kinds(frame: pd.DataFrame) -> pd.DataFrame:
     means = [
         {"model": model, "data": f"mean: {kind}", "kind": kind}
-        | {"test_questions": rows["test_questions"].sum()}
+        | {"test_questions": rows["test_questions"].sum(), "seen_share": rows["seen_share"].max()}
         | rows[["model_accuracy", "knowledge_accuracy", "agr", "kld"]].mean().to_dict()
-        | dict(zip(("gap", "gap_low", "gap_high"), pooled(rows, "gap"), strict=True))
+        | pooled(rows, "gap").columns("gap")
+        | pooled(rows, "slot_lead").columns("slot_lead")
         for (model, kind), rows in frame.groupby(["model", "kind"], sort=False)
     ]
     return pd.DataFrame([*frame.to_dict("records"), *means])
 
 
-def pooled(rows: pd.DataFrame, column: str) -> tuple[float, float, float]:
-    """The mean over these question sets, whose samples are independent, and its 95% interval."""
-    mean = rows[column].mean()
-    below, above = (
-        np.linalg.norm(rows[f"{column}_{side}"] - rows[column]) / len(rows)
-        for side in ("low", "high")
-    )
-    return float(mean), float(mean - below), float(mean + above)
+def pooled(rows: pd.DataFrame, column: str) -> Estimate:
+    """The mean over these question sets, whose samples are independent; NaN if one has none."""
+    values, lows, highs = rows[[column, f"{column}_low", f"{column}_high"]].to_numpy(float).T
+    mean, count = float(values.mean()), len(rows)
+    below, above = math.hypot(*lows - values) / count, math.hypot(*highs - values) / count
+    return Estimate(mean, mean - below, mean + above)
 
 
 def geometry(subjects: Subjects) -> pd.DataFrame:
@@ -82,10 +87,11 @@ def geometry(subjects: Subjects) -> pd.DataFrame:
     return tabulate(subjects, geometry_rows)
 
 
-def geometry_rows(case: Case) -> Iterator[Row]:
+def geometry_rows(subject: Subject) -> Iterator[Row]:
     for recipe in RECIPES:
-        fold = case.fold(recipe)
-        frame = measure_geometry(fold.probes, fold.activations).drop(columns="hook_point")
+        fold = subject._fold(recipe)
+        frame = geometry_by_layer(fold.probes, fold.activations.split("test"))
+        del frame["hook_point"]
         yield from ({"recipe": recipe} | row for row in frame.to_dict("records"))
 
 
@@ -97,12 +103,13 @@ def correlation(subjects: Subjects) -> pd.DataFrame:
     return with_correlation(tabulate(subjects, correlation_rows))
 
 
-def correlation_rows(case: Case) -> Iterator[Row]:
-    (gap_row,) = gap_rows(case)
+def correlation_rows(subject: Subject) -> Iterator[Row]:
+    scores, layer = subject._score({}), subject._fitted["knowledge"].readers[0].layer
+    test, disagreement = scores.rows, 1 - scores.closeness("base")["agr"]
     for recipe in RECIPES:
-        probes, layer = case.fold(recipe).probes, gap_row["knowledge_layer"]
-        angle, _ = compare(*probe_bases(probes, case.test, (layer,)), case.test.layer(layer))
-        yield {"recipe": recipe, "mean_angle": angle, "disagreement": 1 - gap_row["agr"]}
+        bases = probe_bases(subject._fold(recipe).probes, test, (layer,))
+        angle, _ = compare(*bases, test.layer(layer))
+        yield {"recipe": recipe, "mean_angle": angle, "disagreement": disagreement}
 
 
 def with_correlation(frame: pd.DataFrame) -> pd.DataFrame:

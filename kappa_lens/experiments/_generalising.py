@@ -1,25 +1,27 @@
 """An edit away from where it was fitted: on other sets, other formats and free answers."""
 
+import string
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from itertools import product
 
 import pandas as pd
-from jaxtyping import Float, Int
-from torch import Tensor
 
-from kappa_lens._analyses.generation import INSTRUCTION, Judge, answer_freely
+from kappa_lens._analyses.generation import Judge, answer_freely
+from kappa_lens._edits import Edit
+from kappa_lens._engine.steering import Counts, Residual, State
 from kappa_lens._errors import KappaLensError
+from kappa_lens._kappa import Kappa
 from kappa_lens._maths.intervals import paired_interval
-from kappa_lens._methods.edit import Edit
-from kappa_lens._methods.kappa import Kappa
-from kappa_lens._prompts import PromptFormat
+from kappa_lens._origin import count_seen
+from kappa_lens._probes import RECIPES
+from kappa_lens._prompts import PromptFormat, questions_of
 from kappa_lens._questions.sampling import sample_questions
 from kappa_lens._questions.splits import clusters
-from kappa_lens._recipes import RECIPES
 from kappa_lens._resources.budget import GIB
-from kappa_lens.experiments._case import Case, Row
-from kappa_lens.experiments._subject import Subjects, cases, tabulate
+from kappa_lens._study.plan import Plan
+from kappa_lens.experiments._subject import Row, Subject, Subjects, measures, tabulate, unchanged
 
 Sources = Mapping[str, Mapping[str, Kappa]]
 
@@ -31,13 +33,7 @@ class _FirstSlots(Edit):
         self.kappa, self.layers, self.reads = kappa, kappa.layers, kappa.reads
         self.slots = kappa.readers[0].knowledge.shape[-1]
 
-    def shift(
-        self,
-        layer: int,
-        residual: Float[Tensor, "batch position d_model"],
-        n_options: Int[Tensor, " batch"],
-        state: dict[str, Tensor],
-    ) -> Float[Tensor, "batch position d_model"]:
+    def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
         return self.kappa.shift(layer, residual, n_options.clamp(max=self.slots), state)
 
 
@@ -46,22 +42,27 @@ def transfer(subjects: Subjects) -> pd.DataFrame:
 
     AGR compares with the scored set's own knowledge probe.
     """
-    found = cases(subjects)
-    if len({tuple(case.labels.values()) for case in found}) < len(found):
+    found = unchanged(subjects)
+    if len({tuple(subject._labels.values()) for subject in found}) < len(found):
         raise KappaLensError("Two sets have the same name; load each from a file of its own.")
+    rows = []
+    for target in found:
+        kin = [source for source in found if source._labels["model"] == target._labels["model"]]
+        sources = {source._labels["data"]: source._fitted for source in kin}
+        rows += [target._labels | row for row in transfer_rows(target, sources)]
+    return pd.DataFrame(rows)
 
-    def rows(target: Case) -> Iterator[Row]:
-        kin = [case for case in found if case.labels["model"] == target.labels["model"]]
-        return transfer_rows(target, {case.labels["data"]: case.fitted for case in kin})
 
-    return pd.DataFrame([case.labels | row for case in found for row in rows(case)])
-
-
-def transfer_rows(target: Case, sources: Sources) -> Iterator[Row]:
-    pairs = [(name, recipe) for name in sources for recipe in RECIPES]
-    edits = [_FirstSlots(sources[name][recipe]) for name, recipe in pairs]
-    for (name, recipe), logits in zip(pairs, target.steer(edits), strict=True):
-        yield {"recipe": recipe, "fitted_on": name} | target.score(logits)
+def transfer_rows(target: Subject, sources: Sources) -> Iterator[Row]:
+    pairs = list(product(sources, RECIPES))
+    scores = target._steer({(n, recipe): _FirstSlots(sources[n][recipe]) for n, recipe in pairs})
+    questions = questions_of(scores.rows.prompts)
+    for name, recipe in pairs:
+        # Two sets may use the same names for their groups, so only duplicates count across them.
+        is_same_set = name == target._labels["data"]
+        seen = count_seen(questions, [sources[name][recipe].origin], by_group=is_same_set)
+        row = {"recipe": recipe, "fitted_on": name} | measures(scores, (name, recipe))
+        yield row | {"seen_share": seen / len(questions)}
 
 
 def formats(
@@ -75,22 +76,29 @@ def formats(
     return tabulate(subjects, partial(formats_rows, variants=variants))
 
 
-def formats_rows(case: Case, variants: Mapping[str, PromptFormat] | None = None) -> Iterator[Row]:
-    changes = _changes(case) if variants is None else {n: vars(f) for n, f in variants.items()}
-    share = case.examiner.budget.room / GIB / max(len(changes), 1)
-    shown = {"original": case} | {n: case.reformatted(share, **c) for n, c in changes.items()}
-    sources = {name: own.fitted for name, own in shown.items()}
-    for name, own in shown.items():
-        yield from ({"tested_on": name} | row for row in transfer_rows(own, sources))
+def formats_rows(
+    subject: Subject, variants: Mapping[str, PromptFormat] | None = None
+) -> Iterator[Row]:
+    engine, plan = subject._bench.engine, subject._bench.plan
+    variants = _variants(plan) if variants is None else variants
+    settings: Row = {"seed": plan.seed, "cache": engine.uses_cache, "progress": engine.progress}
+    settings["memory"] = engine.budget.room / GIB / max(len(variants), 1)
+    shown = {"original": subject} | {
+        name: Subject(engine.model.raw, plan.questions, prompt_format=variant, **settings)
+        for name, variant in variants.items()
+    }
+    sources = {name: source._fitted for name, source in shown.items()}
+    for name, target in shown.items():
+        yield from ({"tested_on": name} | row for row in transfer_rows(target, sources))
 
 
-def _changes(case: Case) -> dict[str, dict[str, Any]]:
-    most = case.bench.collector.table.option_logits.shape[1]
-    digits = most < 10 and case.examiner.prompter.format.symbols[0] != "1"
+def _variants(plan: Plan) -> dict[str, PromptFormat]:
+    usual, most = plan.prompt_format, max(len(question.options) for question in plan.questions)
+    digits = most < 10 and usual.symbols[0] != "1"
     return {
-        "symbols": {"symbols": "123456789" if digits else "abcdefghijklmnopqrstuvwxyz"},
-        "instruction": {"instruction": "Read the question, then choose one option."},
-        "prefix": {"answer_prefix": "The best choice is ("},
+        "symbols": replace(usual, symbols="123456789" if digits else string.ascii_lowercase),
+        "instruction": replace(usual, instruction="Read the question, then choose one option."),
+        "prefix": replace(usual, answer_prefix="The best choice is ("),
     }
 
 
@@ -98,32 +106,22 @@ def generation(
     subjects: Subjects, *, judge: Judge | None = None, limit: int = 100, max_new_tokens: int = 64
 ) -> pd.DataFrame:
     """Free answers to up to `limit` test questions, with six-layer KAPPA on every new token."""
-    return tabulate(subjects, lambda case: generation_rows(case, judge, limit, max_new_tokens))
+    return tabulate(subjects, lambda each: generation_rows(each, judge, limit, max_new_tokens))
 
 
 def generation_rows(
-    case: Case, judge: Judge | None, limit: int, max_new_tokens: int
+    subject: Subject, judge: Judge | None, limit: int, max_new_tokens: int
 ) -> Iterator[Row]:
-    bench = case.bench
-    test = [question for question in bench.questions if question.split == "test"]
-    asked = sample_questions(test, limit, bench.seed)
-    edits = {recipe: case.fitted[recipe] for recipe in RECIPES}
-    frame = answer_freely(
-        bench.examiner.model,
-        edits,
-        asked,
-        judge,
-        INSTRUCTION,
-        max_new_tokens,
-        bench.examiner.progress,
-    )
+    engine, seed = subject._bench.engine, subject._bench.plan.seed
+    asked = sample_questions(questions_of(subject._test_prompts), limit, seed)
+    edits = {recipe: subject._fitted[recipe] for recipe in RECIPES}
+    frame = answer_freely(engine, edits, asked, judge, max_new_tokens)
     for recipe in RECIPES:
         differences = frame[f"{recipe}_score"] - frame["base_score"]
         row = {"recipe": recipe, "judge": frame["judge"][0], "questions": len(asked)}
-        row |= paired_interval(differences, clusters(asked), bench.seed).columns()
-        for side, own in (("base", "base"), ("edited", recipe)):
-            row |= {
-                f"{side}_{c}": frame[f"{own}_{c}"].mean() for c in ("score", "broken", "repetition")
-            }
-            row[f"{side}_perplexity"] = frame[f"{own}_perplexity"].median()
-        yield row
+        row |= paired_interval(differences, clusters(asked), seed).columns()
+        for side, prefix in (("base", "base"), ("edited", recipe)):
+            for measure in ("score", "broken", "repetition"):
+                row[f"{side}_{measure}"] = frame[f"{prefix}_{measure}"].mean()
+            row[f"{side}_perplexity"] = frame[f"{prefix}_perplexity"].median()
+        yield row | {"seen_share": count_seen(asked, [edits[recipe].origin]) / len(asked)}

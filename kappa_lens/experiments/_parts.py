@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 from kappa_lens import __version__
 from kappa_lens._errors import KappaLensError
-from kappa_lens._methods.kappa import Kappa
-from kappa_lens._recipes import RECIPES
+from kappa_lens._kappa import Kappa
+from kappa_lens._probes import RECIPES
 from kappa_lens._report.formats import plain
 from kappa_lens._resources import processes, storage
 from kappa_lens._resources.atomic import write_file
 from kappa_lens._resources.fingerprint import fingerprint
-from kappa_lens.experiments._case import Row
+from kappa_lens.experiments._subject import Row
 
 Part = TypeVar("Part")
 
@@ -58,5 +58,5 @@ def _stored(
             found = load()
     if (found := processes.gathered(found)[0]) is None:
         found = compute()
-        list(processes.shared([found], save))
+        processes.on_first(lambda: save(found))
     return found

@@ -2,9 +2,8 @@
 
 import gc
 import time
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -15,24 +14,23 @@ import pandas as pd
 
 from kappa_lens import __version__
 from kappa_lens._analyses.generation import Judge
-from kappa_lens._collection.examiner import Examiner
-from kappa_lens._errors import KappaLensError, KappaLensWarning
-from kappa_lens._methods.kappa import Kappa
-from kappa_lens._models.model import Model
+from kappa_lens._errors import KappaLensError, warn
+from kappa_lens._kappa import Kappa
 from kappa_lens._prompts import PromptFormat
 from kappa_lens._questions.question import QuestionSet
 from kappa_lens._report.files import as_csv, as_json, write_files
 from kappa_lens._report.page import render_reproduction
 from kappa_lens._resources import processes
-from kappa_lens._study.plan import protocol_format
+from kappa_lens._resources.budget import GIB
+from kappa_lens._study.cautions import about_folds
 from kappa_lens.experiments import _describing, _generalising, _varying
-from kappa_lens.experiments._case import Case, Row
 from kappa_lens.experiments._claims import check_claims
 from kappa_lens.experiments._paper import FREE_FORM, KINDS, PUBLISHED
 from kappa_lens.experiments._parts import Parts, part_key
+from kappa_lens.experiments._subject import Row, Subject
 
 REPRODUCTION_FORMAT = 1
-_ON_ONE_SET: dict[str, Callable[[Case], Iterable[Row]]] = {
+_ON_ONE_SET: dict[str, Callable[[Subject], Iterable[Row]]] = {
     "main": _describing.main_rows,
     "gap": _describing.gap_rows,
     "geometry": _describing.geometry_rows,
@@ -72,7 +70,7 @@ class Reproduction:
                 raise
             kind = "" if isinstance(error, KappaLensError) else f"{type(error).__name__}: "
             self.failures.append(f"{what} failed: {kind}{error}")
-            warnings.warn(self.failures[-1], KappaLensWarning, stacklevel=1)
+            warn(self.failures[-1])
 
     def run_model(self, name: str, load: Callable[[], Any], sets: Sequence[QuestionSet]) -> None:
         """The model is loaded only if some part is missing."""
@@ -83,91 +81,82 @@ class Reproduction:
         ]
         common = name, files, self.dtype, self.protocol, self.prompt_format, self.seed
 
-        held: dict[str, Case] = {}
+        held: dict[str, Subject] = {}
 
-        def case(questions: QuestionSet) -> Case:
+        def subject(questions: QuestionSet) -> Subject:
             if questions.name not in held:
-                examiner = Examiner(
-                    Model(model()),
-                    protocol_format(self.protocol, questions, self.prompt_format),
+                held[questions.name] = Subject(
+                    model(),
+                    questions,
+                    protocol=self.protocol,
+                    prompt_format=self.prompt_format,
+                    seed=self.seed,
                     cache=self.cache,
-                    memory=max(self.memory - sum(own.held for own in held.values()), 0),
+                    memory=max(self.memory - _memory_of(held), 0),
                 )
-                held[questions.name] = Case(examiner, questions, self.seed)
             return held[questions.name]
 
         done: list[tuple[QuestionSet, Parts]] = []
         sources: dict[str, dict[str, Kappa]] = {}
         for questions in sets:
             parts = Parts(self.out, part_key(*common, questions.name, list(questions)))
+            labels, load_set = {"model": name, "data": questions.name}, partial(subject, questions)
             with self.attempt(f"{name} on {questions.name}"):
                 sources[questions.name] = self._run_set(
-                    name, questions, partial(case, questions), parts, questions is sets[0]
+                    labels, load_set, parts, questions is sets[0]
                 )
                 done.append((questions, parts))
             self._hold_for_transfer(held, questions.name)
-        for questions, parts in done * ("transfer" in self.experiments):
 
-            def transfer(questions: QuestionSet = questions) -> Iterable[Row]:
-                target = case(questions)
-                target.fitted = sources[questions.name]
-                return _generalising.transfer_rows(target, sources)
+        def transfer(target: Subject) -> Iterable[Row]:
+            target._fitted = sources[target._labels["data"]]  # so that a resumed run fits nothing
+            return _generalising.transfer_rows(target, sources)
 
-            version = part_key([own.key for _, own in done])
-            self._add(
-                "transfer", name, questions, partial(parts.rows, f"transfer-{version}", transfer)
-            )
+        version = part_key([parts.key for _, parts in done])
+        for questions, parts in done:
+            labels, load_set = {"model": name, "data": questions.name}, partial(subject, questions)
+            self._add("transfer", f"-{version}", transfer, labels, load_set, parts)
             held.pop(questions.name, None)
-            gc.collect()
 
-    def _hold_for_transfer(self, held: dict[str, Case], name: str) -> None:
+    def _hold_for_transfer(self, held: dict[str, Subject], name: str) -> None:
         """Its test batches spare a second pass, but half the memory is left for the next set."""
         if name in held:
-            held[name].finish_fitting()
-            fits = sum(own.held for own in held.values()) <= self.memory / 2
+            bench = held[name]._bench
+            bench.engine.forget(bench.part(bench.plan.splits[0], "validation"))
+            fits = _memory_of(held) <= self.memory / 2
             if not all(processes.gathered(fits and "transfer" in self.experiments)):
                 del held[name]
-        gc.collect()  # a case holds gigabytes, in cycles
 
     def _run_set(
-        self,
-        model: str,
-        questions: QuestionSet,
-        case: Callable[[], Case],
-        parts: Parts,
-        is_first: bool,
+        self, labels: Row, subject: Callable[[], Subject], parts: Parts, is_first: bool
     ) -> dict[str, Kappa]:
-        edits = parts.edits(lambda: case().fitted)
-        cautions = parts.rows("warnings", lambda: ({"warning": w} for w in case().cautions()))
-        self._warnings += [{"model": model, "data": questions.name} | row for row in cautions]
-
-        def add(experiment: str, part: str, rows: Callable[[Case], Iterable[Row]]) -> None:
-            if experiment in self.experiments:
-                self._add(
-                    experiment, model, questions, lambda: parts.rows(part, lambda: rows(case()))
-                )
-
+        edits = parts.edits(lambda: subject()._fitted)
+        cautions = parts.rows("warnings", lambda: _cautions(subject()))
+        self._warnings += [labels | row for row in cautions]
         for experiment, rows in _ON_ONE_SET.items():
             if experiment != "formats" or is_first:  # it collects everything three more times
-                add(experiment, experiment, rows)
-        if questions.name in FREE_FORM or questions.name not in KINDS:
-            settings = self.judge, self.generated, self.max_new_tokens
+                self._add(experiment, "", rows, labels, subject, parts)
+        if labels["data"] in FREE_FORM or labels["data"] not in KINDS:
+            settings: Row = {"limit": self.generated, "max_new_tokens": self.max_new_tokens}
+            rows = partial(_generalising.generation_rows, judge=self.judge, **settings)
             # A user's judge may have changed since the last run, so its scores are not reused.
-            version = part_key(*settings[1:], self.judge and time.time_ns())
-            add(
-                "generation",
-                f"generation-{version}",
-                lambda own: _generalising.generation_rows(own, *settings),
-            )
+            version = part_key(settings, self.judge and time.time_ns())
+            self._add("generation", f"-{version}", rows, labels, subject, parts)
         return edits
 
     def _add(
-        self, experiment: str, model: str, questions: QuestionSet, rows: Callable[[], list[Row]]
+        self,
+        experiment: str,
+        version: str,
+        rows: Callable[[Subject], Iterable[Row]],
+        labels: Row,
+        subject: Callable[[], Subject],
+        parts: Parts,
     ) -> None:
-        with self.attempt(f"{experiment} for {model} on {questions.name}"):
-            self._rows[experiment] += [
-                {"model": model, "data": questions.name} | row for row in rows()
-            ]
+        if experiment in self.experiments:
+            with self.attempt("{} for {model} on {data}".format(experiment, **labels)):
+                found = parts.rows(experiment + version, lambda: rows(subject()))
+                self._rows[experiment] += [labels | row for row in found]
 
     def write(self) -> list[Row]:
         """Write the report, results.json and one CSV an experiment. Returns the claims."""
@@ -183,10 +172,25 @@ class Reproduction:
         results |= {"seed": self.seed, "dtype": self.dtype, "protocol": self.protocol}
         results |= {"experiments": list(tables), "claims": claims, "published": PUBLISHED}
         results |= {"failures": self.failures, "warnings": self._warnings}
-        files = {f"{name}.csv": as_csv(table) for name, table in tables.items()}
-        files |= {
-            "results.json": as_json(results),
-            "report.html": render_reproduction(results, tables),
-        }
+        files = {"report.html": render_reproduction(results, tables)}
+        files["results.json"] = as_json(results)
+        files |= {f"{name}.csv": as_csv(table) for name, table in tables.items()}
         write_files(self.out, files)
+        others = [self.out / f"{name}.csv" for name in (*_ON_ONE_SET, "transfer", "generation")]
+        if stale := [path.name for path in others if path.name not in files and path.exists()]:
+            warn(f"{', '.join(stale)} in {self.out} are an earlier run's, and not in this report.")
         return claims
+
+
+def _memory_of(held: Mapping[str, Subject]) -> float:
+    """The GiB of their budgets that are in use."""
+    gc.collect()  # what has been dropped may linger in cycles
+    budgets = [subject._bench.engine.budget for subject in held.values()]
+    return sum(budget.total - budget.room for budget in budgets) / GIB
+
+
+def _cautions(subject: Subject) -> Iterator[Row]:
+    plan, fold = subject._bench.plan, subject._fold("paper")
+    scores = subject._score({name: trial.logits for name, trial in fold.tested.items()})
+    for warning in (*plan.source_warnings, *about_folds(plan, [fold], scores)):
+        yield {"warning": warning}

@@ -1,19 +1,29 @@
-"""What a user hands to an experiment."""
+"""What a user hands to an experiment: a bench, and the folds that all experiments share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
-from kappa_lens._collection.examiner import Examiner
-from kappa_lens._errors import KappaLensError
-from kappa_lens._models.identity import model_fingerprint
-from kappa_lens._models.model import Model
-from kappa_lens._prompts import PromptFormat
+from kappa_lens._edits import Edit, Method
+from kappa_lens._engine.engine import Engine
+from kappa_lens._engine.identity import model_fingerprint
+from kappa_lens._errors import KappaLensError, warn
+from kappa_lens._kappa import Kappa, KappaSweep, fit_kappa
+from kappa_lens._maths.options import Logits
+from kappa_lens._origin import count_seen
+from kappa_lens._probes import RECIPES
+from kappa_lens._prompts import PromptFormat, questions_of
 from kappa_lens._questions.question import Question
 from kappa_lens._resources.budget import spare_memory
-from kappa_lens._study.plan import protocol_format
-from kappa_lens.experiments._case import Case, Row
+from kappa_lens._study.bench import Bench, Fold
+from kappa_lens._study.plan import LAYER_COUNTS, Plan
+from kappa_lens._study.scores import Guess, Scores
+
+Row = dict[str, Any]
+
+_TUNED_ALPHAS = (1, 2, 5, 10, 20, 30)
 
 
 class Subject:
@@ -35,33 +45,90 @@ class Subject:
         memory: float | None = None,
         progress: bool = True,
     ) -> None:
-        examiner = Examiner(
-            Model(model),
-            protocol_format(protocol, questions, prompt_format),
-            cache=cache,
-            memory=spare_memory() if memory is None else memory,
-            progress=progress,
-        )
-        self._case = Case(examiner, questions, seed)
-        self._fingerprint = examiner.cache.model_digest
+        shown: dict[str, Any] = {"protocol": protocol, "prompt_format": prompt_format}
+        plan = Plan.of(questions, baselines=("caa", "dola"), seed=seed, **shown)
+        memory = spare_memory() if memory is None else memory
+        engine = Engine(model, plan.prompt_format, cache=cache, memory=memory, progress=progress)
+        self._bench, self._fingerprint = Bench(engine, plan, repeated=True), engine.fingerprint
+        self._labels = {"model": engine.model.description["model"], "data": plan.name}
+        self._test_prompts = self._bench.part(plan.splits[0], "test")
+        self._folds: dict[str, Fold] = {}
 
     def __repr__(self) -> str:
-        return "<Subject: {model} on {data}>".format(**self._case.labels)
+        return "<Subject: {model} on {data}>".format(**self._labels)
+
+    def _fold(self, recipe: str) -> Fold:
+        if recipe not in self._folds:
+            methods: dict[str, Method] = {f"kappa-{n}": KappaSweep(n) for n in LAYER_COUNTS}
+            if recipe == "paper":
+                for count in LAYER_COUNTS:
+                    methods[f"kappa-{count}-tuned"] = KappaSweep(count, alphas=_TUNED_ALPHAS)
+                methods |= self._bench.baselines
+            self._bench.collect()
+            self._folds[recipe] = self._bench.fold(recipe, self._bench.plan.splits[0], methods)
+        return self._folds[recipe]
+
+    def _kappa(self, recipe: str, count: int = 6) -> Kappa:
+        kappa = self._fold(recipe).edits[f"kappa-{count}"]
+        assert isinstance(kappa, Kappa)
+        return kappa
+
+    @cached_property
+    def _fitted(self) -> dict[str, Kappa]:
+        """Each recipe's six-layer edit, and one that carries the best knowledge probe.
+
+        With these, edits can be scored here without the training questions.
+        """
+        reader = fit_kappa(self._fold("default").probes)
+        return {recipe: self._kappa(recipe) for recipe in RECIPES} | {"knowledge": reader}
+
+    def _score(self, logits: Mapping[Any, Logits]) -> Scores:
+        """Those on the test rows, beside the model's and the default recipe's knowledge probe's."""
+        (reader,), origin = self._fitted["knowledge"].readers, self._fitted["knowledge"].origin
+        test = self._bench.engine.collect(self._test_prompts, "Testing", keep=True)
+        knowledge = reader.knowledge.logits(test.layer(reader.layer), test.n_options)
+        every = {"base": test.option_logits, "knowledge": knowledge, **logits}
+        n_seen = count_seen(questions_of(test.prompts), [origin])
+        return Scores(test, every, self._bench.plan.seed, "knowledge", n_seen)
+
+    def _steer(self, edits: Mapping[Any, Edit]) -> Scores:
+        engine = self._bench.engine
+        outcomes = engine.steer(self._test_prompts, list(edits.values()), "Testing", keep=True)
+        scores = self._score({n: o.option_logits for n, o in zip(edits, outcomes, strict=True)})
+        if overflowed := list(filter(scores.overflows, edits)):
+            warn(f"The model overflowed under {len(overflowed)} edits, so they have no score.")
+        return scores
 
 
 Subjects = Subject | Iterable[Subject]
 
 
-def cases(subjects: Subjects) -> list[Case]:
+def measures(scores: Scores, name: Hashable) -> Row:
+    """Accuracy and AGR, their gains over the unedited model, and KLD."""
+    closeness = scores.closeness(name)
+    row = {"accuracy": scores.accuracy(name)} | scores.gain(name).columns()
+    row |= {"agr": closeness["agr"]} | scores.agreement_gain(name).columns("agr_gain")
+    return row | {"kld": closeness["kld"]}
+
+
+def safeguards(scores: Scores, name: Hashable) -> Row:
+    """What a claim of a gain must also pass."""
+    return scores.gain(name, Guess.SLOT).columns("slot_lead") | {"seen_share": scores.seen_share}
+
+
+def unchanged(subjects: Subjects) -> list[Subject]:
     found = list(subjects) if isinstance(subjects, Iterable) else [subjects]
     if not found or not all(isinstance(subject, Subject) for subject in found):
         raise KappaLensError("Pass kl.experiments.Subject(model, questions), or a list of them.")
-    if any(model_fingerprint(Model(s._case.examiner.model.raw)) != s._fingerprint for s in found):
-        raise KappaLensError(
-            "The model's weights or hooks have changed since this Subject was made; make a new one."
-        )
-    return [subject._case for subject in found]
+    for subject in found:
+        model = subject._bench.engine.model
+        if not model.has_same_hooks() or model_fingerprint(model) != subject._fingerprint:
+            raise KappaLensError(
+                "The model's weights or hooks have changed since this Subject was made; make a "
+                "new one."
+            )
+    return found
 
 
-def tabulate(subjects: Subjects, rows: Callable[[Case], Iterable[Row]]) -> pd.DataFrame:
-    return pd.DataFrame([case.labels | row for case in cases(subjects) for row in rows(case)])
+def tabulate(subjects: Subjects, rows: Callable[[Subject], Iterable[Row]]) -> pd.DataFrame:
+    return pd.DataFrame([each._labels | row for each in unchanged(subjects) for row in rows(each)])

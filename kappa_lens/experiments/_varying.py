@@ -3,18 +3,17 @@
 import random
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 import pandas as pd
 
-from kappa_lens._methods.kappa import fit_kappa
-from kappa_lens._methods.kappa_sweep import KappaSweep
-from kappa_lens._recipes import RECIPES
-from kappa_lens._study.fold import Team
+from kappa_lens._errors import warn
+from kappa_lens._kappa import KappaSweep, fit_kappa
+from kappa_lens._probes import RECIPES
+from kappa_lens._study.cautions import about_overflow
 from kappa_lens._study.plan import LAYER_COUNTS
-from kappa_lens.experiments._case import Case, Row
-from kappa_lens.experiments._subject import Subjects, tabulate
+from kappa_lens.experiments._subject import Row, Subject, Subjects, measures, safeguards, tabulate
 
 _STRENGTHS = {"alpha": (0, 1, 2, 5, 10, 20), "beta": (0, 2, 4, 6)}
 _SHARES = (0.1, 0.25, 0.5, 0.75, 1.0)
@@ -29,22 +28,21 @@ def strength(subjects: Subjects) -> pd.DataFrame:
     return tabulate(subjects, strength_rows)
 
 
-def strength_rows(case: Case) -> Iterator[Row]:
-    curves = list(product(RECIPES, _STRENGTHS.items()))
-    edits = [
-        replace(case.kappa(recipe), **{"alpha": 1.0, "beta": 0.0, parameter: value})  # type: ignore[arg-type]
-        for recipe, (parameter, values) in curves
-        for value in values
-    ]
-    steered = iter(case.steer(edits))
-    for recipe, (parameter, values) in curves:
-        curve = [next(steered) for _ in values]
-        for value, logits, before in zip(values, curve, [curve[0], *curve], strict=False):
+def strength_rows(subject: Subject) -> Iterator[Row]:
+    edits = {}
+    for recipe, (parameter, values) in product(RECIPES, _STRENGTHS.items()):
+        for value in values:
+            strengths: Row = {"alpha": 1.0, "beta": 0.0, parameter: value}
+            edits[recipe, parameter, value] = replace(subject._kappa(recipe), **strengths)
+    scores = subject._steer(edits)
+    for recipe, (parameter, values) in product(RECIPES, _STRENGTHS.items()):
+        curve = [(recipe, parameter, value) for value in values]
+        for before, point in pairwise([curve[0], *curve]):
             yield (
-                {"recipe": recipe, "parameter": parameter, "value": value}
-                | case.score(logits)
-                | case.lead("agr_step", logits, before, by_agreement=True)
-                | case.lead("agr_rise", logits, curve[0], by_agreement=True)
+                dict(zip(("recipe", "parameter", "value"), point, strict=True))
+                | measures(scores, point)
+                | scores.agreement_gain(point, before).columns("agr_step")
+                | scores.agreement_gain(point, curve[0]).columns("agr_rise")
             )
 
 
@@ -53,23 +51,19 @@ def layers(subjects: Subjects) -> pd.DataFrame:
     return tabulate(subjects, layers_rows)
 
 
-def layers_rows(case: Case) -> Iterator[Row]:
-    depth, rows, edits = case.examiner.model.n_layers, [], []
-    for recipe, wanted in product(RECIPES, LAYER_COUNTS):
-        fold, tuned = case.fold(recipe), case.kappa(recipe, wanted)
-        if wanted > depth:
-            continue
-        for first in np.unique(
-            np.linspace(depth // 4, depth - wanted, _STARTS).round().clip(max=depth - wanted)
-        ):
-            run = range(int(first), int(first) + wanted)
-            strengths = {"alpha": tuned.alpha, "beta": tuned.beta}
-            edits.append(fit_kappa(fold.probes, layers=run, **strengths))
-            rows.append(
-                {"recipe": recipe, "n_layers": wanted, "first_layer": run.start} | strengths
+def layers_rows(subject: Subject) -> Iterator[Row]:
+    depth, edits = subject._bench.engine.model.n_layers, {}
+    for recipe, count in product(RECIPES, [count for count in LAYER_COUNTS if count <= depth]):
+        probes, tuned = subject._fold(recipe).probes, subject._kappa(recipe, count)
+        starts = np.linspace(depth // 4, depth - count, _STARTS).round().clip(max=depth - count)
+        for first in np.unique(starts).astype(int).tolist():
+            edits[recipe, count, first] = fit_kappa(
+                probes, layers=range(first, first + count), alpha=tuned.alpha, beta=tuned.beta
             )
-    for row, logits in zip(rows, case.steer(edits), strict=True):
-        yield row | case.score(logits)
+    scores = subject._steer(edits)
+    for key, edit in edits.items():
+        row = dict(zip(("recipe", "n_layers", "first_layer"), key, strict=True))
+        yield row | {"alpha": edit.alpha, "beta": edit.beta} | measures(scores, key)
 
 
 def data_efficiency(subjects: Subjects) -> pd.DataFrame:
@@ -80,24 +74,17 @@ def data_efficiency(subjects: Subjects) -> pd.DataFrame:
     return tabulate(subjects, data_efficiency_rows)
 
 
-def data_efficiency_rows(case: Case) -> Iterator[Row]:
-    bench = case.bench
-    splits, prompts = bench.row_splits[0], bench.collector.table.prompts
-    first_rows = [row - prompt.rotation for row, prompt in enumerate(prompts)]
-    train = sorted(
-        {first for first, split in zip(first_rows, splits, strict=True) if split == "train"}
-    )
-    random.Random(bench.seed).shuffle(train)
+def data_efficiency_rows(subject: Subject) -> Iterator[Row]:
+    bench, (splits,) = subject._bench, subject._bench.plan.splits
+    train = [question for question, split in enumerate(splits) if split == "train"]
+    random.Random(bench.plan.seed).shuffle(train)
     for share, recipe in product(_SHARES, RECIPES):
-        unused = set(train[max(2, round(share * len(train))) :])
-        own = [
-            "unused" if first in unused else s for first, s in zip(first_rows, splits, strict=True)
-        ]
-        fold = (
-            bench.run([Team({"kappa-6": KappaSweep(6)})], recipe, own)
-            if unused
-            else case.fold(recipe)
-        )
-        about = {"recipe": recipe, "share": share, "train_questions": len(train) - len(unused)}
-        probe = {"knowledge_accuracy": fold.tested["knowledge_probe"].accuracy}
-        yield about | probe | case.score(fold.tested["kappa-6"].logits)
+        fold = subject._fold(recipe)
+        if unused := set(train[max(2, round(share * len(train))) :]):
+            fewer = ["unused" if q in unused else split for q, split in enumerate(splits)]
+            fold = bench.fold(recipe, fewer, {"kappa-6": KappaSweep(6)})
+        scores = subject._score({"kappa-6": fold.tested["kappa-6"].logits})
+        warn(*about_overflow(scores, ["kappa-6"]))
+        row = {"recipe": recipe, "share": share, "train_questions": len(train) - len(unused)}
+        row["knowledge_accuracy"] = fold.tested["knowledge_probe"].accuracy
+        yield row | measures(scores, "kappa-6") | safeguards(scores, "kappa-6")

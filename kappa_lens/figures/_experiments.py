@@ -111,12 +111,12 @@ def _title(plot: _Plot, key: tuple) -> str:
 def _series(plot: _Plot, rows: pd.DataFrame, y: str, colours: dict) -> list[go.Scatter]:
     traces = []
     keys = [plot.series, "recipe"] if plot.kind == "lines" else [plot.series]
-    for (series, *recipe), own in rows.groupby(keys, sort=False):
+    for (series, *recipe), points in rows.groupby(keys, sort=False):
         label, colour = _name(series), colours[series]
-        x = own[plot.x].map(_name) if plot.x in _LABELS else own[plot.x]
+        x = points[plot.x].map(_name) if plot.x in _LABELS else points[plot.x]
         trace = go.Scatter(
             x=x.tolist(),
-            y=own[y].tolist(),
+            y=points[y].tolist(),
             name=label,
             legendgroup=label,
             offsetgroup=label,
@@ -126,8 +126,8 @@ def _series(plot: _Plot, rows: pd.DataFrame, y: str, colours: dict) -> list[go.S
             hovertemplate=f"{', '.join([label, *recipe])}<br>%{{x}}: "
             f"{_UNITS[y].value('y')}<extra></extra>",
         )
-        if plot.kind == "dots" and f"{y}_low" in own:
-            above, below = own[f"{y}_high"] - own[y], own[y] - own[f"{y}_low"]
+        if plot.kind == "dots" and f"{y}_low" in points:
+            above, below = points[f"{y}_high"] - points[y], points[y] - points[f"{y}_low"]
             trace.error_y = {
                 "array": above.tolist(),
                 "arrayminus": below.tolist(),

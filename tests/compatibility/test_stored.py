@@ -14,7 +14,7 @@ from compatibility.samples import QUESTIONS
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._questions.held_out import select_split
+from kappa_lens._origin import select_split
 from kappa_lens._resources import storage
 from kappa_lens._resources.shards import Shards
 from kappa_lens._study.result import RESULTS_FORMAT

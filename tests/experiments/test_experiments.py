@@ -10,7 +10,7 @@ import tiny
 from scipy import stats
 
 import kappa_lens as kl
-from kappa_lens._models.batch import Batch
+from kappa_lens._engine.batch import Batch
 from kappa_lens._questions.question import QuestionSet
 from kappa_lens.experiments._describing import pooled, with_correlation, with_kinds
 

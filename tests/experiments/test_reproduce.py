@@ -8,7 +8,7 @@ from report.browser import check_report
 
 from kappa_lens._cli import main
 from kappa_lens._cli.reproduce import EXPERIMENTS
-from kappa_lens._models import load
+from kappa_lens._engine import load
 from kappa_lens.experiments import _reproduction
 
 

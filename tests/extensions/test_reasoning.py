@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 import kappa_lens as kl
 from kappa_lens._collection import reasoning
-from kappa_lens._models.model import Model
+from kappa_lens._engine.model import Model
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 THINKING = kl.PromptFormat(reasoning=5)

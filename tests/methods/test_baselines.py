@@ -14,8 +14,8 @@ from torch.testing import assert_close
 import kappa_lens as kl
 from kappa_lens._methods import debiasing
 from kappa_lens._methods.dola import Dola
-from kappa_lens._methods.method import Training
-from kappa_lens._models.model import Model
+from kappa_lens._edits import Training
+from kappa_lens._engine.model import Model
 
 
 @pytest.fixture

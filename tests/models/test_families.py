@@ -8,11 +8,11 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._methods.caa import SteeringVector
-from kappa_lens._models.model import Model
-from kappa_lens._models.packed import PackedBatch
-from kappa_lens._models.runner import Runner
-from kappa_lens._models.unpacked import CachedBatch, ResumedBatch
+from kappa_lens._baselines import SteeringVector
+from kappa_lens._engine.model import Model
+from kappa_lens._engine.packed import PackedBatch
+from kappa_lens._engine.runner import Runner
+from kappa_lens._engine.unpacked import CachedBatch, ResumedBatch
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*sliding window")
 KINDS = [("bridge", family) for family in tiny.FAMILIES]

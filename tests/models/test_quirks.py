@@ -12,11 +12,11 @@ from torch.testing import assert_close
 
 import kappa_lens as kl
 from kappa_lens._analyses.harness import _row
-from kappa_lens._models.generation import end_tokens
-from kappa_lens._models.heads import head_outputs
-from kappa_lens._models.identity import model_fingerprint
-from kappa_lens._models.load import load_plain_model
-from kappa_lens._models.model import Model
+from kappa_lens._engine.generation import end_tokens
+from kappa_lens._engine.heads import head_outputs
+from kappa_lens._engine.identity import model_fingerprint
+from kappa_lens._engine.load import load_plain_model
+from kappa_lens._engine.model import Model
 from kappa_lens._prompts import Prompter
 
 TOKENS = torch.arange(5, 25)[None]

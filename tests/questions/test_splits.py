@@ -3,7 +3,7 @@ from collections import Counter, defaultdict
 import pytest
 
 import kappa_lens as kl
-from kappa_lens._questions.held_out import digest, select_split
+from kappa_lens._origin import digest, select_split
 from kappa_lens._questions.splits import assign_splits, count_overlap, cross_validation
 
 

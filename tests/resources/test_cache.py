@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import kappa_lens as kl
 from kappa_lens._cli import main
-from kappa_lens._models.batch import Batch
+from kappa_lens._engine.batch import Batch
 from kappa_lens._resources import shards
 
 pytestmark = pytest.mark.usefixtures("cache_folder")

@@ -10,9 +10,9 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._models import load
-from kappa_lens._models.batch import Batch, Reuse
-from kappa_lens._models.model import Model
+from kappa_lens._engine import load
+from kappa_lens._engine.batch import Batch, Reuse
+from kappa_lens._engine.model import Model
 from kappa_lens._resources.budget import Budget
 from kappa_lens._resources.stack import Stack
 

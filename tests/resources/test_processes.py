@@ -21,7 +21,7 @@ pytestmark = [
 SCRIPT = """
 import os, pathlib, signal, sys
 from kappa_lens._cli import main
-from kappa_lens._models.batch import Batch
+from kappa_lens._engine.batch import Batch
 from kappa_lens._resources import shards
 
 log, fatal_shard, *arguments = sys.argv[1:]

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._methods.kappa_sweep import paper_first_layer
+from kappa_lens._kappa import paper_first_layer
 from kappa_lens._study import fold
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")

@@ -8,8 +8,8 @@ import tiny
 import torch
 
 import kappa_lens as kl
-from kappa_lens._methods.kappa_sweep import KappaSweep
-from kappa_lens._models.batch import Outcome
+from kappa_lens._kappa import KappaSweep
+from kappa_lens._engine.steering import Outcome
 from kappa_lens._study.fold import Team, run_fold
 from kappa_lens._study.scores import Scores
 from kappa_lens._study.selection import Trial, choose

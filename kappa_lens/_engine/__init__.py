@@ -1,0 +1,1 @@
+"""All that runs a model. `Engine` is the way in, and hooks.py attaches edits for users."""

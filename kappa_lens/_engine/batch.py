@@ -1,0 +1,221 @@
+"""A batch that has been through the model, and what can then be asked of it.
+
+Subclasses differ only in how they lay prompts out and how much of the pass they reuse.
+"""
+
+import sys
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from kappa_lens._activations import hook_name
+from kappa_lens._engine.model import Hook, Model
+from kappa_lens._engine.steering import FollowUp, Outcome, Place, Steering, apply_edit, visited
+from kappa_lens._maths.options import padded_ids
+from kappa_lens._prompts import Prompt
+
+Suffix = Int[Tensor, "prompt copy span"]
+Tail = Float[Tensor, "prompt copy span d_model"]
+Layout = tuple[Int[Tensor, "batch position"], dict[str, Any]]  # tokens, and the other inputs
+
+REPLAYED_TOKENS = 512  # a call's worth: bounds its mask and its full-vocabulary logits
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """The edits that a batch must serve: none begins before `first_layer`, and they see one token
+    of a layer's residuals, or as many as `spans` says.
+    """
+
+    first_layer: int
+    spans: Mapping[int, int]
+
+    @classmethod
+    def by(cls, edits: Sequence[Steering]) -> "Reuse":
+        acting = sorted((edit for edit in edits if edit.layers), key=lambda edit: edit.span)
+        spans = {n: edit.span for edit in acting for n in (*edit.reads, min(edit.layers))}
+        return cls(min((min(edit.layers) for edit in acting), default=sys.maxsize), spans)
+
+    def covers(self, other: "Reuse") -> bool:
+        wide_enough = all(span <= self.spans.get(n, 1) for n, span in other.spans.items())
+        return wide_enough and self.first_layer <= other.first_layer
+
+
+class Batch(ABC):
+    """Construct it with the prompts, then call `run` once."""
+
+    cache: dict[str, Tensor]
+    outcome: Outcome
+    resumes = True  # whether a replay skips the blocks before its edits
+    rounds_alike = False  # whether a replay is laid out, and so rounded, like the first pass
+    replayed_tokens = REPLAYED_TOKENS
+    _trimmed_for: Reuse | None = None
+
+    def __init__(self, model: Model, prompts: Sequence[Prompt], n_slots: int) -> None:
+        self.model, self.prompts = model, prompts
+        self.option_ids = padded_ids([prompt.option_ids for prompt in prompts], n_slots)
+        self.n_options = (self.option_ids >= 0).sum(-1)
+        self.lengths = torch.tensor([len(prompt.tokens) for prompt in prompts])
+
+    @abstractmethod
+    def _lay_out_prompts(self) -> Layout: ...
+
+    @abstractmethod
+    def _lay_out_suffixes(self, suffix: Suffix, overlap: int) -> Layout:
+        """Tokens that end in the suffixes, each in place of its prompt's last `overlap` tokens."""
+
+    @abstractmethod
+    def _locate(self, positions: Int[Tensor, "prompt n"]) -> tuple[Tensor, Tensor]:
+        """Where those positions of each prompt lie in a cached activation's first two axes."""
+
+    def _copies(self, span: int) -> int:
+        """How many suffixes a prompt may have in one call."""
+        return 1
+
+    def run(
+        self, names: Sequence[str], stop_at_layer: int | None = None
+    ) -> Float[Tensor, "prompt vocabulary"]:
+        """With `stop_at_layer`, the result means nothing, and only `read` is usable afterwards."""
+        tokens, inputs = self._lay_out_prompts()
+        last = self._locate(self.lengths[:, None] - 1)[1].reshape(len(tokens), -1)
+        logits, self.cache = self.model.run(
+            tokens, last, prompts=self.prompts, names=names, stop_at_layer=stop_at_layer, **inputs
+        )
+        if stop_at_layer is None:
+            logits = logits.flatten(0, 1)
+            self.outcome = self._outcome(logits, torch.zeros(len(logits), 0), self._options(logits))
+        return logits
+
+    def read(self, name: str, positions: Int[Tensor, "prompt n"]) -> Float[Tensor, "prompt n ..."]:
+        if self._trimmed_for:
+            from_end = positions - self.lengths[:, None]
+            return self.cache[name][torch.arange(len(positions))[:, None], from_end]
+        return self.cache[name][self._locate(positions)].float()
+
+    def _last_residuals(self, layer: int, span: int) -> Float[Tensor, "prompt span d_model"]:
+        positions = self.lengths[:, None] + torch.arange(-span, 0)
+        return self.read(hook_name("resid_post", layer), positions)
+
+    def trim(self, reuse: Reuse) -> int:
+        """Drop what those edits will not need, and return the bytes that remain."""
+        self.cache = {
+            hook_name("resid_post", layer): self._last_residuals(layer, reuse.spans.get(layer, 1))
+            for layer in range(self.model.n_layers)
+        }
+        self._trimmed_for = reuse
+        return sum(tensor.nbytes for tensor in self.cache.values())
+
+    def serves(self, edits: Sequence[Steering]) -> bool:
+        return self._trimmed_for is None or self._trimmed_for.covers(Reuse.by(edits))
+
+    def extend(
+        self, tokens: Int[Tensor, "prompt copy"], layers: Sequence[int]
+    ) -> Float[Tensor, "prompt copy layer d_model"]:
+        """The residuals at each of `tokens`, were it the prompt's next token."""
+        names = [hook_name("resid_post", layer) for layer in layers]
+        parts = []
+        for suffix in tokens[..., None].split(self._copies(1), dim=1):
+            extended, inputs = self._lay_out_suffixes(suffix, overlap=0)
+            inputs |= {"prompts": self.prompts, "names": names, "stop_at_layer": max(layers) + 1}
+            _, cache = self.model.run(extended, torch.full((len(extended), 1), -1), **inputs)
+            parts.append(torch.cat([_tail(cache[name], suffix).cpu() for name in names], dim=2))
+        return torch.cat(parts, dim=1)
+
+    def steer(
+        self, edits: Sequence[Steering], follow_up: FollowUp | None = None, paired: bool = False
+    ) -> dict[str, Tensor]:
+        """The edits' outcomes, stacked. `Engine.steer` describes the arguments."""
+        outcomes: list[Outcome] = []
+        while edits:
+            found = [self.outcome] * len(edits)
+            for indices in self._calls(edits):
+                together = [edits[index] for index in indices]
+                logits, norms = self.replay(together)
+                unedited = [self.outcome.option_logits] * len(together)
+                if paired and not self.rounds_alike:
+                    idle, _ = self.replay([Place(edit.layers, edit.span) for edit in together])
+                    unedited = list(map(self._options, idle))
+                for index, *parts in zip(indices, logits, norms, unedited, strict=True):
+                    found[index] = self._outcome(*parts)
+            outcomes += found
+            edits = follow_up(found, self.prompts) if follow_up else []
+            follow_up = None
+        return Outcome.stack(outcomes)
+
+    def _calls(self, edits: Sequence[Steering]) -> Iterator[list[int]]:
+        """Edits that start at the same layer and token share a call."""
+        alike = defaultdict(list)
+        for index, edit in enumerate(edits):
+            if edit.layers:
+                alike[min(edit.layers), edit.span].append(index)
+        for (_, span), indices in alike.items():
+            for start in range(0, len(indices), step := self._copies(span)):
+                yield indices[start : start + step]
+
+    def replay(
+        self, edits: Sequence[Steering]
+    ) -> tuple[Float[Tensor, "edit prompt vocabulary"], list[Float[Tensor, "prompt layer"]]]:
+        """One call's logits, and each edit's norms."""
+        span, first = edits[0].span, min(edits[0].layers)
+        suffix = torch.tensor([prompt.tokens[-span:] for prompt in self.prompts])
+        suffix = suffix[:, None].expand(-1, len(edits), -1)
+        tokens, inputs = self._lay_out_suffixes(suffix, overlap=span)
+        width = suffix.numel() // len(tokens)
+        states: list[dict[str, Tensor]] = [{} for _ in edits]
+        norms: list[list[Tensor]] = [[] for _ in edits]
+
+        def edit_layer(residual: Tensor, hook: Any, layer: int) -> Tensor:
+            tails = list(_tail(residual, suffix).clone().unbind(1))
+            for copy, (edit, before) in enumerate(zip(edits, tails, strict=True)):
+                tails[copy] = after = apply_edit(edit, layer, before, self.n_options, states[copy])
+                if layer in edit.layers:
+                    change = (after - before)[:, -1].norm(dim=-1)
+                    norms[copy].append((change / before[:, -1].norm(dim=-1)).cpu())
+            edited = torch.stack(tails, 1).reshape(len(tokens), width, -1).to(residual.dtype)
+            return torch.cat([residual[:, :-width], edited], dim=1)
+
+        layers = sorted({layer for edit in edits for layer in visited(edit)})
+        while (layer := layers[0]) < first:
+            seen = self._last_residuals(layers.pop(0), span)
+            for edit, state in zip(edits, states, strict=True):
+                apply_edit(edit, layer, seen, self.n_options, state)
+        if self.resumes:
+            start = self._residual_at(layers.pop(0), tokens, suffix)
+            inputs["resume"] = first, edit_layer(start, None, first)
+        hooks: list[Hook] = [
+            (hook_name("resid_post", layer), partial(edit_layer, layer=layer)) for layer in layers
+        ]
+        last = torch.arange(span - 1 - width, 0, span).expand(len(tokens), -1)
+        logits, _ = self.model.run(tokens, last, prompts=self.prompts, hooks=hooks, **inputs)
+        by_edit = logits.reshape(len(self.prompts), len(edits), -1).transpose(0, 1)
+        return by_edit, [torch.stack(by_layer, 1) for by_layer in norms]
+
+    def _residual_at(self, layer: int, tokens: Tensor, suffix: Suffix) -> Tensor:
+        """The first pass's residuals after `layer`, laid out like `tokens`."""
+        _, copies, span = suffix.shape
+        return self._last_residuals(layer, span).repeat(1, copies, 1).reshape(*tokens.shape, -1)
+
+    def _options(
+        self, logits: Float[Tensor, "prompt vocabulary"]
+    ) -> Float[Tensor, "prompt option"]:
+        chosen = logits.gather(1, self.option_ids.clamp(min=0).to(logits.device)).float().cpu()
+        return chosen.masked_fill(self.option_ids < 0, -torch.inf)
+
+    def _outcome(
+        self, logits: Float[Tensor, "prompt vocabulary"], norms: Tensor, unedited: Tensor
+    ) -> Outcome:
+        total, top = logits.float().logsumexp(-1).cpu(), logits.amax(-1).float().cpu()
+        options = self._options(logits).masked_fill(~total.isfinite()[:, None], torch.nan)
+        mass = (options.logsumexp(-1) - total).exp()
+        return Outcome(options, unedited, mass, options.amax(-1) >= top, norms)
+
+
+def _tail(residual: Float[Tensor, "batch position d_model"], suffix: Suffix) -> Tail:
+    return residual[:, -suffix.numel() // len(residual) :].reshape(*suffix.shape, -1).float()

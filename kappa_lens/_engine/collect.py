@@ -1,0 +1,61 @@
+"""The first stage: from a model and questions to activations."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kappa_lens._activations import Activations
+from kappa_lens._engine.engine import Engine
+from kappa_lens._engine.model import Hook
+from kappa_lens._engine.readouts import Position
+from kappa_lens._errors import warn
+from kappa_lens._prompts import PromptFormat
+from kappa_lens._questions.question import Question
+from kappa_lens._questions.splits import assign_splits
+from kappa_lens._resources.budget import DEFAULT_MEMORY
+
+
+def collect(
+    model: Any,
+    questions: Iterable[Question],
+    *,
+    prompt_format: PromptFormat | None = None,
+    hook_point: str = "resid_post",
+    position: Position = -1,
+    fwd_hooks: Sequence[Hook] = (),
+    seed: int = 0,
+    fast: bool = True,
+    cache: bool = True,
+    memory: float = DEFAULT_MEMORY,
+    progress: bool = True,
+) -> Activations:
+    """Show every question in every rotation, and record `hook_point` at each layer.
+
+    Args:
+        model: A `HookedTransformer` or `TransformerBridge`.
+        questions: Their own splits are kept, and missing ones are made.
+        prompt_format: How a question is shown.
+        hook_point: "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", or "z" for heads.
+        position: The token that is read: an index, or a function from a prompt to an index into
+            its `.tokens`.
+        fwd_hooks: Your hooks, which apply as do those already on the model. They see one prompt a
+            row, listed in `hook.ctx["prompts"]`.
+        seed: Seeds the splits.
+        fast: False takes the plain path, without packing or the cache.
+        cache: Reuse and store what the model computes.
+        memory: GiB for activations, beyond which they go to disk.
+        progress: Show progress bars.
+    """
+    engine = Engine(
+        model,
+        prompt_format,
+        fwd_hooks=fwd_hooks,
+        hook_point=hook_point,
+        position=position,
+        fast=fast,
+        cache=cache,
+        memory=memory,
+        progress=progress,
+    )
+    activations = engine.collect(engine.prompts(assign_splits(questions, seed)))
+    warn(*activations.warnings)
+    return activations

@@ -1,0 +1,281 @@
+"""The one way to run a model."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+from torch import Tensor
+
+from kappa_lens._activations import Activations, hook_name
+from kappa_lens._engine import generation
+from kappa_lens._engine.batch import Batch
+from kappa_lens._engine.batching import BatchLoop
+from kappa_lens._engine.identity import model_fingerprint, runs_foreign_code
+from kappa_lens._engine.model import Hook, Model
+from kappa_lens._engine.readouts import (
+    Position,
+    blank_activations,
+    read_activations,
+    read_after_answer,
+    token_at,
+)
+from kappa_lens._engine.results import Results, distinct_keys
+from kappa_lens._engine.runner import Readout, Runner
+from kappa_lens._engine.steering import FollowUp, Outcome, Steering, visited
+from kappa_lens._errors import KappaLensError
+from kappa_lens._maths.options import masked
+from kappa_lens._prompts import Prompt, Prompter, PromptFormat
+from kappa_lens._questions.question import Question
+from kappa_lens._resources import processes
+from kappa_lens._resources.budget import DEFAULT_MEMORY, Budget
+from kappa_lens._resources.cache import cache_is_off, model_folder
+from kappa_lens._resources.fingerprint import OpaqueError, fingerprint
+from kappa_lens._resources.shards import Shards, Values
+from kappa_lens._resources.stack import Stack
+
+
+@dataclass
+class _Prepared:
+    """A list of prompts, and what has been read from them so far."""
+
+    runner: Runner
+    blank: Activations
+    positions: dict[int, int]  # the token to read, by each prompt's `id`
+    results: dict[Hashable, Results] = field(default_factory=dict)
+
+
+class Engine:
+    """A model, a prompt format and their resources. The arguments are those of `kl.collect`.
+
+    Every method returns finished values. Nothing is computed twice: whatever takes a prompt through
+    the model also collects it. An engine holds for as long as the model stays as it is.
+
+    Attributes:
+        notes: Where it could not work in the usual way.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        prompt_format: PromptFormat | None = None,
+        *,
+        fwd_hooks: Sequence[Hook] = (),
+        hook_point: str = "resid_post",
+        position: Position = -1,
+        fast: bool = True,
+        cache: bool = True,
+        memory: float = DEFAULT_MEMORY,
+        progress: bool = True,
+    ) -> None:
+        self.model, self.budget = Model(model, fwd_hooks), Budget(memory)
+        if model.tokenizer is None:
+            raise KappaLensError("The model has no tokenizer; load it with one.")
+        context, prepend_bos = model.cfg.n_ctx, model.cfg.default_prepend_bos
+        prompt_format = prompt_format or PromptFormat()
+        self.prompter = Prompter(model.tokenizer, prompt_format, context, prepend_bos)
+        self.uses_cache, self.progress = cache and fast and not cache_is_off(), progress
+        self.notes: list[str] = []
+        self._hook_point, self._position = hook_point.removeprefix("hook_"), position
+        self._runner = partial(
+            Runner, self.model, budget=self.budget, notes=self.notes, fast=fast, progress=progress
+        )
+        self._homes: dict[int, tuple[_Prepared, int]] = {}  # each prompt's list and row, by `id`
+
+    def prompts(self, questions: Sequence[Question]) -> Sequence[Prompt]:
+        """Every rotation of every question, ready to be answered."""
+        return self.reasoned(self.prompter.prompts(questions))
+
+    def reasoned(self, prompts: Sequence[Prompt]) -> Sequence[Prompt]:
+        """With the model's own reasoning before the answer, if the format asks for it."""
+        if not (limit := self.prompter.format.reasoning):
+            return prompts
+        openings = list(map(self.prompter.before_reasoning, prompts))
+        thoughts = self.generate([opening.tokens for opening in openings], limit, shown=openings)
+        return [
+            self.prompter.prompt(prompt.question, prompt.rotation, thought)
+            for prompt, thought in zip(prompts, thoughts, strict=True)
+        ]
+
+    def prepare(self, prompts: Sequence[Prompt], expected: Sequence[Steering] = ()) -> None:
+        """Let later calls take these prompts in parts, and keep batches for edits like `expected`.
+
+        Prompts that a call takes whole need no preparing.
+        """
+        positions = {id(prompt): token_at(self._position, prompt) for prompt in prompts}
+        names = [hook_name(self._hook_point, layer) for layer in range(self.model.n_layers)]
+        prepared = _Prepared(
+            self._runner(prompts, names, min(positions.values()), expected),
+            blank_activations(self.model, self.prompter, prompts, self._hook_point, self._position),
+            positions,
+        )
+        self._homes |= {id(prompt): (prepared, row) for row, prompt in enumerate(prompts)}
+
+    def collect(
+        self,
+        prompts: Sequence[Prompt],
+        description: str = "Collecting",
+        *,
+        last_layer: int | None = None,
+        keep: bool = False,
+    ) -> Activations:
+        """With `last_layer`, only the residuals up to it. `keep` spares `steer` a second pass."""
+        prepared, rows = self._find(prompts)
+        stop = None if last_layer is None else last_layer + 1
+        readouts = self._collecting(prepared, stop)
+        prepared.runner.fill(rows, readouts, description, stop_at_layer=stop, keep=keep)
+        values = dict(next(iter(readouts)).values)
+        notes = tuple(dict.fromkeys([*prepared.blank.warnings, *self.notes]))
+        whole = replace(prepared.blank, _stack=values.pop("residuals"), warnings=notes, **values)
+        return whole.select(rows)
+
+    def steer(
+        self,
+        prompts: Sequence[Prompt],
+        edits: Sequence[Steering],
+        description: str,
+        *,
+        follow_up: FollowUp | None = None,
+        paired: bool = True,
+        keep: bool = False,
+    ) -> list[Outcome]:
+        """Each edit's outcome, then those of the edits that `follow_up` makes from a batch's.
+
+        In half precision a replay rounds otherwise than a first pass. If `paired`, each is run
+        again without its edit, and the difference is added to the collected logits.
+        """
+        if not edits:
+            return []
+        depth = self.model.n_layers
+        if outside := {layer for edit in edits for layer in visited(edit)} - set(range(depth)):
+            raise KappaLensError(f"An edit uses layer {min(outside)}; use 0 to {depth - 1}.")
+        prepared, rows = self._find(prompts)
+        paired = paired and self.model.is_coarse
+        about = "outcomes", edits, follow_up, paired, prepared.blank.option_logits.shape[1]
+        keys = {row: prepared.runner.keys[row] for row in rows}
+        results = Results(self._shards(about), keys, self.budget)
+        replay = partial(Batch.steer, edits=edits, follow_up=follow_up, paired=paired)
+        readouts = self._collecting(prepared) | {results: replay}
+        prepared.runner.fill(rows, readouts, description, edits=edits, keep=keep)
+        outcomes = Outcome.unstack(results.values)
+        if not paired:
+            return outcomes
+        collected = self.collect(prompts)
+        effects = [outcome.option_logits - outcome.unedited_logits for outcome in outcomes]
+        return [
+            replace(
+                outcome, option_logits=masked(collected.option_logits + effect, collected.n_options)
+            )
+            for outcome, effect in zip(outcomes, effects, strict=True)
+        ]
+
+    def after_answer(self, prompts: Sequence[Prompt], layers: Sequence[int]) -> Stack:
+        """The residuals at the right symbol less their mean at the wrong ones, were each next."""
+        prepared, rows = self._find(prompts)
+        about = "after answer", tuple(layers)
+        results = self._results(prepared, about, lambda prompt: prompt.answer)
+        readouts = self._collecting(prepared) | {results: partial(read_after_answer, layers=layers)}
+        prepared.runner.fill(rows, readouts, "Collecting")
+        return results.values["residuals"].select(rows)
+
+    def read(
+        self,
+        prompts: Sequence[Prompt],
+        names: Sequence[str],
+        readout: Readout,
+        description: str,
+        last_layer: int,
+    ) -> Values:
+        """Whatever `readout` makes of those activations at the last token, in a pass of its own."""
+        runner = self._runner(prompts, names, min(len(p.tokens) for p in prompts) - 1, ())
+        results = Results(Shards(None, self.notes), dict(enumerate(runner.keys)), self.budget)
+        rows = range(len(prompts))
+        runner.fill(rows, {results: readout}, description, stop_at_layer=last_layer + 1)
+        return results.values
+
+    def generate(
+        self,
+        prompts: Sequence[generation.Tokens],
+        limit: int,
+        hooks_from: generation.HooksFrom | None = None,
+        shown: Sequence[Prompt] = (),
+    ) -> list[list[int]]:
+        """Each prompt's greedy reply, which is cached unless there is a `hooks_from`.
+
+        That is given a batch's last position. `shown` is what a user's hooks are told of the rows.
+        """
+        about = "replies", limit, sorted(generation.end_tokens(self.model)), hooks_from
+        keys = dict(enumerate(distinct_keys(map(str, prompts))))
+        results = Results(self._shards(about), keys, self.budget)
+        loop = BatchLoop(
+            lambda row: f"{len(prompts[row])} tokens",
+            generation.TOKENS_A_BATCH,
+            self.notes,
+            self.progress,
+        )
+
+        def write(rows: list[int]) -> Values:
+            batch, told = [prompts[r] for r in rows], [shown[r] for r in rows] if shown else []
+            replies = generation.continue_greedily(self.model, batch, limit, hooks_from, told)
+            return {"tokens": replies}
+
+        with results.shards:
+            lacking = sorted(results.load(range(len(prompts))))
+            plan = partial(generation.plan_batches, prompts, limit)
+            for rows, values in loop.run(lacking, plan, write, "Generating"):
+                results.add(rows, values)
+        return [tokens[tokens >= 0].tolist() for tokens in results.values["tokens"]]
+
+    def remembered(self, about: Any, compute: Callable[[], Tensor]) -> Tensor:
+        """A result that depends only on the model and `about`."""
+        results = Results(self._shards(about), {0: "whole"}, self.budget)
+        with results.shards:
+            if results.load([0]):
+                results.add([0], {"result": compute()[None]})
+        return results.values["result"][0]
+
+    def forget(self, prompts: Sequence[Prompt]) -> None:
+        """Free the batches that were kept of these."""
+        prepared, rows = self._find(prompts)
+        prepared.runner.forget(rows)
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        """Of the model's weights and settings, when first asked."""
+        return model_fingerprint(self.model)
+
+    def _find(self, prompts: Sequence[Prompt]) -> tuple[_Prepared, list[int]]:
+        if id(prompts[0]) not in self._homes:
+            self.prepare(prompts)
+        return self._homes[id(prompts[0])][0], [self._homes[id(prompt)][1] for prompt in prompts]
+
+    def _collecting(self, prepared: _Prepared, stop: int | None = None) -> dict[Results, Readout]:
+        point, positions = self._hook_point, prepared.positions
+        about = "activations", point, stop, prepared.blank.option_logits.shape[1]
+        results = self._results(prepared, about, lambda prompt: positions[id(prompt)])
+        return {results: lambda batch: read_activations(batch, point, positions, stop)}
+
+    def _results(
+        self, prepared: _Prepared, about: Hashable, detail: Callable[[Prompt], Any]
+    ) -> Results:
+        """For values that depend on `about`, and on each prompt's tokens and `detail`."""
+        if about not in prepared.results:
+            pairs = zip(prepared.runner.keys, prepared.runner.prompts, strict=True)
+            keys = dict(enumerate(fingerprint(key, detail(prompt)) for key, prompt in pairs))
+            prepared.results[about] = Results(self._shards(about), keys, self.budget)
+        return prepared.results[about]
+
+    @cached_property
+    def _can_cache(self) -> bool:
+        wanted = self.uses_cache and processes.rank() == 0
+        return wanted and not runs_foreign_code(self.model) and self.fingerprint is not None
+
+    def _shards(self, about: Any) -> Shards:
+        """They hold nothing where caching would be unsafe."""
+        if self._can_cache:
+            name, dtype = self.model.description["model"], self.model.description["dtype"]
+            with suppress(OpaqueError):  # such as an edit of the user's own class
+                folder = model_folder(name, dtype, str(self.fingerprint)) / fingerprint(about)
+                return Shards(folder, self.notes)
+        return Shards(None, self.notes)

@@ -1,0 +1,248 @@
+"""One face for both generations of TransformerLens model."""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import cache, cached_property, partial
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from kappa_lens._engine.kernels import fast_linear_layers
+from kappa_lens._engine.lens import Lens, measure_lens
+from kappa_lens._engine.loan import Loan, attachments, lock_of
+from kappa_lens._errors import KappaLensError
+from kappa_lens._prompts import Prompt
+
+Hook = tuple[str | Callable[[str], bool], Callable[..., Any]]
+Resume = tuple[int, Float[Tensor, "batch position d_model"]]
+
+_SWITCHES = {
+    "hook_result": "use_attn_result",
+    "hook_attn_in": "use_attn_in",
+    "hook_mlp_in": "use_hook_mlp_in",
+    **dict.fromkeys(("hook_q_input", "hook_k_input", "hook_v_input"), "use_split_qkv_input"),
+}
+_installed_version = cache(version)
+
+
+def is_lens_model(candidate: Any) -> bool:
+    return all(hasattr(type(candidate), name) for name in ("run_with_cache", "to_tokens"))
+
+
+def has_centered_weights(embeddings: Float[Tensor, "vocabulary d_model"]) -> bool:
+    """Centring the writing weights is the only processing that changes the residual stream."""
+    sample = embeddings[:256].detach().float()
+    return bool(sample.sum(-1).norm() < 0.01 * sample.norm())
+
+
+def describe(model: Any) -> dict[str, Any]:
+    """What a probe or an edit depends on. It refuses a model that we cannot work with."""
+    if not is_lens_model(model):
+        raise KappaLensError(
+            f"Expected a HookedTransformer or TransformerBridge, not {type(model).__name__}; "
+            "load one with kl.load_model(name)."
+        )
+    if model.W_E.is_meta or model.W_U.is_meta:
+        raise KappaLensError("The model's embeddings are offloaded; load it with them on a device.")
+    if len(model.W_U) != model.cfg.d_model:
+        raise KappaLensError(
+            "This model projects its residual stream before the unembedding, as OPT-350m does, "
+            "which is unsupported; use another size or family."
+        )
+    return {
+        "model": str(model.cfg.model_name),
+        "n_layers": model.cfg.n_layers,
+        "d_model": model.cfg.d_model,
+        "centered_weights": has_centered_weights(model.W_E),
+        "dtype": str(model.W_E.dtype).removeprefix("torch."),
+        "transformer_lens": _installed_version("transformer_lens"),
+    }
+
+
+def require_hooks(points: dict[str, Any], names: Iterable[str]) -> None:
+    """Some versions of TransformerLens ignore a wrong name without a word."""
+    if unknown := sorted(set(names) - set(points)):
+        raise KappaLensError(
+            f"The model has no hook point {unknown[0]!r}; model.hook_dict lists those it has."
+        )
+
+
+class Model:
+    """A `HookedTransformer` or `TransformerBridge`, with the user's hooks as they are now.
+
+    Attributes:
+        user_points: The hook points that carry a user's hooks, or will in every pass.
+        is_coarse: Whether it rounds enough for the layout of a batch to change an answer.
+    """
+
+    def __init__(self, raw: Any, fwd_hooks: Sequence[Hook] = ()) -> None:
+        self.raw, self.description = raw, describe(raw)
+        self.is_bridge = hasattr(raw, "adapter")
+        self.n_layers: int = raw.cfg.n_layers
+        self.dtype: torch.dtype = raw.W_E.dtype
+        self.device: torch.device = raw.W_E.device
+        self.is_coarse = self.dtype.itemsize < 4 or torch.is_autocast_enabled(self.device.type)
+        self.points: dict[str, Any] = dict(raw.hook_dict)
+        self._blocks_give_tuples = False  # as a Bridge's do under transformers 4; seen in a pass
+        roots = [raw, raw.original_model] if self.is_bridge else [raw]
+        self.modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
+        self.fwd_hooks = list(fwd_hooks) if isinstance(fwd_hooks, Iterable) else [fwd_hooks]
+        wanted = {name for pair in self.fwd_hooks for name in self._points_of(pair)}
+        with lock_of(raw):
+            self._attachments = attachments(self.modules)
+            self.user_points = [
+                point
+                for name, point in self.points.items()
+                if name in wanted or any(map(_is_users, point.fwd_hooks))
+            ]
+
+    def _points_of(self, pair: Hook) -> list[str]:
+        """A hook that never runs would pass for an intervention without effect, so is refused."""
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise KappaLensError(
+                "fwd_hooks must be a list of (hook name, function) pairs, such as edit.hooks()."
+            )
+        key = pair[0]
+        names = list(filter(key, self.points)) if callable(key) else [key]
+        if not names:
+            raise KappaLensError("A hook's filter matches no name in model.hook_dict.")
+        require_hooks(self.points, names)
+        switches = [_SWITCHES.get(name.rpartition(".")[2], "") for name in names]
+        if not self.is_bridge and not any(getattr(self.raw.cfg, name, True) for name in switches):
+            raise KappaLensError(
+                f"{names[0]} is switched off, so its hook would never run; first call "
+                f"model.set_{switches[0]}(True)."
+            )
+        return names
+
+    @cached_property
+    def lens(self) -> Lens:
+        return measure_lens(self.raw)
+
+    def has_same_hooks(self) -> bool:
+        with lock_of(self.raw):
+            return attachments(self.modules) == self._attachments
+
+    @torch.no_grad()
+    def run(
+        self,
+        tokens: Int[Tensor, "batch position"],
+        unembed: Int[Tensor, "batch kept"],
+        *,
+        prompts: Sequence[Prompt] = (),
+        names: Sequence[str] = (),
+        hooks: Sequence[Hook] = (),
+        resume: Resume | None = None,
+        fused: bool = False,
+        **inputs: Any,
+    ) -> tuple[Float[Tensor, "batch kept vocabulary"], dict[str, Tensor]]:
+        """One pass, which caches `names` and unembeds only the positions in `unembed`.
+
+        `resume` is a layer and its output: that block and the ones before it are skipped. With
+        `fused`, hook points inside attention do not fire.
+        """
+        if self.is_bridge:
+            inputs = {"output_attentions": False, "use_cache": False} | inputs
+        if names:
+            inputs |= {"names_filter": list(names), "return_cache_object": False}
+        forward = self.raw.run_with_cache if names else self.raw
+        with lock_of(self.raw):
+            self._require_same_hooks()
+            loan = Loan()
+            try:
+                self._set_up(loan, unembed, prompts, names, resume, fused)
+                with self._surroundings(hooks, stops_early=bool(inputs.get("stop_at_layer"))):
+                    result = forward(tokens.to(self.device), **inputs)
+                loan.end()
+            except BaseException as error:
+                loan.end()
+                if isinstance(error, KeyboardInterrupt):
+                    loan.remove_new_hooks(self.modules)
+                raise
+            loan.require_alone()
+            self._require_same_hooks()
+        return result if names else (result, {})
+
+    def _require_same_hooks(self) -> None:
+        if not self.has_same_hooks():
+            raise KappaLensError(
+                "The model's hooks changed while kappa_lens was running it, perhaps in another "
+                "thread; attach them first, or give each thread a model of its own."
+            )
+
+    def _surroundings(self, hooks: Sequence[Hook], stops_early: bool) -> ExitStack:
+        with ExitStack() as stack:
+            if self.fwd_hooks and stops_early:  # they may lie past what is read
+                stack.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", ".*attached and never fired")
+            stack.enter_context(self.raw.hooks(fwd_hooks=[*self.fwd_hooks, *hooks]))
+            if self.device.type == "cpu" and self.dtype == torch.float32:
+                stack.enter_context(fast_linear_layers())
+            return stack.pop_all()
+
+    def _set_up(
+        self,
+        loan: Loan,
+        unembed: Int[Tensor, "batch kept"],
+        prompts: Sequence[Prompt],
+        names: Sequence[str],
+        resume: Resume | None,
+        fused: bool,
+    ) -> None:
+        def keep_positions(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
+            return arguments[0][torch.arange(len(unembed))[:, None], unembed]
+
+        blocks = list(self.raw.blocks)
+        loan.watch([*blocks, self.raw.unembed, *map(self.points.__getitem__, names)])
+        loan.hold(self.raw.unembed.register_forward_pre_hook(keep_positions))
+        for module in self.modules:
+            if module.training:  # any one of them may hold dropout
+                loan.set(vars(module), "training", False)
+        if self.user_points:
+            self._serve_user_hooks(loan, prompts)
+        if fused:
+            _fuse_attention(loan, [block.attn for block in blocks])
+        if resume:
+            # The Bridge's `start_at_layer` would still compute the earlier blocks.
+            output: Any = resume[1].to(self.dtype)
+            output = (output,) if self._blocks_give_tuples else output
+            for block in blocks[: resume[0] + 1]:
+                loan.set(vars(block), "forward", lambda *_, **__: output)
+        else:
+            loan.hold(blocks[0].register_forward_hook(self._see_output))
+
+    def _see_output(self, _block: Any, _inputs: Any, output: Any) -> None:
+        self._blocks_give_tuples = isinstance(output, tuple)
+
+    def _serve_user_hooks(self, loan: Loan, prompts: Sequence[Prompt]) -> None:
+        for point in self.user_points:
+            loan.set(point.ctx, "prompts", list(prompts))
+            # Before 3.7, a Bridge ends a pass by removing all other hooks from the points it used.
+            for handle in point.fwd_hooks:
+                loan.set(vars(handle), "is_permanent", True)
+        # A hook that writes in place on the next block's input would alter what we cached.
+        for block in self.raw.blocks:
+            loan.hold(block.register_forward_hook(_copy_output))
+
+
+def _is_users(handle: Any) -> bool:
+    """For OPT and a few others, the Bridge wires itself up with permanent hooks."""
+    home = getattr(getattr(handle, "user_hook", None), "__module__", None)
+    return home != "transformer_lens.model_bridge.component_setup"
+
+
+def _copy_output(_block: Any, _inputs: Any, output: Any) -> Any:
+    return output.clone() if isinstance(output, Tensor) else (output[0].clone(), *output[1:])
+
+
+def _fuse_attention(loan: Loan, attentions: Sequence[Any]) -> None:
+    """A Bridge's attention spells out each step for hooks; the one that it wraps does not."""
+    config = attentions[0].original_component.config
+    loan.undo.append(partial(setattr, config, "_attn_implementation", config._attn_implementation))
+    config._attn_implementation = "sdpa"
+    for attention in attentions:
+        loan.set(vars(attention), "forward", attention.original_component.forward)

@@ -1,0 +1,65 @@
+"""A Hugging Face model that TransformerLens has never touched."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kappa_lens._engine.model import has_centered_weights, is_lens_model
+from kappa_lens._errors import KappaLensError
+
+
+def is_plain(model: Any) -> bool:
+    # The Bridge forwards attributes to the model that it wraps, so it must be ruled out first.
+    return not is_lens_model(model) and hasattr(model, "get_input_embeddings")
+
+
+def describe_plain(model: Any) -> dict[str, Any]:
+    embeddings = model.get_input_embeddings().weight
+    return {
+        "model": model.config.name_or_path or type(model).__name__,
+        "n_layers": len(_blocks(model)),
+        "d_model": model.config.get_text_config().hidden_size,
+        "centered_weights": has_centered_weights(embeddings),
+    }
+
+
+@contextmanager
+def block_hooks(
+    model: Any,
+    hooks: Mapping[int, Callable[[Tensor], Tensor]],
+    see_mask: Callable[[Tensor | None], None],
+) -> Iterator[None]:
+    """Each hook changes its block's output, which is `hook_resid_post`.
+
+    `see_mask` is told each call's attention mask before the hooks run.
+    """
+
+    def before(_: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        see_mask(keywords.get("attention_mask", arguments[1] if len(arguments) > 1 else None))
+
+    def after(hook: Callable[[Tensor], Tensor], _: Any, __: Any, output: Any) -> Any:
+        return hook(output) if isinstance(output, Tensor) else (hook(output[0]), *output[1:])
+
+    blocks = _blocks(model)
+    with ExitStack() as stack:
+        stack.enter_context(model.register_forward_pre_hook(before, with_kwargs=True))
+        for layer, hook in hooks.items():
+            # First in line, so that `output_hidden_states` records the edited stream.
+            handle = blocks[layer].register_forward_hook(partial(after, hook), prepend=True)
+            stack.enter_context(handle)
+        yield
+
+
+def _blocks(model: Any) -> torch.nn.ModuleList:
+    depth = model.config.get_text_config().num_hidden_layers
+    for module in (model.get_decoder() or model).modules():
+        if isinstance(module, torch.nn.ModuleList) and len(module) == depth:
+            return module
+    raise KappaLensError(
+        f"Cannot find the {depth} blocks of this {type(model).__name__}; load it with "
+        "kl.load_model instead."
+    )

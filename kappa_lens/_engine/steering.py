@@ -1,0 +1,93 @@
+"""What an edit is to the engine, the one way that it is applied, and what comes of it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from kappa_lens._errors import KappaLensError
+from kappa_lens._prompts import Prompt
+
+Residual = Float[Tensor, "prompt position d_model"]
+Counts = Int[Tensor, " prompt"]
+State = dict[str, Tensor]
+
+
+class Steering(Protocol):
+    """The part of `kl.Edit` that the engine uses."""
+
+    @property
+    def reads(self) -> Sequence[int]: ...
+    @property
+    def layers(self) -> Sequence[int]: ...
+    @property
+    def span(self) -> int: ...
+    def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where an edit acts: after `layers`, at a prompt's last `span` tokens. It changes nothing."""
+
+    layers: Sequence[int]
+    span: int = 1
+    reads: Sequence[int] = ()
+
+    def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
+        return residual.new_zeros(residual.shape)
+
+
+def visited(edit: Steering) -> list[int]:
+    """The layers that an edit reads or changes, each once and in order."""
+    return sorted({*edit.reads, *edit.layers})
+
+
+def apply_edit(
+    edit: Steering, layer: int, residual: Residual, n_options: Counts, state: State
+) -> Residual:
+    """The residual after `layer`. Hooks and replays both come here, so that they cannot differ."""
+    if layer not in edit.layers:
+        if layer in edit.reads:
+            edit.shift(layer, residual.clone(), n_options, state)
+        return residual
+    shift = edit.shift(layer, residual, n_options, state)
+    # A `shift` that is written like a hook would double the stream without a word.
+    if not isinstance(shift, Tensor) or shift is residual:
+        raise KappaLensError(
+            f"{type(edit).__name__}.shift must return a tensor of what to add, and leave the "
+            "residual as it is."
+        )
+    if not shift.isfinite().all() and residual.isfinite().all():
+        raise KappaLensError(f"{type(edit).__name__}.shift gave NaN or infinite values.")
+    return residual + shift.expand_as(residual)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the model does at each prompt's last token. Logits are NaN where it overflowed."""
+
+    option_logits: Float[Tensor, "prompt option"]
+    unedited_logits: Float[Tensor, "prompt option"]  # by the same path
+    option_mass: Float[Tensor, " prompt"]
+    top_is_option: Bool[Tensor, " prompt"]
+    edit_norms: Float[Tensor, "prompt edited_layer"]  # as shares of the residual's norm
+
+    @staticmethod
+    def stack(outcomes: Sequence["Outcome"]) -> dict[str, Tensor]:
+        """Each field as [prompt, outcome, ...]. Edits with fewer layers get zeros for norms."""
+        norms = pad_sequence([outcome.edit_norms.T for outcome in outcomes]).permute(2, 1, 0)
+        names = ("option_logits", "unedited_logits", "option_mass", "top_is_option")
+        stacked = {name: torch.stack([getattr(o, name) for o in outcomes], 1) for name in names}
+        return stacked | {"edit_norms": norms}
+
+    @classmethod
+    def unstack(cls, stacked: Mapping[str, Tensor]) -> list["Outcome"]:
+        count = stacked["option_mass"].shape[1]
+        return [cls(**{name: t[:, i] for name, t in stacked.items()}) for i in range(count)]
+
+
+FollowUp = Callable[[list[Outcome], Sequence[Prompt]], Sequence[Steering]]

@@ -1,0 +1,133 @@
+"""What probes show of activations, as tables: the gap, and doubt of the model."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pandas as pd
+
+from kappa_lens._activations import Activations
+from kappa_lens._errors import require_kind, warn
+from kappa_lens._maths.detection import COVERAGES, accuracy_by_coverage, auroc, auroc_lead
+from kappa_lens._maths.intervals import standard_error
+from kappa_lens._maths.options import accuracy, agreement, commonest_slot, divergence, is_right
+from kappa_lens._origin import about_options, about_overlap, require_same_stream
+from kappa_lens._probes import (
+    Probes,
+    by_site,
+    read_knowledge,
+    read_layer,
+    require_match,
+    site_frame,
+)
+from kappa_lens._prompts import questions_of
+
+SIGNALS = ("doubt", "uncertainty")
+
+
+def measure_gap(
+    probes: Probes, activations: Activations, *, split: str | None = "test"
+) -> pd.DataFrame:
+    """One row a layer, on `split` (None for every row).
+
+    `prediction_accuracy` and `agr` are how often the prediction probe and the knowledge probe
+    match the model's choice, and `kld` is KL(model ‖ knowledge probe) in nats.
+    Accuracies are over the prompts whose answer is known.
+    """
+    rows = measured_rows(probes, activations, split)
+    warn(*about_slots(rows))
+    return gap_by_layer(probes, rows)
+
+
+def gap_by_layer(probes: Probes, rows: Activations) -> pd.DataFrame:
+    model = rows.option_logits
+    records = []
+    for layer in range(rows.n_layers):
+        for knowledge, prediction in zip(
+            *map(by_site, read_layer(probes, rows, layer)), strict=True
+        ):
+            record = {
+                "knowledge_accuracy": accuracy(knowledge, rows.answers),
+                "prediction_accuracy": agreement(model, prediction),
+                "agr": agreement(model, knowledge),
+                "kld": divergence(model, knowledge),
+            }
+            if rows.lens_logits is not None:
+                record["lens_accuracy"] = accuracy(rows.lens_logits[:, layer], rows.answers)
+            records.append(record)
+    frame = site_frame(rows).join(pd.DataFrame(records))
+    chance = rows.n_answers.double().reciprocal().mean().item()
+    return frame.assign(model_accuracy=accuracy(model, rows.answers), chance=chance)
+
+
+def measure_doubt(
+    probes: Probes, activations: Activations, *, split: str | None = "test"
+) -> pd.DataFrame:
+    """One row a prompt of `split` (None for every row). It needs no answers.
+
+    `doubt` is the probability that the knowledge probe gives to all options but the model's
+    choice, and `uncertainty` is the same under the model itself. `correct` is 1, 0, or NaN where
+    the answer is unknown.
+    """
+    return doubt_by_prompt(probes, measured_rows(probes, activations, split))
+
+
+def doubt_by_prompt(probes: Probes, rows: Activations) -> pd.DataFrame:
+    choices = rows.option_logits.argmax(-1, keepdim=True)
+    frame = rows.to_frame().filter(["id", "rotation"]).reindex(range(len(rows)))
+    for signal, logits in zip(
+        SIGNALS, (read_knowledge(probes, rows), rows.option_logits), strict=True
+    ):
+        # Summed over the others, because 1 − p rounds to zero where the model is sure.
+        frame[signal] = logits.double().softmax(-1).scatter(1, choices, 0).sum(-1).tolist()
+    return frame.assign(correct=is_right(rows.option_logits, rows.answers).tolist())
+
+
+def compare_signals(
+    frame: pd.DataFrame, clusters: Sequence[int], seed: int
+) -> dict[str, Any] | None:
+    """Both signals as detectors of the model's wrong answers; None without both kinds of answer."""
+    known = frame.assign(cluster=clusters).dropna(subset="correct")
+    if known["correct"].nunique() < 2:
+        return None
+    wrong, groups = 1 - known["correct"], known["cluster"].tolist()
+    found = auroc_lead(known["doubt"], known["uncertainty"], wrong, groups, seed).columns("lead")
+    curves = pd.DataFrame({"coverage": COVERAGES})
+    for signal in SIGNALS:
+        found |= auroc(known[signal], wrong, groups, seed).columns(f"{signal}_auroc")
+        curves[f"{signal}_accuracy"] = accuracy_by_coverage(known[signal], wrong)
+    return found | {"coverage": curves.to_dict("records")}
+
+
+def measured_rows(probes: Probes, activations: Activations, split: str | None) -> Activations:
+    """The rows of `split`, once the probes are known to suit them."""
+    require_kind(probes, Probes, "kl.fit_probes(activations)")
+    require_kind(activations, Activations, "kl.collect(model, questions)")
+    require_match(probes, activations)
+    require_same_stream(probes.origin, activations.origin)
+    fitted, given = probes.origin, activations.origin
+    if "position" in fitted and "position" in given and fitted["position"] != given["position"]:
+        warn(
+            f"The probes were fitted at position {fitted['position']}, but these activations are "
+            f"from {given['position']}."
+        )
+    rows = activations.split(split) if split else activations
+    warn(*about_options(int(rows.n_answers.max()), [fitted]))
+    if split == "test":
+        warn(*about_overlap(questions_of(rows.prompts), [fitted]))
+    return rows
+
+
+def about_slots(rows: Activations) -> Iterator[str]:
+    """Unless every rotation is shown, a probe can beat chance by learning where answers stand."""
+    if not (known := rows.answers >= 0).any():
+        return
+    rows = rows.select(known.tolist())
+    guess = commonest_slot(rows.answers, rows.n_answers, rows.option_logits.shape[1])
+    right, chance = is_right(guess, rows.answers), rows.n_answers.double().reciprocal()
+    # Three standard errors, because the best of several slots is above chance by luck alone.
+    if (right - chance).mean() > max(0.02, 3 * standard_error(right - chance, rows.clusters)):
+        yield (
+            f"The right answer's slot is unbalanced: always picking the commonest scores "
+            f"{right.mean():.0%}, where chance is {chance.mean():.0%}, and a probe can learn that "
+            "from noise. Compare with that figure, or show every rotation."
+        )

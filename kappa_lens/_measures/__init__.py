@@ -1,1 +1,0 @@
-"""What probes show of activations, as tables. No model is needed."""

@@ -1,1 +1,0 @@
-"""Ways to change the model's answer, behind one interface: fit candidates, tune, score."""

@@ -1,0 +1,239 @@
+"""The knowledge probe and the prediction probe, at every layer."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from einops import rearrange
+from jaxtyping import Float
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from kappa_lens._activations import Activations, require_answers
+from kappa_lens._display import ShowsFrame
+from kappa_lens._errors import KappaLensError, require_kind
+from kappa_lens._maths.mlp import PENALTY, MlpProbe, fit_mlp
+from kappa_lens._maths.options import accuracy, slot_mask
+from kappa_lens._maths.softmax import PENALTIES, Examples, LinearProbe, fit_softmax
+from kappa_lens._origin import record_of
+from kappa_lens._prompts import questions_of
+
+RECIPES = ("paper", "default")
+_FEATURES_A_FIT = 2**22  # values; layers are fitted together up to this, which bounds memory
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Probes(ShowsFrame):
+    """Both probes at every layer, from `fit_probes`.
+
+    Attributes:
+        knowledge: Has `weight` [layer, d, option] and `bias` [layer, option], in raw coordinates.
+            Index it to pick a layer, and call `.logits(residuals)` on that. A hook point with
+            heads adds that axis after the layer's. An MLP has two such parts, `hidden` and
+            `output`.
+        prediction: Likewise, and always linear.
+        validation: What `to_frame` returns.
+        recipe: "default" or "paper".
+        hook_point: Where they read.
+        origin: The model, the prompt format and the questions that they were fitted on.
+    """
+
+    knowledge: LinearProbe | MlpProbe
+    prediction: LinearProbe
+    validation: pd.DataFrame
+    recipe: str
+    hook_point: str
+    origin: Mapping[str, Any]
+
+    def __repr__(self) -> str:
+        return f"<Probes on {self.hook_point}: knowledge is best read at layer {self.best_layer}>"
+
+    @property
+    def best_layer(self) -> int:
+        """The layer whose knowledge probe is most accurate on validation; ties go by loss."""
+        return best_site(self)[0]
+
+    def to_frame(self) -> pd.DataFrame:
+        """Each probe's accuracy, loss and chosen penalty on the validation split."""
+        return self.validation.copy()
+
+
+def best_site(probes: Probes, end: float = math.inf) -> list[int]:
+    """The best layer before `end`, then its best head where there are heads."""
+    ranked = probes.validation[probes.validation["layer"] < end].sort_values(
+        ["knowledge_accuracy", "knowledge_loss"], ascending=[False, True], kind="stable"
+    )
+    return ranked.filter(["layer", "head"]).iloc[0].tolist()
+
+
+def read_layer(probes: Probes, activations: Activations, layer: int) -> tuple[Tensor, Tensor]:
+    """The knowledge and the prediction logits, as [prompt, *head, option]."""
+    residuals = activations.layer(layer)
+    by_row = (-1,) + (1,) * (residuals.ndim - 2)
+    knowledge = probes.knowledge[layer].logits(residuals, activations.n_answers.view(by_row))
+    prediction = probes.prediction[layer].logits(residuals, activations.n_options.view(by_row))
+    n_slots = activations.option_logits.shape[1]
+    return knowledge[..., :n_slots], prediction[..., :n_slots]
+
+
+def read_knowledge(probes: Probes, activations: Activations) -> Float[Tensor, "prompt option"]:
+    """The best knowledge probe's logits."""
+    require_match(probes, activations)
+    layer, *head = best_site(probes)
+    logits = read_layer(probes, activations, layer)[0]
+    return logits[:, head[0]] if head else logits
+
+
+def linear_knowledge(probes: Probes, use: str) -> LinearProbe:
+    if not isinstance(probes.knowledge, LinearProbe):
+        raise KappaLensError(f"{use} needs a linear knowledge probe; fit one without mlp=True.")
+    return probes.knowledge
+
+
+def fitted_position(probes: Probes, use: str) -> int:
+    """The token that the probes read."""
+    if (position := probes.origin.get("position", -1)) is None:
+        raise KappaLensError(
+            f"{use} needs probes from one fixed position, not from a function; for those, use "
+            "measure_gap on activations from collect."
+        )
+    return position
+
+
+def require_recipe(recipe: str) -> None:
+    if recipe not in RECIPES:
+        raise KappaLensError(f"Unknown recipe {recipe!r}; use {' or '.join(map(repr, RECIPES))}.")
+
+
+def require_last_residual(probes: Probes, use: str) -> None:
+    if probes.hook_point != "resid_post" or probes.origin.get("position", -1) != -1:
+        raise KappaLensError(f"{use} works on resid_post at the last token; fit the probes there.")
+
+
+def require_match(probes: Probes, activations: Activations) -> None:
+    fitted = probes.hook_point, list(probes.knowledge.shape[:-1])
+    given = activations.hook_point, list(activations.shape[1:])
+    if fitted != given:
+        raise KappaLensError(
+            "The probes read {} with shape {}, but these activations are {} with shape {}; "
+            "collect them from the same model and hook point.".format(*fitted, *given)
+        )
+    if (most := activations.option_logits.shape[1]) > probes.knowledge.shape[-1]:
+        raise KappaLensError(
+            f"The probes know {probes.knowledge.shape[-1]} options, but a question has "
+            f"{most}; fit them on questions with as many."
+        )
+
+
+def by_site(values: Float[Tensor, "prompt *head d"]) -> Float[Tensor, "site prompt d"]:
+    """A layer is one site, or one a head."""
+    return rearrange(values, "prompt ... d -> (...) prompt d")
+
+
+def site_frame(activations: Activations) -> pd.DataFrame:
+    """The columns that name each site: layer, head where there are heads, and hook point."""
+    counts = activations.shape[1:-1]
+    names = ["layer", "head"][: len(counts)]
+    sites = pd.MultiIndex.from_product([range(count) for count in counts], names=names)
+    return sites.to_frame(index=False).assign(hook_point=activations.hook_point)
+
+
+def fit_probes(
+    activations: Activations, *, recipe: str = "default", mlp: bool = False, progress: bool = True
+) -> Probes:
+    """Fit on the training split, with each probe's L2 penalty chosen on validation.
+
+    The prediction probe learns the model's distribution over the options, because a model that
+    nearly always picks one symbol leaves hard labels nothing to teach. `recipe="paper"` uses them.
+    With `mlp`, the knowledge probe has a hidden layer.
+    """
+    require_kind(activations, Activations, "kl.collect(model, questions)")
+    require_recipe(recipe)
+    train, validation = activations.split("train"), activations.split("validation")
+    kinds = ("knowledge", "choice" if recipe == "paper" else "distribution")
+    probe, losses, penalties = fit_layers(train, validation, kinds, progress=progress)
+    knowledge: LinearProbe | MlpProbe
+    knowledge, prediction = (
+        LinearProbe(probe.weight[..., i, :, :].contiguous(), probe.bias[..., i, :].contiguous())
+        for i in range(2)
+    )
+    if mlp:
+        knowledge, losses[:, 0] = fit_mlp_layers(train, validation, progress)
+        penalties[:, 0] = PENALTY
+    frame = site_frame(activations)
+    origin = {**activations.origin, "recipe": recipe}
+    origin["n_options"] = int(train.n_options.mode().values)
+    origin["most_options"] = int(train.n_answers.max())
+    if train.prompts:
+        origin |= record_of(questions_of(train.prompts), questions_of(validation.prompts))
+    probes = Probes(knowledge, prediction, frame, recipe, activations.hook_point, origin)
+    logits = [read_layer(probes, validation, layer) for layer in range(activations.n_layers)]
+    labels = validation.answers, validation.option_logits.argmax(-1)
+    for i, name in enumerate(("knowledge", "prediction")):
+        frame[f"{name}_accuracy"] = [
+            accuracy(site, labels[i]) for pair in logits for site in by_site(pair[i])
+        ]
+        frame[f"{name}_loss"] = losses[:, i].tolist()
+        frame[f"{name}_penalty"] = [float(f"{p:.3g}") for p in penalties[:, i].tolist()]
+    return probes
+
+
+def fit_layers(
+    train: Activations,
+    validation: Activations,
+    kinds: Sequence[str],
+    penalties: Sequence[float] = PENALTIES,
+    progress: bool = False,
+) -> tuple[LinearProbe, Tensor, Tensor]:
+    """Probes as [layer, *head, kind], then their losses and penalties as [site, kind]."""
+    chunks = _chunks(train, validation, kinds, progress)
+    probes, losses, chosen = zip(*(fit_softmax(*chunk, penalties) for chunk in chunks), strict=True)
+    return _joined(probes, train), torch.cat(losses).cpu(), torch.cat(chosen).cpu()
+
+
+def fit_mlp_layers(
+    train: Activations, validation: Activations, progress: bool = False
+) -> tuple[MlpProbe, Float[Tensor, " site"]]:
+    """Knowledge probes as [layer, *head], and their validation losses."""
+    chunks = _chunks(train, validation, ["knowledge"], progress)
+    probes, losses = zip(*(fit_mlp(*chunk) for chunk in chunks), strict=True)
+    hidden, output = [probe.hidden for probe in probes], [probe.output for probe in probes]
+    return MlpProbe(_joined(hidden, train), _joined(output, train)), torch.cat(losses).cpu()
+
+
+def _chunks(
+    train: Activations, validation: Activations, kinds: Sequence[str], progress: bool
+) -> Iterator[tuple[Examples, Examples]]:
+    """A few layers at a time, so that the whole need not fit in memory."""
+    step = max(1, _FEATURES_A_FIT // train.layer(0).numel())
+    device = "cuda" if torch.cuda.is_available() else "cpu"  # this process's own GPU
+
+    def examples(rows: Activations, layers: range) -> Examples:
+        features = torch.cat([by_site(rows.layer(layer)) for layer in layers])
+        return Examples(*(part.to(device) for part in (features, *_targets(rows, kinds))))
+
+    for first in tqdm(range(0, train.n_layers, step), "Fitting probes", disable=not progress):
+        layers = range(first, min(first + step, train.n_layers))
+        yield examples(train, layers), examples(validation, layers)
+
+
+def _joined(chunks: Sequence[LinearProbe], rows: Activations) -> LinearProbe:
+    weight = torch.cat([chunk.weight for chunk in chunks]).cpu().unflatten(0, rows.shape[1:-1])
+    bias = torch.cat([chunk.bias for chunk in chunks]).cpu().unflatten(0, rows.shape[1:-1])
+    return LinearProbe(weight, bias)
+
+
+def _targets(activations: Activations, kinds: Sequence[str]) -> tuple[Tensor, Tensor]:
+    require_answers(activations)
+    logits = activations.option_logits
+    one_hot = torch.eye(logits.shape[1])
+    known = {
+        "knowledge": (one_hot[activations.answers], activations.n_answers),
+        "choice": (one_hot[logits.argmax(-1)], activations.n_options),
+        "distribution": (logits.softmax(-1), activations.n_options),
+    }
+    targets, counts = zip(*(known[kind] for kind in kinds), strict=True)
+    return torch.stack(targets), slot_mask(torch.stack(counts), logits.shape[1])

@@ -1,1 +1,0 @@
-"""The knowledge probe and the prediction probe, at every layer."""
