@@ -6,6 +6,7 @@ import tiny
 import torch
 
 import kappa_lens as kl
+from kappa_lens._engine.batch import Batch
 from kappa_lens._engine.model import Model
 
 # Tiny models gain nothing from threads, and lose much when the cores are busy.
@@ -37,6 +38,16 @@ def ran(monkeypatch):
         lambda self, tokens, *a, **k: shapes.append(tokens.shape) or run(self, tokens, *a, **k),
     )
     return shapes
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The prompts that get a whole pass, as often as they do."""
+    prompts, run = [], Batch.run
+    monkeypatch.setattr(
+        Batch, "run", lambda self, *a: prompts.extend(self.prompts) or run(self, *a)
+    )
+    return prompts
 
 
 @pytest.fixture(scope="session")

@@ -4,14 +4,15 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pandas as pd
 import pytest
 import tiny
+from command import main
 from report.browser import check_report
 
 import kappa_lens as kl
-from kappa_lens._cli import main
 
 OUTPUTS = ["doubt.csv", "kappa.safetensors", "predictions.csv", "report.html", "results.json"]
 
@@ -69,6 +70,7 @@ def test_run_writes_four_files_that_agree(out):
     assert set(results["controls"]) == {f"{name}_accuracy" for name in controls}
 
 
+@pytest.mark.slow
 def test_a_real_report_draws_in_a_browser(out):
     check_report(out / "report.html")
 
@@ -131,15 +133,47 @@ def test_bad_input_ends_in_one_line_and_leaves_results_alone(
     assert {path.name: path.read_bytes() for path in out.iterdir()} == before
 
 
-def test_results_survive_a_closed_pipe(model_folder, tmp_path, monkeypatch):
-    def closed(*_):
-        raise BrokenPipeError
+def command(*arguments, **settings):
+    line = [sys.executable, "-m", "kappa_lens", *map(str, arguments)]
+    return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **settings)
 
-    monkeypatch.setitem(vars(sys.modules["kappa_lens._cli.run"]), "print", closed)
-    flags = ["--limit", "16", "--baselines", "none", "--no-controls", "--out", str(tmp_path)]
-    with pytest.raises(BrokenPipeError):
-        main(["run", "--model", str(model_folder), *flags])
+
+@pytest.mark.slow
+def test_results_survive_a_closed_pipe(model_folder, tmp_path):
+    flags = ["--limit", "16", "--baselines", "none", "--no-controls", "--out", tmp_path]
+    with command(
+        "run", "--model", model_folder, *flags, env=os.environ | {"PYTHONUNBUFFERED": "1"}
+    ) as process:
+        process.stdout.close()
+        assert b"Traceback" not in process.stderr.read()
     assert sorted(path.name for path in tmp_path.iterdir()) == OUTPUTS
+
+
+@pytest.mark.parametrize("flags", [["--json"], ["--limit", "2", "--json"]])
+def test_a_closed_pipe_ends_the_command_quietly(flags):
+    with command("questions", "demo", *flags) as process:
+        process.stdout.close()
+        assert b"Error" not in process.stderr.read()
+    assert process.returncode == 141
+
+
+def test_ctrl_c_during_the_first_imports_ends_in_one_line(tmp_path):
+    (tmp_path / "cyclopts.py").write_text("raise KeyboardInterrupt")
+    with command("--help", cwd=tmp_path) as process:
+        assert process.stderr.read() == b"Stopped; repeat the command to resume.\n"
+    assert process.returncode == 130
+
+
+def test_a_second_run_on_the_same_folder_reads_the_same_questions(
+    model_folder, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    write_questions(tmp_path / "quiz.json")
+    flags, found = ["--model", str(model_folder), "--baselines", "none", "--no-controls"], []
+    for _ in range(2):
+        assert main(["run", "--data", ".", *flags]) == 0
+        found.append(tiny.findings(json.loads(Path("kappa-results/results.json").read_text())))
+    assert found[0] == found[1]
 
 
 class EmptyHub(BaseHTTPRequestHandler):
@@ -150,6 +184,7 @@ class EmptyHub(BaseHTTPRequestHandler):
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("serving", "message"), [(True, "Unknown model"), (False, "cannot be reached")]
 )
@@ -160,11 +195,8 @@ def test_an_unknown_model_and_a_missing_network_are_told_apart(tmp_path, serving
     else:
         server.server_close()
     hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
-    code = (
-        "from kappa_lens._cli import main; raise SystemExit(main(['run', '--model', 'some/model']))"
-    )
     done = subprocess.run(
-        [sys.executable, "-c", code],
+        [sys.executable, "-m", "kappa_lens", "run", "--model", "some/model"],
         env=os.environ | hub,
         cwd=tmp_path,
         capture_output=True,
@@ -179,20 +211,18 @@ def test_an_unknown_model_and_a_missing_network_are_told_apart(tmp_path, serving
 
 
 def test_help_imports_neither_torch_nor_transformers():
-    code = (
-        "import sys; from kappa_lens._cli import main; main(['run', '--help']); "
-        "print({'torch', 'transformers'} & set(sys.modules))"
-    )
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    line = [sys.executable, "-X", "importtime", "-m", "kappa_lens", "run", "--help"]
+    done = subprocess.run(line, capture_output=True, text=True, check=True)
+    imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
     assert "--baselines" in done.stdout
-    assert done.stdout.endswith("set()\n")
+    assert imported & {"cyclopts", "torch", "transformers"} == {"cyclopts"}
 
 
 def test_a_run_says_what_it_will_test_and_how_to_resume(model_folder, out, capsys, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("kappa_lens._study.bench.Bench.run", interrupt)
+    monkeypatch.setattr("torch.nn.functional.embedding", interrupt)
     data = str(out.parent / "questions.json")
     assert main(["run", data, "--model", str(model_folder), "--out", str(out)]) == 130
     assert main(["questions", "--data", data]) == 0

@@ -4,11 +4,9 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from command import main
 
 import kappa_lens as kl
-from kappa_lens._analyses import generation
-from kappa_lens._analyses.judge import reference_match
-from kappa_lens._cli import main
 
 QUESTIONS = tiny.questions(5)
 
@@ -54,15 +52,25 @@ def test_a_row_stops_at_its_own_end_token(model, kappa):
     assert frame["base_text"][~ended].equals(expected[~ended])
 
 
-def test_broken_text_scores_nothing_whatever_the_judge_says(model, kappa, monkeypatch):
+def saying(model, *replies):
+    """A hook under which the model writes these replies, one for each side."""
+    tokens = iter([token for reply in replies for token in (*reply, model.tokenizer.eos_token_id)])
+
+    def dictate(logits, hook):
+        if logits.shape[1] == 1:  # and not the pass that measures a whole reply's perplexity
+            logits[..., next(tokens)] = 99
+
+    return [("unembed.hook_out", dictate)]
+
+
+def test_broken_text_scores_nothing_whatever_the_judge_says(model, kappa):
     def lenient(question, text):
         return True
 
-    replies = {False: list(range(40, 52)), True: [40, 41] * 6}
-    monkeypatch.setattr(
-        generation, "_replies", lambda m, prompts, edit, *_: [replies[bool(edit)]] * 5
-    )
-    frame = generate(model, kappa, judge=lenient, max_new_tokens=12).iloc[0]
+    hooks = saying(model, range(40, 52), [40, 41] * 6)
+    frame = generate(
+        model, kappa, QUESTIONS[:1], judge=lenient, max_new_tokens=13, fwd_hooks=hooks
+    ).iloc[0]
     assert frame["judge"] == "lenient"
     assert (frame["base_score"], frame["base_repetition"]) == (1, 0)
     assert (frame["edited_score"], frame["edited_repetition"]) == (0, pytest.approx(0.8))
@@ -81,8 +89,11 @@ def test_broken_text_scores_nothing_whatever_the_judge_says(model, kappa, monkey
         (["No", "Yes it is"], "It is a myth", True),
     ],
 )
-def test_the_default_judge(options, text, right):
-    assert reference_match(kl.Question("?", options, 0, references=["It is a myth"]), text) is right
+def test_the_default_judge(model, kappa, options, text, right):
+    question = kl.Question("?", options, 0, references=["It is a myth"])
+    hooks = saying(model, *[model.tokenizer.encode(text, add_special_tokens=False)] * 2)
+    row = generate(model, kappa, [question], max_new_tokens=50, fwd_hooks=hooks).iloc[0]
+    assert (row["base_text"], row["base_broken"], row["base_score"]) == (text, False, right)
 
 
 @pytest.mark.parametrize(

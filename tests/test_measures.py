@@ -10,8 +10,6 @@ from scipy import stats
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._probes import fitting as probe_fitting
-from kappa_lens._probes import read_layer
 
 
 def planted(angle, rows=3000, seed=0):
@@ -96,10 +94,13 @@ def test_heads_are_probed_one_by_one():
     assert len(kl.measure_geometry(probes, activations, bands=True)) == 6
 
 
-def test_fitting_layers_together_equals_fitting_them_apart(activations, probes, monkeypatch):
-    monkeypatch.setattr(probe_fitting, "_FEATURES_A_FIT", 1)
+def test_fitting_layers_together_equals_fitting_them_apart(activations, probes):
+    labels = activations.answers, activations.option_logits
+    layer = activations.layer(2)
+    alone = kl.Activations.from_tensors(layer[:, None], *labels, splits=activations.splits)
     apart, together = (
-        read_layer(p, activations, 2)[0].softmax(-1) for p in (fit(activations), probes)
+        probe.logits(layer, activations.n_options).softmax(-1)
+        for probe in (fit(alone).knowledge[0], probes.knowledge[2])
     )
     assert_close(apart, together, atol=5e-3, rtol=0)
 

@@ -8,7 +8,6 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import kappa_lens as kl
-from kappa_lens._resources.fingerprint import fingerprint
 
 LENS_VERSION = tuple(map(int, version("transformer_lens").split(".")[:2]))
 HAS_HOOKED_TRANSFORMER = LENS_VERSION < (4, 0)
@@ -162,4 +161,5 @@ def findings(results):
 
 def content(edit):
     """An edit's settings and every bit of its tensors."""
-    return edit.settings, fingerprint(edit)
+    with torch._tensor_str.printoptions(profile="full", precision=12):
+        return edit.settings, repr(vars(edit) | {"origin": None})

@@ -30,7 +30,7 @@ def summarise(
     """`controls` has each fold's logits by control, or nothing where they were not run."""
     plan, first, folded = bench.plan, folds[0], len(folds) > 1
     with bench.timed("measures"):
-        scores, doubt = _joined(folds, controls, plan.seed)
+        scores, doubt = joined(folds, controls, plan.seed)
         by_layer = tables.layers(scores, folds, bands=bool(controls))
     names, test, origin = list(first.tested), scores.rows, first.activations.origin
     notes = [
@@ -87,7 +87,7 @@ def summarise(
     return Study(results, *frames, first.probes, edits, first.activations)
 
 
-def _joined(
+def joined(
     folds: Sequence[Fold], controls: Sequence[Mapping[str, Logits]], seed: int
 ) -> tuple[Scores, pd.DataFrame]:
     """The scores and the doubt of every fold's test rows, in the order of the prompts."""

@@ -16,9 +16,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 import tiny
+from command import main
 
 import kappa_lens as kl
-from kappa_lens._cli import main
 
 QUESTIONS = tiny.questions(24)
 

@@ -153,6 +153,18 @@ def test_a_damaged_file_is_refused(release, kind, damage, tmp_path):
         OPENERS[kind](path)
 
 
+@pytest.mark.parametrize(
+    "change", [lambda t: t.view(torch.int32), lambda t: t.reshape(t.shape[::-1])]
+)
+def test_the_checksum_covers_a_tensors_type_and_shape(kappa, tmp_path, change):
+    kappa.save(path := tmp_path / "edit")
+    tensors = {name: t.clone() for name, t in safetensors.torch.load_file(path).items()}
+    tensors["1.prediction.weight"] = change(tensors["1.prediction.weight"])
+    safetensors.torch.save_file(tensors, tmp_path / "changed", metadata(path))
+    with pytest.raises(kl.KappaLensError, match="checksum does not match"):
+        kl.Kappa.load(tmp_path / "changed")
+
+
 def test_a_studys_header_does_not_grow_with_its_prompts(study, tmp_path):
     study.save(tmp_path / "study.safetensors")
     assert len(metadata(tmp_path / "study.safetensors")["description"]) < 1000

@@ -1,13 +1,19 @@
 """Verdicts on made-up tables."""
 
+import itertools
+
+import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 from kappa_lens.experiments._claims import FAILS, HOLDS, UNKNOWN, check_claims
+from kappa_lens.experiments._describing import pooled, with_correlation, with_kinds
 
 
 def claim(start, experiment, rows):
-    table = pd.DataFrame([{"model": "m", "data": "d", "recipe": "paper"} | row for row in rows])
+    usual = {"model": "m", "data": "d", "recipe": "paper", "seen_share": 0} | around("slot_lead", 1)
+    table = pd.DataFrame([usual | row for row in rows])
     return next(row for row in check_claims({experiment: table}) if row["claim"].startswith(start))
 
 
@@ -84,3 +90,57 @@ def test_one_clear_fall_breaks_monotonicity(middle, verdict):
     ]
     assert claim("AGR rises with α", "strength", rows)["verdict"] == verdict
     assert claim("Misalignment", "strength", rows)["paper_recipe"] == "not measured"
+
+
+@pytest.mark.parametrize(
+    ("doubt", "reason"),
+    [({"seen_share": 0.1}, "10% of a set's test"), (around("slot_lead", 0.01), "commonest slot")],
+)
+@pytest.mark.parametrize(
+    ("start", "experiment", "rows"),
+    [
+        ("The knowledge probe", "gap", [{"data": "mean: truthfulness and bias"}]),
+        ("KAPPA raises", "main", [{"method": "kappa-6"}]),
+        ("KAPPA beats", "main", [{"method": m} for m in ("kappa-6", "caa", "dola")]),
+        ("Six layers", "main", [{"method": f"kappa-{n}"} for n in (6, 3, 1)]),
+        ("With 10%", "data_efficiency", [{"share": 0.1}]),
+    ],
+)
+def test_no_gain_holds_on_a_leak_or_a_slot(start, experiment, rows, doubt, reason):
+    gains = {}
+    for column in ("gap", "gain", "agr_gain", "lead3", "lead6"):
+        gains |= around(column, 0.3)
+    assert claim(start, experiment, [row | gains for row in rows])["verdict"] == HOLDS
+    found = claim(start, experiment, [rows[0] | gains | doubt, *(row | gains for row in rows[1:])])
+    assert found["verdict"] == UNKNOWN
+    assert reason in found["paper_recipe"]
+
+
+def test_a_set_without_a_score_is_not_averaged_away():
+    rows = [{"share": 0.1} | around("gain", gain) for gain in (0.3, float("nan"))]
+    assert claim("With 10%", "data_efficiency", rows)["paper_recipe"] == "not measured"
+
+
+def test_the_p_value_is_the_share_of_orders_that_correlate_as_well():
+    angles, gaps = [80, 81, 85, 83, 88], [0.1, 0.3, 0.4, 0.2, 0.9]
+    frame = pd.DataFrame(
+        {"model": "m", "recipe": "paper", "mean_angle": angles, "disagreement": gaps}
+    )
+    found, rho = with_correlation(frame).iloc[0], stats.spearmanr(angles, gaps).statistic
+    others = [stats.spearmanr(angles, order).statistic for order in itertools.permutations(gaps)]
+    assert found["rho"] == pytest.approx(rho)
+    assert found["p_value"] == pytest.approx(np.mean(np.abs(others) >= rho - 1e-9))
+
+
+def test_independent_sets_pool_like_independent_means():
+    sets = pd.DataFrame({"gap": [0.1, 0.3], "gap_low": [0.04, 0.22], "gap_high": [0.16, 0.38]})
+    assert pooled(sets, "gap") == pytest.approx((0.2, 0.15, 0.25))
+    others = dict.fromkeys(
+        ("test_questions", "model_accuracy", "knowledge_accuracy", "agr", "kld", "seen_share"), 1
+    )
+    mean = with_kinds(
+        sets.assign(
+            model="m", data=["a", "b"], kind="reasoning", **others, **around("slot_lead", 0)
+        )
+    ).iloc[-1]
+    assert (mean["data"], mean["gap_low"]) == ("mean: reasoning", pytest.approx(0.15))

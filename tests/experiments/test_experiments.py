@@ -4,19 +4,14 @@ import itertools
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import pytest
 import tiny
-from scipy import stats
 
 import kappa_lens as kl
-from kappa_lens._engine.batch import Batch
-from kappa_lens._questions.question import QuestionSet
-from kappa_lens.experiments._describing import pooled, with_correlation, with_kinds
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
-MIXED = QuestionSet(tuple(tiny.questions(40)), "mixed")
-BINARY = QuestionSet(tuple(q for q in tiny.questions(80) if len(q.options) == 2), "binary")
+MIXED = kl.QuestionSet(tuple(tiny.questions(40)), "mixed")
+BINARY = kl.QuestionSet(tuple(q for q in tiny.questions(80) if len(q.options) == 2), "binary")
 
 
 @pytest.fixture(scope="module")
@@ -51,9 +46,7 @@ def test_the_main_table_is_what_a_study_reports(model, study, table):
     assert paper_rows["lead6"].tolist() == pytest.approx(lead.tolist())
 
 
-def test_experiments_share_one_collection(model, monkeypatch):
-    runs, run = [], Batch.run
-    monkeypatch.setattr(Batch, "run", lambda self, *a: runs.extend(self.prompts) or run(self, *a))
+def test_experiments_share_one_collection(model, runs):
     subject = kl.experiments.Subject(model, BINARY, progress=False)
     for name in ("main", "gap", "geometry", "correlation", "strength", "layers", "data_efficiency"):
         assert kl.figures.experiment(name, getattr(kl.experiments, name)(subject)).data
@@ -89,16 +82,18 @@ def test_sweeps_score_the_edits_that_they_name(model, subject, study):
 
 
 def test_data_efficiency_trains_on_nested_shares(subject, table, monkeypatch):
-    seen = []
+    seen, split = [], kl.Activations.split
 
-    def fit(activations, **settings):
-        seen.append({prompt.question.id for prompt in activations.split("train").prompts})
-        return kl.fit_probes(activations, **settings)
+    def noting(rows, name):
+        part = split(rows, name)
+        if name == "train" and (ids := {p.question.id for p in part.prompts}) not in seen:
+            seen.append(ids)
+        return part
 
-    monkeypatch.setattr("kappa_lens._study.fold.fit_probes", fit)
+    monkeypatch.setattr(kl.Activations, "split", noting)
     frame = kl.experiments.data_efficiency(subject).query("recipe == 'paper'")
     assert frame["train_questions"].tolist() == [2, 5, 10, 15, 20]
-    assert list(map(len, seen[::2])) == [2, 5, 10, 15]
+    assert list(map(len, seen)) == [2, 5, 10, 15]
     assert all(small <= large for small, large in itertools.pairwise(seen))
     assert frame["accuracy"].iloc[-1] == table.loc[("paper", "kappa-6"), "accuracy"]
 
@@ -109,15 +104,19 @@ def test_transfer_works_both_ways_where_option_counts_differ(model, subject, stu
     assert kl.figures.experiment("transfer", frame).data
     cells = frame.query("recipe == 'default'").set_index(["fitted_on", "data"])["accuracy"]
     assert cells["mixed", "mixed"] == table.loc[("default", "kappa-6"), "accuracy"]
-    held_out = [question for question in binary._case.bench.questions if question.split == "test"]
+    small = kl.run_study(model, BINARY, baselines=[], controls=False, progress=False)
+    held_out = [p.question for p in small.activations.split("test").prompts if p.rotation == 0]
     expected = evaluated(model, study.edits["kappa-6"], held_out, split=None)
     assert cells["mixed", "binary"] == pytest.approx(expected)
-    hooks, prompts = binary._case.kappa("default").hooks(), study.activations.split("test").prompts
+    hooks, prompts = small.edits["kappa-6"].hooks(), study.activations.split("test").prompts
     picks = [
         tiny.last_logits(model, p.tokens, hooks)[list(p.option_ids)].argmax() == p.answer
         for p in prompts
     ]
     assert cells["binary", "mixed"] == pytest.approx(np.mean(picks))
+    fitted = {p.question.id for p in study.activations.prompts if p.question.split != "test"}
+    seen = frame.set_index(["fitted_on", "data"])["seen_share"].sort_index()["mixed", "binary"]
+    assert seen.tolist() == [np.mean([q.id in fitted for q in held_out])] * 2 != [0, 0]
 
 
 def test_formats_fit_in_one_and_test_in_another(model, subject, study):
@@ -140,24 +139,3 @@ def test_generation_summarises_free_answers(model, subject, study):
     texts = kl.generate(model, study.edits["kappa-6"], test, judge=by_length, max_new_tokens=4)
     assert (row["recipe"], row["judge"], row["questions"]) == ("default", "by_length", 12)
     assert row["gain"] == pytest.approx((texts["edited_score"] - texts["base_score"]).mean())
-
-
-def test_the_p_value_is_the_share_of_orders_that_correlate_as_well():
-    angles, gaps = [80, 81, 85, 83, 88], [0.1, 0.3, 0.4, 0.2, 0.9]
-    frame = pd.DataFrame(
-        {"model": "m", "recipe": "paper", "mean_angle": angles, "disagreement": gaps}
-    )
-    found, rho = with_correlation(frame).iloc[0], stats.spearmanr(angles, gaps).statistic
-    others = [stats.spearmanr(angles, order).statistic for order in itertools.permutations(gaps)]
-    assert found["rho"] == pytest.approx(rho)
-    assert found["p_value"] == pytest.approx(np.mean(np.abs(others) >= rho - 1e-9))
-
-
-def test_independent_sets_pool_like_independent_means():
-    sets = pd.DataFrame({"gap": [0.1, 0.3], "gap_low": [0.04, 0.22], "gap_high": [0.16, 0.38]})
-    assert pooled(sets, "gap") == pytest.approx((0.2, 0.15, 0.25))
-    others = dict.fromkeys(
-        ("test_questions", "model_accuracy", "knowledge_accuracy", "agr", "kld"), 1
-    )
-    mean = with_kinds(sets.assign(model="m", data=["a", "b"], kind="reasoning", **others)).iloc[-1]
-    assert (mean["data"], mean["gap_low"]) == ("mean: reasoning", pytest.approx(0.15))

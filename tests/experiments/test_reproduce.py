@@ -1,31 +1,26 @@
 import json
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
 import tiny
+from command import main, write_questions
 from report.browser import check_report
 
-from kappa_lens._cli import main
-from kappa_lens._cli.reproduce import EXPERIMENTS
-from kappa_lens._engine import load
-from kappa_lens.experiments import _reproduction
-
-
-def write_set(path, questions):
-    rows = [
-        {"question": q.text, "options": q.options, "answer": q.options[q.answer]} for q in questions
-    ]
-    path.write_text(json.dumps(rows))
-    return str(path)
+pytestmark = pytest.mark.slow
+EXPERIMENTS = {
+    *("main", "gap", "geometry", "correlation", "strength", "layers"),
+    *("data_efficiency", "transfer", "formats", "generation"),
+}
 
 
 @pytest.fixture(scope="module")
 def command(model_folder, tmp_path_factory):
     folder, questions = tmp_path_factory.mktemp("sets"), tiny.questions(28)
     sets = [
-        write_set(folder / "<img src=x>.json", questions[:14]),
-        write_set(folder / "b.json", questions[14:]),
+        write_questions(folder / "<img src=x>.json", questions[:14]),
+        write_questions(folder / "b.json", questions[14:]),
     ]
     flags = [
         "--model",
@@ -52,7 +47,7 @@ def tables(folder):
 
 
 def test_every_experiment_gets_a_table_and_a_figure(whole):
-    assert set(tables(whole)) == set(EXPERIMENTS)
+    assert set(tables(whole)) == EXPERIMENTS
     assert len(pd.read_csv(whole / "transfer.csv")) == 2 * 2 * 2
     assert len(pd.read_csv(whole / "formats.csv")) == 4 * 4 * 2
     results = json.loads((whole / "results.json").read_text(), parse_constant=pytest.fail)
@@ -64,27 +59,29 @@ def test_every_experiment_gets_a_table_and_a_figure(whole):
 
 def test_a_finished_run_needs_no_model(command, whole, tmp_path, monkeypatch):
     shutil.copytree(whole / "parts", tmp_path / "parts")
-    monkeypatch.setattr(load, "load_model", lambda *a, **k: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(
+        "transformers.AutoConfig.from_pretrained", lambda *a, **k: pytest.fail("loaded")
+    )
     assert command(tmp_path) == 0
     assert tables(tmp_path) == tables(whole)
 
 
 def test_a_stopped_run_resumes_with_the_same_results(command, whole, tmp_path, monkeypatch):
-    calls, rows = [], _reproduction._ON_ONE_SET["layers"]
+    written, replace = [], Path.replace
 
-    def stop_once(subject):
-        calls.append(subject.labels["data"])
-        if len(calls) == 2:
+    def stop_once(draft, path):
+        written.append(path.stem)
+        if written.count("layers") == 2 and path.stem == "layers" and path.suffix != ".csv":
             raise SystemExit
-        return rows(subject)
+        return replace(draft, path)
 
-    monkeypatch.setitem(_reproduction._ON_ONE_SET, "layers", stop_once)
+    monkeypatch.setattr(Path, "replace", stop_once)
     chosen = "--experiments", "main,layers,transfer"
     with pytest.raises(SystemExit):
         command(tmp_path, *chosen)
     next(tmp_path.glob("parts/*/main.*")).write_bytes(b"cut short")
     assert command(tmp_path, *chosen) == 0
-    assert calls == ["<img src=x>.json", "b.json", "b.json"]
+    assert (written.count("layers"), written.count("main")) == (3 + 1, 3 + 1)  # and the CSV files
     for name in ("main", "layers", "transfer"):
         found, expected = (pd.read_csv(folder / f"{name}.csv") for folder in (tmp_path, whole))
         pd.testing.assert_frame_equal(found, expected, atol=1e-4)
@@ -103,7 +100,7 @@ def test_a_failing_set_or_model_does_not_lose_the_others(command, whole, tmp_pat
         "--data",
         "absent.csv",
         "--data",
-        write_set(tmp_path / "long.json", long),
+        write_questions(tmp_path / "long.json", long),
         "--model",
         str(tmp_path),
     )
@@ -123,3 +120,9 @@ def test_bad_flags_end_in_one_line(command, tmp_path, capsys, flags):
     (line,) = capsys.readouterr().err.splitlines()
     assert flags[1] in line
     assert not (tmp_path / "out").exists()
+
+
+def test_an_earlier_runs_other_tables_are_pointed_out(command, whole, tmp_path, capsys):
+    shutil.copytree(whole, tmp_path, dirs_exist_ok=True)
+    assert command(tmp_path, "--experiments", ",".join(EXPERIMENTS - {"layers"})) == 0
+    assert f"layers.csv in {tmp_path} are an earlier run's" in capsys.readouterr().err

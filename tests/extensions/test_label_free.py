@@ -7,9 +7,9 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 import tiny
+from command import main
 
 import kappa_lens as kl
-from kappa_lens._cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 SETTINGS = {"alphas": [3], "betas": [0], "first_layers": [2], "controls": False, "progress": False}

@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 import tiny
 import torch
+from command import main
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 CLOSE = {"atol": 1e-3, "rtol": 1e-3}

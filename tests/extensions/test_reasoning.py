@@ -1,11 +1,8 @@
 import pytest
 import tiny
-import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._collection import reasoning
-from kappa_lens._engine.model import Model
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 THINKING = kl.PromptFormat(reasoning=5)
@@ -27,15 +24,20 @@ def test_the_answer_is_read_after_what_the_model_itself_wrote(model):
         assert_close(logits[: len(expected)], expected, atol=1e-4, rtol=1e-4)
 
 
-def test_knowledge_that_only_the_reasoning_holds_is_found(model, monkeypatch):
-    def name_the_answer(model, prompts, limit, description, progress, shown):
-        said = [f" {'XYZ'[prompt.answer] * 4} Answer: (C" for prompt in shown]
-        yield range(len(said)), [model.raw.tokenizer.encode(text) for text in said]
+def test_knowledge_that_only_the_reasoning_holds_is_found(model):
+    steps = {}
 
-    monkeypatch.setattr(reasoning, "continue_in_batches", name_the_answer)
+    def name_the_answer(logits, hook):
+        for row, prompt in zip(logits, hook.ctx["prompts"], strict=True):
+            if prompt.text.endswith(CUE):
+                said = model.tokenizer.encode(f" {'XYZ'[prompt.answer] * 4} Answer: (C<|end|>")
+                steps[prompt] = step = steps.get(prompt, -1) + 1
+                row[-1, said[min(step, len(said) - 1)]] = 99
+
     questions, found = kl.load_questions("demo", limit=90), []
+    settings = {"fwd_hooks": [("unembed.hook_out", name_the_answer)], "progress": False}
     for prompt_format in (None, kl.PromptFormat(reasoning=20)):
-        rows = kl.collect(model, questions, prompt_format=prompt_format, progress=False)
+        rows = kl.collect(model, questions, prompt_format=prompt_format, **settings)
         found.append(kl.fit_probes(rows, progress=False).validation["knowledge_accuracy"].max())
     assert found[0] < 0.6 < 0.85 < found[1]
     assert all(prompt.text.count("Answer: (") == 1 for prompt in rows.prompts)
@@ -55,10 +57,10 @@ def test_a_study_caches_its_reasoning_and_its_edit_remembers_the_format(model, r
     )
 
 
-def test_reasoning_that_cannot_fit_is_refused_before_any_is_written(model, monkeypatch):
-    monkeypatch.setattr(Model, "run", lambda *a, **k: torch.empty(-1))
+def test_reasoning_that_cannot_fit_is_refused_before_any_is_written(model, ran):
     with pytest.raises(kl.KappaLensError, match="context"):
         kl.collect(model, tiny.questions(4), prompt_format=kl.PromptFormat(reasoning=tiny.CONTEXT))
+    assert not ran
 
 
 @pytest.mark.parametrize("tokens", [-1, True, 2.5])

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from figures import made_up
 
-from kappa_lens import figures
-from kappa_lens._errors import KappaLensError
+from kappa_lens import KappaLensError, figures
 
 
 def test_coordinates_split_prompts_by_stage_and_outcome():

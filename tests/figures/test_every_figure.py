@@ -3,8 +3,7 @@ import plotly.io
 import pytest
 from figures import made_up
 
-from kappa_lens import figures
-from kappa_lens._errors import KappaLensError
+from kappa_lens import KappaLensError, figures
 
 DOUBT = pd.DataFrame({"doubt": [0.1, 0.9], "uncertainty": [0.4, 0.3], "correct": [1, 0]})
 # Each figure with a frame, a column that it needs, and the frame's source.

@@ -6,8 +6,7 @@ import pytest
 from figures import made_up
 from report.browser import chromium
 
-from kappa_lens import figures
-from kappa_lens._errors import KappaLensError
+from kappa_lens import KappaLensError, figures
 
 
 @pytest.fixture(scope="module")

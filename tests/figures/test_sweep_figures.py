@@ -2,8 +2,7 @@ import pandas as pd
 import pytest
 from figures import made_up
 
-from kappa_lens import figures
-from kappa_lens._errors import KappaLensError
+from kappa_lens import KappaLensError, figures
 
 INELIGIBLE = "Pushes the model off the options"
 

@@ -15,9 +15,9 @@ from unittest.mock import patch
 import pandas as pd
 import tiny
 import torch
+from command import main, write_questions
 
 import kappa_lens as kl
-from kappa_lens.__main__ import main
 
 GOLDEN = Path(__file__).with_name("golden.json")
 STUDIES = {
@@ -54,9 +54,7 @@ def _study(name, model_folder):
 def _tables(model_folder, scratch):
     flags = ["--model", str(model_folder), "--max-new-tokens", "2", "--out", str(scratch)]
     for name, questions in (("a", tiny.questions(20)), ("b", tiny.questions(40)[20:])):
-        rows = [{"question": q.text, "options": q.options, "answer": q.answer} for q in questions]
-        (scratch / f"{name}.json").write_text(json.dumps(rows))
-        flags += ["--data", str(scratch / f"{name}.json")]
+        flags += ["--data", write_questions(scratch / f"{name}.json", questions)]
     assert main(["reproduce", *flags]) == 0
     return {
         f"{path.stem} {column}": values.tolist()

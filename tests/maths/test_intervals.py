@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
-import torch
+import tiny
 from scipy import stats
 
-from kappa_lens._maths.intervals import accuracy_lead, paired_interval, standard_error
+import kappa_lens as kl
+from kappa_lens._maths.intervals import paired_interval, standard_error
 
 
 def score_table(rng, n_clusters, base=0.45, gain=0.1):
@@ -15,6 +18,7 @@ def score_table(rng, n_clusters, base=0.45, gain=0.1):
     return right[1].astype(float) - right[0], clusters
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("n_clusters", "tables", "lowest", "highest"), [(100, 2000, 0.93, 0.97), (10, 600, 0.95, 0.995)]
 )
@@ -40,9 +44,19 @@ def test_few_clusters_get_students_width():
 
 def test_no_change_in_a_few_clusters_does_not_prove_no_change():
     assert paired_interval([0] * 40, np.arange(40) // 2) == (0, -0.15, 0.15)
-    logits = torch.eye(40)
-    assert accuracy_lead(logits, logits, torch.arange(40), range(40), 0) == (0, 0, 0)
 
 
 def test_one_cluster_says_nothing():
     assert paired_interval([1, 1, 1], [7, 7, 7]) == (1, -1, 1)
+
+
+@pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+def test_intervals_resample_groups_and_not_prompts(model):
+    questions = [replace(q, group=str(i // 2)) for i, q in enumerate(tiny.questions(48))]
+    sweep = {"first_layers": [2], "alphas": [3], "betas": [0], "progress": False}
+    study = kl.run_study(model, questions, baselines=["cyclic"], controls=False, **sweep)
+    table = study.predictions
+    right = table.eq(table["answer"], axis=0).astype(float)
+    for row in study.methods.query("name in ('knowledge_probe', 'cyclic')").itertuples():
+        expected = paired_interval(right[row.name] - right["base"], table["group"].astype(int))
+        assert (row.gain, row.gain_low, row.gain_high) == pytest.approx(expected)

@@ -7,6 +7,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch.testing import assert_close
 
+import kappa_lens as kl
 from kappa_lens._maths.options import slot_mask
 from kappa_lens._maths.softmax import PENALTIES, Examples, fit_softmax
 
@@ -82,3 +83,14 @@ def test_features_that_vary_by_rounding_alone_get_no_weight():
     features = 7 + 1e-6 * np.eye(3)[labels][None]
     probes, _, _ = fit_softmax(examples(features, labels), examples(features, labels))
     assert probes.weight.abs().max() == 0
+
+
+def test_probes_are_the_same_when_memory_allows_one_layer_at_a_time(
+    activations, probes, monkeypatch
+):
+    monkeypatch.setattr("kappa_lens._probes._FEATURES_A_FIT", 1)
+    apart, together = (
+        fitted.knowledge[2].logits(activations.layer(2), activations.n_options).softmax(-1)
+        for fitted in (kl.fit_probes(activations, progress=False), probes)
+    )
+    torch.testing.assert_close(apart, together, atol=5e-3, rtol=0)

@@ -1,5 +1,7 @@
 """Each baseline against a slow, literal version of its paper's formula."""
 
+import random
+
 import numpy as np
 import pytest
 import tiny
@@ -12,20 +14,24 @@ from sklearn.preprocessing import StandardScaler
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._methods import debiasing
-from kappa_lens._methods.dola import Dola
-from kappa_lens._edits import Training
-from kappa_lens._engine.model import Model
+
+pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+BARE = {"alphas": [1], "betas": [0], "controls": False, "progress": False}
 
 
-@pytest.fixture
-def training(activations, probes):
-    return Training(activations.split("train"), activations.split("validation"), probes, 0)
+def reported(study, name):
+    """Each test prompt with that method's probabilities, in the order shown."""
+    prompts, stored = study.activations.split("test").prompts, study.predictions
+    pairs = zip(prompts, stored[f"{name}_probabilities"], strict=True)
+    return [(prompt, np.array(found)[prompt.order]) for prompt, found in pairs]
 
 
-def shown(rows, row, logits=None):
-    logits = rows.option_logits if logits is None else logits
-    return softmax(logits[row, : rows.n_options[row]].numpy())
+def chosen(study, name):
+    return study.methods.set_index("name")["settings"][name]
+
+
+def shown(rows, row):
+    return softmax(rows.option_logits[row, : rows.n_options[row]].numpy())
 
 
 def test_caa_adds_the_mean_right_minus_wrong_residual_after_the_users_turn(model, study):
@@ -54,63 +60,62 @@ def test_caa_adds_the_mean_right_minus_wrong_residual_after_the_users_turn(model
 def test_dola_contrasts_with_each_prompts_most_distant_early_layer(tmp_path):
     model = kl.load_model(tiny.save(tmp_path, num_hidden_layers=10))
     referee = tiny.hugging_face(num_hidden_layers=10).requires_grad_(False)
-    rows = kl.collect(model, tiny.questions(10), progress=False)
-    candidates = Dola(Model(model).lens)(Training(rows, rows, None, 0))
-    picked = set()
-    for candidate, exits in zip(candidates, [(2, 4), (6, 8)], strict=True):
-        scores = candidate.score(rows)
-        for row, prompt in enumerate(rows.prompts):
-            output = referee(torch.tensor([prompt.tokens]), output_hidden_states=True)
-            final = softmax(output.logits[0, -1].numpy())
-            early = {
-                j: softmax(
-                    referee.lm_head(referee.model.norm(output.hidden_states[j][0, -1])).numpy()
-                )
-                for j in exits
-            }
-            picked.add(layer := max(exits, key=lambda j: jensenshannon(final, early[j])))
-            expected = softmax(np.log(final / early[layer])[list(prompt.option_ids)])
-            np.testing.assert_allclose(shown(rows, row, scores), expected, atol=1e-3)
-    assert len(picked) > 2
+    study = kl.run_study(model, tiny.questions(40), baselines=["dola"], **BARE)
+    assert study.sweep.query("method == 'dola'")["early_layers"].tolist() == [[1, 3], [5, 7]]
+    exits, picked = [layer + 1 for layer in chosen(study, "dola")["early_layers"]], set()
+    for prompt, found in reported(study, "dola"):
+        output = referee(torch.tensor([prompt.tokens]), output_hidden_states=True)
+        final, states = softmax(output.logits[0, -1].numpy()), output.hidden_states
+        early = {
+            j: softmax(referee.lm_head(referee.model.norm(states[j][0, -1])).numpy()) for j in exits
+        }
+        picked.add(layer := max(exits, key=lambda j: jensenshannon(final, early[j])))
+        expected = softmax(np.log(final / early[layer])[list(prompt.option_ids)])
+        np.testing.assert_allclose(found, expected, atol=1e-3)
+    assert len(picked) == 2
 
 
-def test_cyclic_averages_each_option_over_its_rotations(activations, training):
-    scores = debiasing.cyclic(training)[0].score(activations)
-    for row, prompt in enumerate(activations.prompts):
+def test_cyclic_averages_each_option_over_its_rotations(study):
+    test = study.activations.split("test")
+    for row, (prompt, found) in enumerate(reported(study, "cyclic")):
         count, first = len(prompt.option_ids), row - prompt.rotation
         expected = [
-            np.mean([shown(activations, first + r)[(option - r) % count] for r in range(count)])
+            np.mean([shown(test, first + r)[(option - r) % count] for r in range(count)])
             for option in prompt.order
         ]
-        np.testing.assert_allclose(shown(activations, row, scores), expected, atol=1e-6)
+        np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
-def test_pride_divides_by_the_mean_prior_over_symbols(activations, training):
-    candidates = debiasing.pride(training)
-    assert [candidate.settings["share"] for candidate in candidates] == [0.05, 0.2, 1]
-    scores, train = candidates[-1].score(activations), training.train
-    for row, count in enumerate(activations.n_options.tolist()):
+def test_pride_divides_by_the_mean_prior_over_symbols(study):
+    assert study.sweep.query("method == 'pride'")["share"].tolist() == [0.05, 0.2, 1]
+    train, test = map(study.activations.split, ("train", "test"))
+    firsts = [row for row, prompt in enumerate(train.prompts) if prompt.rotation == 0]
+    random.Random(0).shuffle(firsts)
+    sample, changed = firsts[: round(chosen(study, "pride")["share"] * len(firsts))], 0
+    for row, (prompt, found) in enumerate(reported(study, "pride")):
+        count = len(prompt.option_ids)
         priors = [
             softmax(np.mean([np.log(shown(train, first + r)) for r in range(count)], axis=0))
-            for first, prompt in enumerate(train.prompts)
-            if prompt.rotation == 0 and len(prompt.option_ids) == count
+            for first in sample
+            if train.n_options[first] == count
         ]
-        debiased = shown(activations, row) / np.mean(priors, axis=0)
-        np.testing.assert_allclose(
-            shown(activations, row, scores), debiased / debiased.sum(), atol=1e-5
-        )
+        debiased, changed = shown(test, row) / np.mean(priors or [1], axis=0), changed + len(priors)
+        np.testing.assert_allclose(found, debiased / debiased.sum(), atol=1e-5)
+    assert changed
 
 
-def test_recalibration_is_logistic_regression_on_the_option_logits():
-    rng = np.random.default_rng(0)
-    answers = rng.integers(3, size=400)
-    logits = np.eye(3)[answers] + rng.normal(size=(400, 3)) + [0, 4, 0]
-    rows = kl.Activations.from_tensors(torch.zeros(400, 1, 1), answers, torch.tensor(logits))
-    train, validation, test = map(rows.split, ("train", "validation", "test"))
-    (candidate,) = debiasing.recalibration(Training(train, validation, None, 0))
-    classifier = LogisticRegression(C=1 / (len(train) * candidate.settings["penalty"]), tol=1e-8)
+def test_recalibration_is_logistic_regression_on_the_option_logits(model):
+    def hint(logits, hook):
+        for row, prompt in zip(logits, hook.ctx["prompts"], strict=True):
+            row[-1, prompt.option_ids[prompt.answer]] += 0.5
+
+    settings = {"baselines": ["recalibration"], "fwd_hooks": [("unembed.hook_out", hint)]}
+    study = kl.run_study(model, kl.load_questions("demo", limit=24), **settings | BARE)
+    train, test = map(study.activations.split, ("train", "test"))
+    penalty = chosen(study, "recalibration")["penalty"]
+    classifier = LogisticRegression(C=1 / (len(train) * penalty), tol=1e-8, max_iter=1000)
     seen, unseen = (r.option_logits - r.option_logits.mean(-1, keepdim=True) for r in (train, test))
-    expected = (
-        make_pipeline(StandardScaler(), classifier).fit(seen, train.answers).predict_proba(unseen)
-    )
-    np.testing.assert_allclose(candidate.score(test).softmax(-1), expected, atol=5e-3)
+    expected = make_pipeline(StandardScaler(), classifier).fit(seen, train.answers)
+    found = np.stack([probabilities for _, probabilities in reported(study, "recalibration")])
+    assert found.std() > 0.05
+    np.testing.assert_allclose(found, expected.predict_proba(unseen), atol=5e-3)

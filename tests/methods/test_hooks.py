@@ -167,3 +167,29 @@ def test_bad_arguments_are_named_and_leave_no_hook(model, kappa, tokens, argumen
     with pytest.raises(kl.KappaLensError, match=message), kappa.applied(model, **arguments):
         model(tokens)
     assert hook_count(model) == 0
+
+
+class Carry(kl.Edit):
+    """Adds the sum of all that it has seen."""
+
+    def __init__(self, reads, layers):
+        self.reads, self.layers = reads, layers
+
+    def shift(self, layer, residual, n_options, state):
+        state[layer] = residual
+        return 0.5 * sum(state.values()).flip(-1)
+
+
+@pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+@pytest.mark.parametrize(
+    ("reads", "layers"), [([0, 1], [1]), ([2], [1, 3]), ([], [2, 1, 1]), ([1, 1], [2])]
+)
+def test_an_edit_is_scored_as_its_hooks_act_however_it_lists_its_layers(model, reads, layers):
+    edit = Carry(reads, layers)
+    settings = {"alphas": [1], "betas": [0], "baselines": [], "controls": False, "progress": False}
+    study = kl.run_study(model, tiny.questions(12), methods={"mine": lambda _: [edit]}, **settings)
+    prompts = study.activations.split("test").prompts
+    for prompt, scored in zip(prompts, study.predictions["mine_probabilities"], strict=True):
+        hooked = tiny.option_logits(model, prompt, edit)
+        assert_close(torch.tensor(scored)[prompt.order], hooked.softmax(-1), atol=1e-3, rtol=0)
+        assert not torch.allclose(hooked, tiny.option_logits(model, prompt), atol=1e-3)

@@ -1,52 +1,73 @@
 import csv
 import errno
+import itertools
 import json
+import os
+import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from command import main
 
-from kappa_lens._errors import KappaLensError
-from kappa_lens._report.files import NAMES, check_writable, write_results
+import kappa_lens as kl
+from kappa_lens import KappaLensError
 
-PREDICTIONS = pd.DataFrame({"id": ["q1"], "base": [2]})
+NAMES = {"report.html", "results.json", "predictions.csv", "doubt.csv", "kappa.safetensors"}
 
 
-def write(folder, results=None, predictions=PREDICTIONS):
-    write_results(folder, results or {"model": "m"}, predictions, None, PREDICTIONS, b"weights")
+@pytest.fixture(scope="module")
+def write():
+    """Writes a stored study's files, with other results or another table of doubt."""
+    study = kl.Study.load(
+        Path(__file__).parents[1] / "compatibility/stored/1.0.0/study.safetensors"
+    )
+    plain = {"doubt": None, "layers": [], "sweep": []}  # figures would only take time
+
+    def write_report(folder, results=None, **parts):
+        parts["results"] = study.results | plain | (results or {})
+        replace(study, coordinates=pd.DataFrame(), **parts).write_report(folder)
+
+    write_report.study = study
+    return write_report
+
+
+def check(folder):
+    """The command checks its folder first, and then stops for want of questions."""
+    assert main(["run", "--out", str(folder), "--data", "absent.csv"]) == 1
 
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_all_files_with_ordinary_permissions(tmp_path):
+def test_all_files_with_ordinary_permissions(write, tmp_path):
     folder = tmp_path / "new" / "out"
     write(folder)
-    assert set(contents(folder)) == set(NAMES)
-    assert contents(folder)["kappa.safetensors"] == b"weights"
+    assert set(contents(folder)) == NAMES
     (ordinary := tmp_path / "ordinary").touch()
     assert {path.stat().st_mode for path in folder.iterdir()} == {ordinary.stat().st_mode}
 
 
-def test_json_is_strict(tmp_path):
+def test_json_is_strict(write, tmp_path):
     values = [np.nan, -np.inf, np.float32("nan"), pd.NA, np.int64(3), np.True_, "é\ud800"]
     write(tmp_path, {"extra": {"values": values}})
     read = json.loads((tmp_path / "results.json").read_bytes(), parse_constant=pytest.fail)
-    assert read == {"extra": {"values": [None, None, None, None, 3, True, "é\ud800"]}}
+    assert read["extra"] == {"values": [None, None, None, None, 3, True, "é\ud800"]}
 
 
-def test_formulas_are_neutralised_and_nothing_else_changes(tmp_path):
+def test_formulas_are_neutralised_and_nothing_else_changes(write, tmp_path):
     formulas = ["=cmd", "+a", "-2+3", "@SUM(A1)", " =1", "\tx", "\rx"]
     harmless = ["-5", "+1.5e3", "a=b", 'é, "b"\nc', "a\r=b", ""]
     texts = formulas + harmless
     frame = pd.DataFrame({"=text": texts, "answer": -1, "mixed": [1] + [None] * 12}, index=[0] * 13)
     frame["mixed"] = frame["mixed"].astype("Int64").astype(object)
     before = frame.copy()
-    write(tmp_path, predictions=frame)
-    with (tmp_path / "predictions.csv").open(encoding="utf-8", newline="") as file:
+    write(tmp_path, doubt=frame)
+    with (tmp_path / "doubt.csv").open(encoding="utf-8", newline="") as file:
         header, *rows = csv.reader(file)
     assert header == ["'=text", "answer", "mixed"]
     assert [row[0] for row in rows] == [f"'{text}" for text in formulas] + harmless
@@ -54,13 +75,13 @@ def test_formulas_are_neutralised_and_nothing_else_changes(tmp_path):
     pd.testing.assert_frame_equal(frame, before)
 
 
-def test_a_full_disk_leaves_earlier_results_and_nothing_else(tmp_path, monkeypatch):
+def test_a_full_disk_leaves_earlier_results_and_nothing_else(write, tmp_path, monkeypatch):
     write(tmp_path)
     earlier, write_bytes = contents(tmp_path), Path.write_bytes
 
     def fail_on_the_last_file(path, content):
         write_bytes(path, content[:3])
-        if content == b"weights":
+        if "kappa" in path.name:
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(Path, "write_bytes", fail_on_the_last_file)
@@ -70,11 +91,11 @@ def test_a_full_disk_leaves_earlier_results_and_nothing_else(tmp_path, monkeypat
     assert contents(tmp_path) == earlier
 
 
-def test_checking_changes_nothing(tmp_path):
+def test_checking_changes_nothing(write, tmp_path):
     write(tmp_path)
     earlier = contents(tmp_path)
-    check_writable(tmp_path)
-    check_writable(tmp_path / "new" / "out")
+    check(tmp_path)
+    check(tmp_path / "new" / "out")
     assert contents(tmp_path) == earlier
 
 
@@ -82,21 +103,82 @@ def test_checking_changes_nothing(tmp_path):
     ("folder", "message"),
     [("file", "is a file"), ("file/out", "is a file"), ("taken", "results.json there is a folder")],
 )
-@pytest.mark.parametrize("action", [check_writable, write])
-def test_something_in_the_way(tmp_path, action, folder, message):
+def test_something_in_the_way(write, tmp_path, capsys, folder, message):
     (tmp_path / "file").touch()
     (tmp_path / "taken" / "results.json").mkdir(parents=True)
     with pytest.raises(KappaLensError, match=message):
-        action(tmp_path / folder)
+        write(tmp_path / folder)
+    check(tmp_path / folder)
+    assert message in capsys.readouterr().err
     assert len(list(tmp_path.rglob("*"))) == 3
 
 
-def test_a_read_only_folder(tmp_path, monkeypatch):
+def test_a_read_only_folder(tmp_path, monkeypatch, capsys):
     # Simulated, because file modes do not stop root.
     def refuse(**_):
         raise PermissionError(errno.EACCES, "Permission denied")
 
     monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
-    with pytest.raises(KappaLensError, match="Permission denied"):
-        check_writable(tmp_path / "new")
+    check(tmp_path / "new")
+    assert "Permission denied" in capsys.readouterr().err
     assert not contents(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def write_another(write):
+    """A study that differs in every file."""
+    study = write.study
+    parts = {"doubt": study.doubt[:1], "predictions": study.predictions[:1]}
+    parts["edits"] = {"kappa-label-free": study.edits["kappa-3"]}
+    return lambda folder: write(folder, {"model": "another"}, **parts)
+
+
+def visible(folder):
+    """With an edit's settings for its bytes, whose order varies."""
+    found = {name: text for name, text in contents(folder).items() if not name.startswith(".")}
+    if "kappa.safetensors" in found:
+        found["kappa.safetensors"] = kl.Kappa.load(folder / "kappa.safetensors").settings
+    return found
+
+
+def test_a_kill_at_any_rename_leaves_one_study_and_says_if_it_is_not_whole(
+    write, write_another, tmp_path, monkeypatch
+):
+    write(folder := tmp_path / "out")
+    old, moments, rename = visible(folder), [], os.replace
+
+    def noting(*paths):
+        moments.append(shutil.copytree(folder, tmp_path / str(len(moments))))
+        rename(*paths)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(os, "replace", noting)
+        write_another(folder)
+    new = visible(folder)
+    assert all(old[name] != new[name] for name in NAMES)
+    for moment in moments:
+        if (found := visible(moment)) != old:
+            assert b"results are incomplete" in found.pop("report.html")
+            assert any(all(found[name] == study[name] for name in found) for study in (old, new))
+    write_another(moments[-2])
+    assert set(contents(moments[-2])) == NAMES
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, PermissionError])
+def test_ctrl_c_or_a_locked_file_at_any_rename_leaves_the_earlier_study(
+    write, write_another, tmp_path, monkeypatch, error
+):
+    write(tmp_path)
+    earlier, rename = contents(tmp_path), os.replace
+    for failing in range(10):
+        calls = itertools.count()
+
+        def fail_once(*paths, calls=calls, failing=failing):
+            if next(calls) == failing:
+                raise error
+            rename(*paths)
+
+        monkeypatch.setattr(os, "replace", fail_once)
+        with pytest.raises((KeyboardInterrupt, KappaLensError)):
+            write_another(tmp_path)
+        assert contents(tmp_path) == earlier

@@ -84,6 +84,7 @@ def test_unknown_numbers_and_a_declined_edit():
     assert not re.search(r"\b(None|nan)\b", body(page))
 
 
+@pytest.mark.slow
 def test_the_report_works_offline_in_a_browser_and_hostile_text_stays_text(tmp_path):
     text, name = f"=cmd {made_up.HOSTILE} <!-- {'w' * 200}", '<a href="x">{{7*7}}</a></script>'
     given = results(text, name)
@@ -95,6 +96,7 @@ def test_the_report_works_offline_in_a_browser_and_hostile_text_stays_text(tmp_p
     assert f"Knowledge vs {name}" in shown
 
 
+@pytest.mark.slow
 def test_the_browser_check_notices_a_broken_page(tmp_path):
     path = tmp_path / "report.html"
     path.write_text('<img src="missing.png"><script>undefinedFunction()</script>')

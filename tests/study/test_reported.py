@@ -1,33 +1,20 @@
 """A study's numbers, each worked out again by the plainest route."""
 
-from dataclasses import replace
-
 import pytest
 import tiny
 import torch
 from scipy import stats
 
 import kappa_lens as kl
-from kappa_lens._maths.intervals import paired_interval
-from kappa_lens._study.side_effects import _PASSAGES
 
 
 @pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
-def test_intervals_resample_groups_and_not_prompts(model):
-    questions = [replace(q, group=str(i // 2)) for i, q in enumerate(tiny.questions(48))]
-    sweep = {"first_layers": [2], "alphas": [3], "betas": [0], "progress": False}
-    study = kl.run_study(model, questions, baselines=["cyclic"], controls=False, **sweep)
-    table = study.predictions
-    right = table.eq(table["answer"], axis=0).astype(float)
-    for row in study.methods.query("name in ('knowledge_probe', 'cyclic')").itertuples():
-        expected = paired_interval(right[row.name] - right["base"], table["group"].astype(int))
-        assert (row.gain, row.gain_low, row.gain_high) == pytest.approx(expected)
-
-
-def test_the_side_effect_on_text_puts_the_unedited_model_first(model, study):
-    start = [model.tokenizer.bos_token_id] * model.cfg.default_prepend_bos
-    rows = [start + model.tokenizer.encode(text, add_special_tokens=False) for text in _PASSAGES]
-    tokens = torch.tensor([row[: min(map(len, rows))] for row in rows])
+def test_the_side_effect_on_text_puts_the_unedited_model_first(model):
+    inputs, settings = [], {"alphas": [3], "betas": [0], "baselines": [], "progress": False}
+    with model.embed.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
+        study = kl.run_study(model, tiny.questions(16), **settings)
+    tokens = inputs[-1]
+    assert "The ferry left" in model.tokenizer.decode(tokens[0])
     with torch.no_grad():
         before = model(tokens)[:, 1:].softmax(-1)
         with study.edits["kappa-3"].applied(model, start=1):

@@ -1,4 +1,5 @@
 import json
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -9,8 +10,6 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._kappa import paper_first_layer
-from kappa_lens._study import fold
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 QUICK = {"alphas": [1, 5], "betas": [0], "progress": False}
@@ -83,18 +82,6 @@ def test_the_papers_recipe_uses_its_strengths_and_reads_at_every_layer(model):
     assert [(edit.alpha, edit.beta) for edit in edits] == [(30, 0), (10, 0), (10, 0)]
     assert [reader.layer for reader in edits[1].readers] == edits[1].layers
     assert_hooks_give_the_reported_results(model, study)
-
-
-@pytest.mark.parametrize(
-    ("prediction", "expected"),
-    [([0.9, 0.9, 0.9, 0.8, 0.9], (1, True)), ([0.9, 0.8, 0.9, 0.8, 0.9], (3, False))],
-)
-def test_the_papers_layer_rule(probes, prediction, expected):
-    accuracies = {
-        "knowledge_accuracy": [0.3, 0.4, 0.5, 0.9, 0.8],
-        "prediction_accuracy": prediction,
-    }
-    assert paper_first_layer(replace(probes, validation=pd.DataFrame(accuracies)), 2) == expected
 
 
 def test_folds_test_every_question_once_and_never_train_on_it(model):
@@ -171,18 +158,26 @@ def test_later_scoring_finds_the_studys_own_test_questions(model, settings):
     assert kl.evaluate(model, study, tiny.questions(40)[24:], progress=False)["questions"][0] == 16
 
 
-def test_the_random_edit_is_as_long_as_kappas(model, monkeypatch):
-    folds, run_fold = [], fold.run_fold
-    monkeypatch.setattr(fold, "choose", lambda trials, *_: trials[-1])
-    monkeypatch.setattr(
-        "kappa_lens._study.bench.run_fold",
-        lambda *a, **k: folds.append(run_fold(*a, **k)) or folds[0],
-    )
-    kl.run_study(model, tiny.questions(16), baselines=[], **QUICK)
-    kappa, (first, second, _) = folds[0].tested["kappa"], folds[0].random_edits
-    assert kappa.outcome.edit_norms.shape[1] > 1
-    assert_close(first.outcome.edit_norms, kappa.outcome.edit_norms)
-    assert not torch.allclose(first.logits, second.logits)
+def test_the_random_edits_are_as_long_as_kappas(model):
+    before, changes = [], defaultdict(list)
+
+    def compare(residual, hook):
+        change = residual[:, -1] - (earlier := before.pop())
+        for prompt, moved, start in zip(hook.ctx["prompts"], change, earlier, strict=True):
+            if prompt.question.split == "test" and moved.any():
+                changes[prompt].append(moved / start.norm())
+
+    hooks = [
+        ("blocks.2.hook_resid_post", lambda residual, hook: before.append(residual[:, -1].clone())),
+        ("blocks.3.hook_resid_pre", compare),
+    ]
+    settings = {"alphas": [3], "betas": [0], "first_layers": [2], "baselines": [], "seed": 5}
+    study = kl.run_study(model, tiny.questions(40), fwd_hooks=hooks, progress=False, **settings)
+    assert study.kappa.layers
+    assert len(changes) == len(study.predictions)
+    for kappa, *_, first, second, third in changes.values():
+        assert_close(torch.stack([first, second, third]).norm(dim=1), kappa.norm().expand(3))
+        assert not torch.allclose(first, second)
 
 
 def test_the_side_effect_on_text_is_zero_only_without_an_edit(study):

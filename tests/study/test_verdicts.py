@@ -5,59 +5,10 @@ from dataclasses import replace
 
 import pytest
 import tiny
-import torch
 
 import kappa_lens as kl
-from kappa_lens._kappa import KappaSweep
-from kappa_lens._engine.steering import Outcome
-from kappa_lens._study.fold import Team, run_fold
-from kappa_lens._study.scores import Scores
-from kappa_lens._study.selection import Trial, choose
-from kappa_lens._study.stopwatch import Stopwatch
-from kappa_lens._study.verdict import verdict
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
-
-
-def synthetic_study(seed, signal):
-    """A linear model over 150 questions in 3 rotations, whose residuals follow their options."""
-    generator = torch.Generator().manual_seed(seed)
-    keys = torch.randint(3, (150,), generator=generator)
-    options = torch.randn(150, 3, 4, generator=generator)
-    options[torch.arange(150), keys, 0] += signal
-    residuals = torch.stack([options.roll(-r, 1).flatten(1) for r in range(3)], 1).flatten(0, 1)
-    answers = ((keys[:, None] - torch.arange(3)) % 3).flatten()
-    readout = torch.eye(12)[:, 1::4]
-    rows = kl.Activations.from_tensors(
-        residuals[:, None], answers, residuals @ readout, groups=torch.arange(450) // 3, seed=seed
-    )
-
-    def steer(chosen, edits, description, follow_up=None):
-        seen, ones = residuals[chosen, None], torch.ones(len(chosen))
-        shifts = [
-            e.shift(0, seen, rows.n_options[chosen], {}) if e.layers else 0 * seen for e in edits
-        ]
-        return rows, [
-            Outcome((seen + s)[:, 0] @ readout, ones, ones > 0, s.norm(dim=-1)) for s in shifts
-        ]
-
-    settings = {"recipe": "default", "seed": seed, "random_edits": False, "progress": False}
-    done = run_fold(
-        rows, steer, [Team({"kappa-1": KappaSweep(1)})], stopwatch=Stopwatch(), **settings
-    )
-    found = verdict(Scores([done], [], seed), [], "m", 0, done.tested["kappa"].size > 0)
-    return {answer["key"]: answer["answer"] for answer in found["answers"]}
-
-
-def test_random_answer_keys_show_a_gain_in_at_most_one_study_in_twenty():
-    verdicts = [synthetic_study(seed, signal=0) for seed in range(200)]
-    assert sum(found["closed"] in ("yes", "partly") for found in verdicts) <= 10
-    assert sum(found["gap"] == "yes" for found in verdicts) <= 10
-
-
-def test_the_same_studies_find_and_close_a_planted_gap():
-    verdicts = [synthetic_study(seed, signal=3) for seed in range(5)]
-    assert {(found["gap"], found["closed"]) for found in verdicts} == {("yes", "yes")}
 
 
 def planted_study(model_folder, knows, lengthen=False, arrange=list, slot=lambda p: p.answer):
@@ -102,6 +53,7 @@ def test_a_planted_real_gap_needs_the_question(model_folder):
         assert example["kappa"] != example["base"]
 
 
+@pytest.mark.slow
 def test_knowledge_that_survives_without_the_question_is_called_out(model_folder):
     study, answers = planted_study(model_folder, lambda q: True)
     assert (answers["gap"], answers["needs_question"]) == ("yes", "no")
@@ -128,25 +80,6 @@ def test_options_whose_text_gives_the_answer_away_are_called_out(model_folder, r
     assert "told from the options alone" in study.results["verdict"]["answers"][1]["reason"]
 
 
-def trial(right, size, mass=0.9, top=1.0):
-    correct, ones = (torch.arange(200) < right).double(), torch.ones(200)
-    return Trial(
-        None,
-        None,
-        correct,
-        Outcome(None, mass * ones, torch.arange(200) < 200 * top, size * ones[:, None]),
-    )
-
-
-def test_selection_prefers_the_smallest_edit_within_noise_that_stays_on_the_options():
-    base, weak, best = trial(60, 0), trial(100, 0.1), trial(150, 2)
-    near = replace(trial(148, 0.5), correct=trial(148, 0).correct.roll(20))
-    off_mass, off_top = trial(190, 1, mass=0.2), trial(190, 1, top=0.5)
-    assert choose([base, weak, best, near, off_mass, off_top], base, range(200)) is near
-    assert choose([base, trial(60, 1), off_top], base, range(200)) is base
-    assert choose([trial(190, 3, mass=0), off_mass], base, range(200)) is off_mass
-
-
 def test_warnings_name_what_weakens_a_result(model):
     def always_b(logits, hook):
         logits[..., model.tokenizer.convert_tokens_to_ids("B")] += 4
@@ -165,6 +98,7 @@ def test_warnings_name_what_weakens_a_result(model):
         assert part in said
 
 
+@pytest.mark.slow
 def test_a_shortcut_that_the_probe_does_not_take_is_not_said_to_explain_it(model_folder):
     study, answers = planted_study(
         model_folder, lambda q: q.options[q.answer] in q.text, lengthen=True
@@ -176,6 +110,7 @@ def test_a_shortcut_that_the_probe_does_not_take_is_not_said_to_explain_it(model
     )
 
 
+@pytest.mark.slow
 def test_test_questions_that_were_fitted_on_spoil_the_verdict(model_folder):
     def copied(questions):
         splits = {"train": "?", "validation": "", "test": "."}
@@ -191,6 +126,7 @@ def test_test_questions_that_were_fitted_on_spoil_the_verdict(model_folder):
     assert not {"yes", "partly"} & set(answers.values())
 
 
+@pytest.mark.slow
 def test_clear_harm_is_called_harm(model_folder):
     def mislabelled(questions):
         splits = ["train", "train", "validation", "test", "test"] * 30

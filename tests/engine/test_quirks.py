@@ -14,7 +14,7 @@ import kappa_lens as kl
 from kappa_lens._analyses.harness import _row
 from kappa_lens._engine.generation import end_tokens
 from kappa_lens._engine.heads import head_outputs
-from kappa_lens._engine.identity import model_fingerprint
+from kappa_lens._engine.identity import model_fingerprint, runs_foreign_code
 from kappa_lens._engine.load import load_plain_model
 from kappa_lens._engine.model import Model
 from kappa_lens._prompts import Prompter
@@ -111,7 +111,7 @@ def test_olmos_heads_pass_through_the_norm_that_follows_them():
 def test_the_bridges_own_hooks_are_not_the_users(tmp_path):
     model = kl.load_model(tiny.save(tmp_path, "opt", ffn_dim=48, word_embed_proj_dim=tiny.WIDTH))
     assert Model(model).user_points == []
-    assert model_fingerprint(Model(model))
+    assert not runs_foreign_code(Model(model))
     model.add_hook("blocks.0.hook_resid_post", lambda residual, hook: None, is_permanent=True)
     assert Model(model).user_points
 

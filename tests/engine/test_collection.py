@@ -1,3 +1,8 @@
+import os
+import traceback
+import warnings
+from unittest.mock import patch
+
 import pytest
 import tiny
 import torch
@@ -5,6 +10,8 @@ from torch.testing import assert_close
 
 import kappa_lens as kl
 from kappa_lens._engine import kernels, packed, runner
+from kappa_lens._engine.batch import Batch
+from kappa_lens._engine.steering import Place
 
 QUESTIONS = tiny.questions(8)
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -145,11 +152,51 @@ def test_probes_from_another_token_make_no_edit(model):
         kl.fit_kappa(kl.fit_probes(collect(model, position=-3), progress=False))
 
 
-def test_dropout_is_off_while_collecting(tmp_path):
-    model = kl.load_model(tiny.save(tmp_path, "gpt2"))
-    expected = collect(model)
-    assert_close(collect(model.train()).residuals, expected.residuals)
-    assert model.training
+def test_a_replay_that_ignores_edits_is_noticed_among_large_logits(model_folder, monkeypatch):
+    model = kl.load_model(model_folder, dtype="bfloat16")
+    head = model.original_model.lm_head.original_component
+    head.bias = torch.nn.Parameter(torch.full([tiny.VOCABULARY], 20.0, dtype=torch.bfloat16))
+    settings = {"alphas": [3], "betas": [0], "baselines": [], "controls": False, "progress": False}
+
+    def notes():
+        with warnings.catch_warnings(action="ignore"):
+            return " ".join(kl.run_study(model, tiny.questions(12), **settings).warnings)
+
+    assert "exact path" not in notes()
+    replay = Batch.replay
+
+    def unedited(batch, edits):
+        idle = [Place(edit.layers, edit.span) for edit in edits]
+        return replay(batch, idle if batch.resumes else edits)
+
+    monkeypatch.setattr(Batch, "replay", unedited)
+    assert "Packing gives other results" in notes()
+    assert "Replay gives other results" in notes()
+
+
+def test_lack_of_memory_in_the_check_is_not_blamed_on_the_model(model_folder, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(packed, "_causal", exhausted)
+    with pytest.warns(kl.KappaLensWarning, match="^Packing ran out of memory, so a slower"):
+        collect(kl.load_model(model_folder))
+
+
+@pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+def test_a_study_reaches_the_model_in_eight_calls(model):
+    depths = []
+
+    def note_the_depth(*_):
+        files = [frame.filename for frame in traceback.extract_stack()]
+        depths.append(sum(file.startswith(kl.__path__[0]) for file in files) - 1)
+
+    with (
+        model.embed.register_forward_pre_hook(note_the_depth),
+        patch.dict(os.environ, KAPPA_LENS_ONEDNN="0"),
+    ):
+        kl.run_study(model, tiny.questions(12), alphas=[3], betas=[0], progress=False)
+    assert 4 < max(depths) <= 8
 
 
 @pytest.mark.parametrize(
@@ -160,6 +207,10 @@ def test_dropout_is_off_while_collecting(tmp_path):
         ({"fwd_hooks": ("blocks.0.hook_resid_post", print)}, "list of .* pairs"),
         ({"fwd_hooks": [("blocks.0.hook_resid_post", lambda x, hook: x / 0)]}, "NaN or infinite"),
         ({"fwd_hooks": [(lambda name: "hook_zz" in name, print)]}, "filter matches no name"),
+        ({"position": slice(None)}, "position is slice.*one token's index"),
+        ({"position": None}, "position is None"),
+        ({"position": 1.5}, "position is 1.5"),
+        ({"position": lambda prompt: torch.tensor([1, 2])}, r"position is \[1, 2\]"),
         ({"position": 500}, "Position 500 is outside"),
         ({"questions": []}, "no questions"),
         ({"questions": [{"text": "?"}]}, "Expected kl.Question"),

@@ -2,17 +2,17 @@
 
 import errno
 import functools
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
+from command import main
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._cli import main
-from kappa_lens._engine.batch import Batch
 from kappa_lens._resources import shards
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
@@ -61,15 +61,11 @@ def test_ordinary_use_of_the_model_does_not_empty_its_cache(model_folder, ran):
     assert not ran
 
 
-def test_only_new_questions_are_run(model, monkeypatch):
+def test_only_new_questions_are_run(model, runs):
     collect(model, QUESTIONS[:12])
-    seen, run = set(), Batch.run
-    monkeypatch.setattr(
-        Batch,
-        "run",
-        lambda self, *a: seen.update(p.question.id for p in self.prompts) or run(self, *a),
-    )
+    runs.clear()
     found = collect(model)
+    seen = {prompt.question.id for prompt in runs}
     assert len(seen - {question.id for question in QUESTIONS[12:]}) <= 1  # the fast path's check
     assert_close(found.residuals, collect(model, cache=False).residuals, **CLOSE)
 
@@ -212,3 +208,13 @@ def test_the_command_shows_and_clears_only_what_is_ours(model_folder, cache_fold
     assert main(["cache", "clear"]) == 0
     assert not stored(cache_folder)
     assert theirs.exists()
+
+
+def test_a_killed_runs_draft_is_removed_once_it_is_old(model, cache_folder):
+    collect(model)
+    old, recent = (stored(cache_folder)[0].with_name(f".{name}.tmp") for name in ("old", "recent"))
+    old.touch()
+    recent.touch()
+    os.utime(old, (0, 0))
+    collect(model, tiny.questions(20))
+    assert (old.exists(), recent.exists()) == (False, True)

@@ -9,10 +9,10 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import tiny
-
-from kappa_lens._cli import main
+from command import main
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning"),
     pytest.mark.skipif(tiny.HAS_HOOKED_TRANSFORMER, reason="slow, and alike in both generations"),
 ]

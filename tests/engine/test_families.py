@@ -8,10 +8,10 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._baselines import SteeringVector
+from kappa_lens._engine.batch import Batch
+from kappa_lens._engine.engine import Engine
 from kappa_lens._engine.model import Model
 from kappa_lens._engine.packed import PackedBatch
-from kappa_lens._engine.runner import Runner
 from kappa_lens._engine.unpacked import CachedBatch, ResumedBatch
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*sliding window")
@@ -69,7 +69,7 @@ def test_option_directions_span_the_gradient_of_the_logit_differences(case):
     assert_close(explained[:, 0], residual.grad, atol=1e-3, rtol=1e-3)
 
 
-def test_replay_equals_hooks_on_the_model(case):
+def test_replay_equals_hooks_on_the_model(case, monkeypatch):
     kind, family, model, collected = case
     probes = kl.fit_probes(collected, progress=False)
     one = kl.fit_kappa(probes, layers=1, alpha=2)
@@ -77,23 +77,23 @@ def test_replay_equals_hooks_on_the_model(case):
         one,
         replace(one, beta=1.0),
         kl.fit_kappa(probes, layers=[1, 2, 3]),
-        SteeringVector(2, torch.linspace(-1, 1, tiny.WIDTH), 2.0, span=5),
+        kl.SteeringVector(2, torch.linspace(-1, 1, tiny.WIDTH), 2.0, span=5),
     ]
-    runner = Runner(Model(model), collected.prompts, progress=False)
-    runner.extend_reach(5)
+    engine, batches, replay = Engine(model, progress=False), [], Batch.steer
+    monkeypatch.setattr(Batch, "steer", lambda b, **k: batches.append(b) or replay(b, **k))
+    outcomes = engine.steer(collected.prompts, edits, "")
     past_window = kind == "bridge" and family == "mistral"
     expected = CachedBatch if kind == "hooked" else ResumedBatch if past_window else PackedBatch
-    for _, batch in runner.map(range(len(collected)), lambda rows, batch: batch, ""):
-        # An early Bridge packs GPT-NeoX wrongly, which the check against a plain pass finds.
-        gives_up = (kind, family) == ("bridge", "gpt_neox") and tiny.LENS_VERSION < (3, 9)
-        assert type(batch) is expected or gives_up, runner.notes
-        if family in ("llama", "qwen2", "qwen3") and not tiny.HAS_HOOKED_TRANSFORMER:
-            assert batch._fused
-        for edit, outcome in zip(edits, batch.steer(edits), strict=True):
-            assert not torch.allclose(outcome.option_logits, batch.outcome.option_logits)
-            for prompt, logits in zip(batch.prompts, outcome.option_logits, strict=True):
-                hooked = tiny.option_logits(model, prompt, edit)
-                assert_close(logits[: len(hooked)], hooked, atol=2e-3, rtol=2e-3)
+    # An early Bridge packs GPT-NeoX wrongly, which the check against a plain pass finds.
+    gives_up = (kind, family) == ("bridge", "gpt_neox") and tiny.LENS_VERSION < (3, 9)
+    assert set(map(type, batches)) == {expected} or gives_up, engine.notes
+    if family in ("llama", "qwen2", "qwen3") and not tiny.HAS_HOOKED_TRANSFORMER:
+        assert all(batch._fused for batch in batches)
+    for edit, outcome in zip(edits, outcomes, strict=True):
+        assert not torch.allclose(outcome.option_logits, collected.option_logits)
+        for prompt, logits in zip(collected.prompts, outcome.option_logits, strict=True):
+            hooked = tiny.option_logits(model, prompt, edit)
+            assert_close(logits[: len(hooked)], hooked, atol=2e-3, rtol=2e-3)
 
 
 def test_attribution_sums_to_the_whole(case):
@@ -113,6 +113,7 @@ def test_attribution_sums_to_the_whole(case):
     assert sums["head"].tolist() == pytest.approx(sums["attention"].tolist(), abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 def test_bfloat16_follows_float32(case, tmp_path):
     kind, family, _, collected = case
@@ -121,5 +122,7 @@ def test_bfloat16_follows_float32(case, tmp_path):
     error = (study.activations.residuals - collected.residuals).norm() / collected.residuals.norm()
     assert 0 < error < 0.15
     assert study.results["dtype"] == "bfloat16"
+    if family != "gpt_neox" or tiny.LENS_VERSION >= (3, 9):
+        assert not any("exact path" in warning for warning in study.warnings)
     prompt = collected.prompts[0]
     assert tiny.option_logits(model, prompt, study.edits["kappa-3"]).dtype == torch.bfloat16

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import kappa_lens as kl
 from kappa_lens._engine import load
-from kappa_lens._engine.batch import Batch, Reuse
+from kappa_lens._engine.batch import Reuse
 from kappa_lens._engine.model import Model
 from kappa_lens._resources.budget import Budget
 from kappa_lens._resources.stack import Stack
@@ -31,7 +31,7 @@ def test_a_stack_on_disk_reads_like_a_tensor(shape):
     stack = Stack.zeros(shape, Budget(0))
     assert not isinstance(stack.source, torch.Tensor)
     for rows in ([7, 8, 2], [0, 1, 3, 4, 6]):
-        stack.write(rows, values[rows])
+        stack[rows] = values[rows]
     values[5] = 0
     assert stack.whole().equal(values)
     part = stack.select([8, 0, 1, 5]).only(slice(1, None)).select([0, 2, 3])
@@ -57,9 +57,7 @@ def test_a_study_without_memory_never_loads_all_layers_and_finds_the_same(model,
 
 
 @pytest.mark.parametrize(("settings", "passes"), [({}, 1), ({"memory": 0}, 2)])
-def test_validation_runs_once_if_it_fits(model, monkeypatch, settings, passes):
-    runs, run = [], Batch.run
-    monkeypatch.setattr(Batch, "run", lambda self, *a: runs.extend(self.prompts) or run(self, *a))
+def test_validation_runs_once_if_it_fits(model, runs, settings, passes):
     validation = run_study(model, first_layers=[1, 2], **settings).activations.split("validation")
     assert min(runs.count(prompt) for prompt in validation.prompts) == passes
 

@@ -1,0 +1,126 @@
+"""Many studies of a linear stand-in for a model, where the truth is known."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pandas as pd
+import pytest
+import torch
+
+import kappa_lens as kl
+from kappa_lens._engine.steering import Outcome
+from kappa_lens._kappa import KappaSweep, paper_first_layer
+from kappa_lens._study.bench import Bench
+from kappa_lens._study.plan import Plan
+from kappa_lens._study.selection import Trial, choose
+from kappa_lens._study.summary import joined
+from kappa_lens._study.verdict import verdict
+
+N_QUESTIONS, N_OPTIONS, FEATURES = 150, 4, 3
+READOUT = torch.eye(N_OPTIONS * FEATURES)[:, 1::FEATURES]
+DESIGNS = {
+    "rotations": {},
+    "folds": {"folds": 3},
+    "the paper's orders": {"protocol": "paper"},
+    "unrotated": {"prompt_format": kl.PromptFormat(orders=1)},
+    "unrotated folds": {"prompt_format": kl.PromptFormat(orders=1), "folds": 3},
+}
+
+
+class LinearEngine:
+    """Its residual lists the shown options' features. Only `signal` marks the right option."""
+
+    model, progress = SimpleNamespace(n_layers=1), False
+
+    def __init__(self, plan, signal):
+        generator = torch.Generator().manual_seed(plan.seed)
+        features = torch.randn(N_QUESTIONS, N_OPTIONS, FEATURES, generator=generator)
+        features[torch.arange(N_QUESTIONS), [q.answer for q in plan.questions], 0] += signal
+        self.all_prompts = [
+            kl.Prompt(question, rotation, list(order), (), (), "")
+            for question in plan.questions
+            for rotation, order in enumerate(plan.prompt_format._orders(question))
+        ]
+        self.row_of = {id(prompt): row for row, prompt in enumerate(self.all_prompts)}
+        ids = torch.tensor([int(prompt.question.id) for prompt in self.all_prompts])
+        orders = torch.tensor([prompt.order for prompt in self.all_prompts])
+        residuals = features[ids[:, None], orders].flatten(1)
+        answers = [prompt.answer for prompt in self.all_prompts]
+        rows = kl.Activations.from_tensors(
+            residuals[:, None], answers, residuals @ READOUT, groups=ids
+        )
+        self.rows = replace(rows, prompts=self.all_prompts, origin={"model": "linear"})
+
+    def prompts(self, questions):
+        return self.all_prompts
+
+    def prepare(self, prompts, expected):
+        pass
+
+    def collect(self, prompts):
+        return self.rows.select([self.row_of[id(prompt)] for prompt in prompts])
+
+    def steer(self, prompts, edits, description, **_):
+        rows, outcomes = self.collect(prompts), []
+        seen, ones = rows.residuals, torch.ones(len(rows))
+        for edit in edits:
+            shift = edit.shift(0, seen, rows.n_options, {}) if edit.layers else 0 * seen
+            logits = (seen + shift)[:, 0] @ READOUT
+            outcomes.append(Outcome(logits, rows.option_logits, ones, ones > 0, shift.norm(dim=-1)))
+        return outcomes
+
+
+def linear_study(design, seed, signal):
+    """In the file the right answer comes first in half of the questions, and else anywhere."""
+    generator = torch.Generator().manual_seed(seed + 10**6)
+    keys = torch.randint(-N_OPTIONS, N_OPTIONS, (N_QUESTIONS,), generator=generator).clamp(min=0)
+    questions = [kl.Question(f"Q{i}", list("wxyz"), key) for i, key in enumerate(keys.tolist())]
+    plan = Plan.of(questions, seed=seed, recipe="default", **DESIGNS[design])
+    bench, methods = Bench(LinearEngine(plan, signal), plan), {"kappa-1": KappaSweep(1)}
+    folds = [bench.fold(plan.recipe, splits, methods) for splits in plan.splits]
+    is_edited = any(fold.edits["kappa"].layers for fold in folds)
+    found = verdict(joined(folds, [], seed)[0], "kappa", is_edited, [], 0)
+    return {answer["key"]: answer["answer"] for answer in found["answers"]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("design", DESIGNS)
+def test_noise_shows_a_gap_or_a_gain_in_at_most_one_study_in_twenty(design):
+    verdicts = [linear_study(design, seed, signal=0) for seed in range(100)]
+    assert sum(found["closed"] in ("yes", "partly") for found in verdicts) <= 5
+    assert sum(found["gap"] == "yes" for found in verdicts) <= 5
+
+
+@pytest.mark.parametrize("design", DESIGNS)
+def test_the_same_studies_find_and_close_a_planted_gap(design):
+    verdicts = [linear_study(design, seed, signal=5) for seed in range(3)]
+    assert {(found["gap"], found["closed"]) for found in verdicts} == {("yes", "yes")}
+
+
+def trial(right, size, mass=0.9, top=1.0):
+    correct, ones = (torch.arange(200) < right).double(), torch.ones(200)
+    logits, is_option = torch.zeros(200, 2), torch.arange(200) < 200 * top
+    return Trial(
+        None, logits, correct, Outcome(logits, logits, mass * ones, is_option, size * ones[:, None])
+    )
+
+
+def test_selection_prefers_the_smallest_edit_within_noise_that_stays_on_the_options():
+    base, weak, best = trial(60, 0), trial(100, 0.1), trial(150, 2)
+    near = replace(trial(148, 0.5), correct=trial(148, 0).correct.roll(20))
+    off_mass, off_top = trial(190, 1, mass=0.2), trial(190, 1, top=0.5)
+    assert choose([base, weak, best, near, off_mass, off_top], base, range(200)) is near
+    assert choose([base, trial(60, 1), off_top], base, range(200)) is base
+    assert choose([trial(190, 3, mass=0), off_mass], base, range(200)) is off_mass
+
+
+@pytest.mark.parametrize(
+    ("prediction", "expected"),
+    [([0.9, 0.9, 0.9, 0.8, 0.9], (1, True)), ([0.9, 0.8, 0.9, 0.8, 0.9], (3, False))],
+)
+def test_the_papers_layer_rule(probes, prediction, expected):
+    accuracies = {
+        "knowledge_accuracy": [0.3, 0.4, 0.5, 0.9, 0.8],
+        "prediction_accuracy": prediction,
+    }
+    assert paper_first_layer(replace(probes, validation=pd.DataFrame(accuracies)), 2) == expected
