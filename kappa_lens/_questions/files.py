@@ -1,6 +1,5 @@
 """From one file to tables. The content decides the format, because extensions are often wrong."""
 
-import codecs
 import gzip
 import io
 import json
@@ -23,12 +22,6 @@ from kappa_lens._questions.table import (
 from kappa_lens._questions.workbooks import xls_sheets, xlsx_sheets
 from kappa_lens._text import one_line
 
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 # A chat's code fence around the whole text, or comment lines before JSON.
 _WRAPPING = re.compile(r"\A(?:```\w*\n|(?:(?://|#).*+\n)++(?=[\[{]))|(?<=\n)```\s*+\Z")
 _JSON_START = re.compile(r'\s*+(\{\s*+["}]|\[\s*+([\[{"\]]|$))')
@@ -78,24 +71,22 @@ def _content(path: Path, name: str) -> bytes:
 
 
 def _decoded(content: bytes, name: str, encoding: str | None) -> tuple[str, list[str]]:
-    notes = []
-    codec = encoding or next((c for bom, c in _BOMS.items() if content.startswith(bom)), None)
-    if codec is None and (head := content[:200]).count(0) > len(head) / 4:
-        codec = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    try:
-        try:
-            text = content.decode(codec or "utf-8")
-        except UnicodeDecodeError:
-            if codec or b"\0" in content:
-                raise
-            text = content.decode("cp1252")
-            notes.append(f"{name} is not UTF-8 and was read as Windows-1252; see --encoding.")
-    except LookupError as error:
-        raise KappaLensError(f"Unknown --encoding {encoding!r}; try utf-8 or cp1252.") from error
-    except ValueError as error:
+    from bs4.dammit import UnicodeDammit
+
+    # The candidates are tried in order, because statistical guesses misread short files.
+    candidates = [encoding.lower()] if encoding else [json.detect_encoding(content), "cp1252"]
+    decoded = UnicodeDammit(content or b"\n", user_encodings=candidates)
+    text, used = decoded.unicode_markup or "", decoded.original_encoding
+    is_guess = used not in (*candidates, decoded.detector.sniffed_encoding)
+    is_binary = used == "cp1252" and "\0" in text
+    if is_guess or is_binary or decoded.contains_replacement_characters:
         raise KappaLensError(
-            f"{name} is not {codec or 'UTF-8'} text; save it as UTF-8, or give --encoding."
-        ) from error
+            f"{name} is not {encoding or 'UTF-8'} text; save it as UTF-8, or give its --encoding, "
+            "such as cp1252 or gbk."
+        )
+    notes = []
+    if used == "cp1252" and not encoding:
+        notes.append(f"{name} is not UTF-8 and was read as Windows-1252; see --encoding.")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), notes
 
 
