@@ -5,6 +5,7 @@ import io
 import re
 import warnings
 import zipfile
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from fractions import Fraction
 from typing import Any
 
@@ -51,24 +52,29 @@ def _displayed(value: Any, number_format: str | None) -> str:
         return str(value).removesuffix(" 00:00:00")
     if not isinstance(value, int | float):
         return str(value)
+    # Excel keeps 15 digits and rounds halves away from zero: 2.5 shows as 3, and 1.005 as 1.01.
+    size = Decimal(f"{abs(value):.15g}")
     if fraction := re.search(r"(\S )?[?#0]+/([1-9]\d*|[?#0]+)", number_format or ""):
-        return "-" * (value < 0) + _fraction(abs(value), fraction[2], is_mixed=bool(fraction[1]))
+        digits = _fraction(size, fraction[2], is_mixed=bool(fraction[1]))
+        return f"-{digits}" if value < 0 else digits
     style = re.match(r'"?([$€£]?)"?(#,##)?(0+)(?:\.(0+))?(%?)(?:_.)?(?:;|$)', number_format or "")
     if style is None:
         return f"{value:.15g}"
     currency, commas, zeros, decimals, percent = style.groups("")
     width = len(zeros) + len(decimals) + bool(decimals)
-    size = abs(value) * (100 if percent else 1)
-    digits = f"{size:0{width}{',' if commas else ''}.{len(decimals)}f}"
-    return f"{'-' if value < 0 else ''}{currency}{digits}{percent}"
+    with localcontext(rounding=ROUND_HALF_UP):
+        size *= 100 if percent else 1
+        digits = f"{size:0{width}{',' if commas else ''}.{len(decimals)}f}"
+    sign = "-" if value < 0 and digits.strip("0.,") else ""
+    return f"{sign}{currency}{digits}{percent}"
 
 
-def _fraction(size: float, below: str, is_mixed: bool) -> str:
+def _fraction(size: Decimal, below: str, is_mixed: bool) -> str:
     """`below` is a fixed denominator, or a placeholder for each of its digits."""
     if below[0] in "?#0":
         top, bottom = Fraction(size).limit_denominator(10 ** len(below) - 1).as_integer_ratio()
     else:
-        top, bottom = round(size * int(below)), int(below)
+        top, bottom = int((size * int(below)).to_integral(ROUND_HALF_UP)), int(below)
     whole, rest = divmod(top, bottom)
     if not rest:
         return str(whole)

@@ -258,3 +258,24 @@ def test_a_misspelt_header_is_named_beside_the_rows_that_it_breaks():
     ]
     with pytest.raises(KappaLensError, match="columns that were not used: 'Opton C'"):
         load_questions(rows)
+
+
+@pytest.mark.parametrize(
+    ("value", "style", "expected"),
+    [
+        (2.5, "0", "3"),
+        (-2.5, "0", "-3"),
+        (-0.4, "0", "0"),
+        (1.005, "0.00", "1.01"),
+        (0.125, "0%", "13%"),
+        (0.145, "0%", "15%"),
+        (1234.5, '"$"#,##0', "$1,235"),
+        (0.3125, "?/8", "3/8"),
+    ],
+)
+def test_shown_numbers_are_rounded_as_excel_rounds_them(tmp_path, value, style, expected):
+    rows = [["question", "A", "B", "answer"], ["Which?", value, "other", "A"]]
+    book = workbook(path := tmp_path / "quiz.xlsx", Quiz=rows)
+    book["Quiz"]["B2"].number_format = style
+    book.save(path)
+    assert load_questions(path)[0].options[0] == expected
