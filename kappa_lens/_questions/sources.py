@@ -1,5 +1,6 @@
 """From a folder, a hub data set or a Python object to tables."""
 
+import json
 import os
 import sys
 from collections.abc import Iterable, Mapping
@@ -24,8 +25,11 @@ def path_tables(path: Path, overrides: Overrides) -> list[Table]:
         return _dataset_tables(path.resolve().name, overrides, "load_from_disk", str(path))
 
     files = [file for file in sorted(path.rglob("*")) if _is_data(file.relative_to(path))]
+    outputs = {output for file in files for output in _outputs_listed_by(file)}
     tables = []
-    for file in filter(os.path.isfile, files):
+    for file in files:
+        if file in outputs or not file.is_file():
+            continue
         relative = file.relative_to(path)
         # The innermost name decides: "test/train.csv" holds training questions.
         split = next(filter(None, map(split_named, reversed(relative.parts))), None)
@@ -40,6 +44,22 @@ def path_tables(path: Path, overrides: Overrides) -> list[Table]:
 def _is_data(relative: Path) -> bool:
     hidden = any(part.startswith((".", "~$", "__")) for part in relative.parts)
     return not hidden and Path(relative.name.lower().removesuffix(".gz")).suffix in _DATA_SUFFIXES
+
+
+def _outputs_listed_by(file: Path) -> list[Path]:
+    """If `file` is a results.json that kappa_lens wrote: it, and the tables written beside it."""
+    if file.name != "results.json":
+        return []
+    try:
+        results = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError):  # The user's, so reading it names the fault.
+        return []
+    match results:
+        case {"kind": "results"}:
+            return [file, file.parent / "predictions.csv", file.parent / "doubt.csv"]
+        case {"kind": "reproduction", "experiments": [*experiments]}:
+            return [file, *(file.parent / f"{name}.csv" for name in experiments)]
+    return []
 
 
 def hub_tables(source: str, overrides: Overrides) -> list[Table]:

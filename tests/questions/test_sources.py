@@ -4,8 +4,10 @@ import functools
 import hashlib
 import http.server
 import json
+import shutil
 import threading
 from collections import Counter
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -38,6 +40,23 @@ def test_a_folder_keeps_its_splits_in_order_with_unique_ids(write, tmp_path):
     assert [q.split for q in questions] == [name.split("-")[0] for name in ids]
     assert questions.name == "set"
     assert load_questions(tmp_path / "set/train.json")[0].split is None
+
+
+@pytest.mark.parametrize("out", [".", "kappa-results", "runs/test"])
+@pytest.mark.parametrize("written", [".", "reproduction"])
+def test_a_folder_is_read_without_the_results_in_it(write, tmp_path, written, out):
+    write(records(3), "quiz.json")
+    before = load_questions(tmp_path)
+    stored = Path(__file__).parents[1] / "compatibility/stored/1.0.0"
+    shutil.copytree(stored / written, tmp_path / out, dirs_exist_ok=True)
+    assert load_questions(tmp_path) == before
+
+
+def test_a_users_files_may_have_the_names_of_results(write, tmp_path):
+    write({"kind": "quiz", "items": records(3)}, "results.json")
+    write("question,A,B,answer\nWhy?,x,y,A\n", "predictions.csv")
+    with pytest.warns(KappaLensWarning, match="2 tables were joined"):
+        assert len(load_questions(tmp_path)) == 4
 
 
 def test_frames_and_data_sets_read_like_their_records(tmp_path):
