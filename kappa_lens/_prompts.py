@@ -11,7 +11,7 @@ from itertools import permutations
 from typing import Any
 
 from kappa_lens._errors import KappaLensError
-from kappa_lens._questions.checks import refers_to_other_options, some_of
+from kappa_lens._questions.checks import has_dependent_option, some_of
 from kappa_lens._questions.question import Question
 
 # Some chat templates print today's date, which would change every result daily.
@@ -105,7 +105,7 @@ def questions_of(prompts: Iterable[Prompt]) -> list[Question]:
 
 
 def _is_pinned(question: Question) -> bool:
-    return any(map(refers_to_other_options, question.options))
+    return question.pinned or has_dependent_option(question)
 
 
 @cache
@@ -190,7 +190,10 @@ class Prompter:
         """Where questions are not shown in the usual way."""
         questions = questions_of(prompts)
         if pinned := list(filter(_is_pinned, questions)):
-            yield f"Options were not rotated in {some_of(pinned)}, because one refers to others."
+            yield (
+                f"Options were not rotated in {some_of(pinned)}, because one refers to others "
+                "or is pinned."
+            )
         controls = [t.content for t in self.tokenizer.added_tokens_decoder.values() if t.special]
         texts = ((q, "\n".join([q.text, *q.options])) for q in questions)
         if marked := [q for q, text in texts if any(token in text for token in controls)]:

@@ -105,6 +105,8 @@ class ReadingFlags:
     """The text between options that share a cell."""
     encoding: str | None = None
     """The encoding of a text file."""
+    pin: Annotated[tuple[str, ...], Parameter(show_default=False)] = ()
+    """An option's text, once for each. A question that has that option is never rotated."""
 
     def load(self, source: str, *, limit: int | None = None, seed: int = 0) -> QuestionSet:
         found, _ = load_with_layout(source, self.overrides(), limit, seed)

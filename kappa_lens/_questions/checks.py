@@ -12,6 +12,25 @@ _OPTION_NOUN = r"(?:options?|answers?|choices?|alternatives?|responses?)"
 _LABEL = r"(?:\([A-Ha-h]\)|[A-Ha-h]\)?)"
 _JOIN = r"(?: ?[,&+] ?(?:(?i:and|or) )?| (?i:and|or|nor|but not) )"
 _VERDICT = r"(?: (?:only|above|both|(?:are|is) (?:both |all )?(?:correct|true|right|false|wrong)))?"
+# "None of the above" and "all of the above" in Spanish, Portuguese, French, Italian, German,
+# Dutch, Polish, Turkish, Indonesian, Vietnamese, Russian, Arabic, Hindi, Chinese, Japanese, Korean.
+_TRANSLATIONS = [
+    r"^(?:ningun[oa]|nenhuma?|tod[oa]s?|ambas) (?:\w+ ){0,3}(?:anterior(?:es)?|acima)\b",
+    r"^(?:aucune?|toute?s?|tous) (?:\w+ ){0,3}(?:ci-dessus|précèd\w+|précédente?s|ces \w+$)",
+    r"^(?:nessun[oa]|tutt[ei]) (?:\w+ ){0,2}precedenti\b",
+    r"^(?:keine[rs]?|nichts|alles?) (?:\w+ ){0,2}(?:genannten?|obigen?|davon|antworten)\b",
+    r"^(?:geen|alle?s?) (?:\w+ ){0,2}bovenstaande\b",
+    r"^(?:żadn[ae]|wszystkie) (?:\w+ )?powyższ",
+    r"^(?:yukarıdakilerin )?(?:hiçbiri|hepsi)$",
+    r"^(?:semua|tidak ada) (?:\w+ ){0,2}(?:di atas|benar|salah)$",
+    r"^tất cả (?:\w+ ){0,4}(?:trên|đều đúng|đều sai)\b",
+    r"^(?:вс[её]|ничего|ни од\w+) (?:из )?(?:выше)?(?:перечисленн|указанн)\w+(?: \w+)?$",
+    r"^(?:كل|جميع|لا شيء) م?ما (?:سبق|ذكر)",
+    r"^(?:उपरोक्त|उपर्युक्त|इनमें) (?:में )?(?:से )?(?:सभी|कोई नहीं)",
+    r"^(?:以上|上述)(?:\w{0,4}[都均皆]|全)",
+    r"^(?:上記|以上)の?(?:すべて|全て|いずれ|どれ)",
+    r"^(?:위의?|이상) (?:\w+ ){0,2}(?:모두|없음)",
+]
 _REFERENCE = re.compile(
     "|".join(
         [
@@ -27,14 +46,23 @@ _REFERENCE = re.compile(
             rf"^(?i:(?:both|either|neither|only|all of) )?(?i:{_OPTION_NOUN} )?"
             rf"{_LABEL}(?:{_JOIN}{_LABEL}){{1,7}}(?i:{_VERDICT})$",
             rf"^(?i:(?:both |either |neither |only )?{_OPTION_NOUN}) \d(?:{_JOIN}\d){{1,7}}\b",
+            rf"^(?i:both|either|neither) \(?\d\)?(?:{_JOIN}\(?\d\)?){{1,7}}(?i:{_VERDICT})$",
+            *(f"(?i:{phrase})" for phrase in _TRANSLATIONS),
         ]
     )
 )
 
 
+def has_dependent_option(question: Question) -> bool:
+    """Whether an option would lose its meaning in another order."""
+    # Anywhere but last, "None" is an answer like any other.
+    sums_up = loosely(question.options[-1]) in ("all", "none")
+    return sums_up or any(map(refers_to_other_options, question.options))
+
+
 def refers_to_other_options(option: str) -> bool:
     """Whether an option, such as "all of the above" or "A and C", depends on the others."""
-    text = " ".join(option.split()).rstrip(".!")
+    text = " ".join(option.split()).rstrip(".!。")
     is_formula = re.fullmatch(r"[a-h]( ?\+ ?[a-h])+", text) is not None
     return not is_formula and _REFERENCE.search(text) is not None
 
@@ -52,7 +80,7 @@ def question_warnings(questions: Sequence[Question]) -> list[str]:
     """Those, and the flaws in the options' order."""
     answered = [q for q in questions if q.answer is not None]
     warnings = [*_favoured_place(answered), *content_warnings(questions)]
-    if dependent := [q for q in questions if any(map(refers_to_other_options, q.options))]:
+    if dependent := [q for q in questions if has_dependent_option(q)]:
         warnings.append(
             f'Options refer to other options, like "all of the above", in {some_of(dependent)}.'
         )

@@ -13,7 +13,7 @@ from kappa_lens._errors import KappaLensError, KappaLensWarning
 from kappa_lens._questions.benchmarks import BENCHMARKS, benchmark_files
 from kappa_lens._questions.files import file_tables
 from kappa_lens._questions.names import split_named
-from kappa_lens._questions.question import Question, QuestionSet
+from kappa_lens._questions.question import Question, QuestionSet, loosely
 from kappa_lens._questions.reading import Reading, read_tables
 from kappa_lens._questions.sampling import sample_questions
 from kappa_lens._questions.sources import hub_tables, object_tables, path_tables
@@ -41,6 +41,7 @@ def load_questions(
     delimiter: str | None = None,
     option_separator: str | None = None,
     encoding: str | None = None,
+    pin: Sequence[str] = (),
 ) -> QuestionSet:
     """Read multiple-choice questions, in the source's order, recognising their layout.
 
@@ -59,6 +60,7 @@ def load_questions(
         delimiter: The character between the cells of a CSV file.
         option_separator: The text between options that share a cell.
         encoding: The encoding of a text file.
+        pin: Texts of options. A question that has one of them is never rotated.
 
     Returns:
         A sequence of `Question`, with the source's `name` and any `warnings`.
@@ -76,6 +78,7 @@ def load_questions(
         delimiter=delimiter,
         option_separator=option_separator,
         encoding=encoding,
+        pin=pin,
     )
     questions, _ = load_with_layout(source, overrides, limit, seed)
     if not isinstance(source, QuestionSet):
@@ -95,7 +98,8 @@ def load_with_layout(
     if limit is not None and (not hasattr(limit, "__index__") or limit < 1):
         raise KappaLensError(f"The limit is {limit!r}; give a whole number, 1 or more.")
     name, reading = _read(source, overrides, seed)
-    chosen = sample_questions(reading.questions, limit or len(reading.questions), seed)
+    questions = _pinned(reading.questions, overrides.pin)
+    chosen = sample_questions(questions, limit or len(questions), seed)
     return QuestionSet(tuple(chosen), name, tuple(reading.warnings)), reading.layout
 
 
@@ -131,6 +135,17 @@ def _read(source: Any, overrides: Overrides, seed: int) -> tuple[str, Reading]:
     return name, read_tables(tables, name, overrides)
 
 
+def _pinned(questions: Sequence[Question], pins: Sequence[str]) -> Sequence[Question]:
+    questions = list(questions)
+    for pin in pins:
+        rows = [n for n, q in enumerate(questions) if loosely(pin) in map(loosely, q.options)]
+        if not rows:
+            raise KappaLensError(f"No question has the option {pin!r}; give --pin its whole text.")
+        for row in rows:
+            questions[row] = replace(questions[row], pinned=True)
+    return questions
+
+
 def _existing(source: str) -> Path:
     if os.path.exists(path := os.path.expanduser(source)):
         return Path(path)
@@ -145,7 +160,7 @@ def _existing(source: str) -> Path:
 
 
 def _identified(questions: Sequence[Any], overrides: Overrides) -> Sequence[Question]:
-    if replace(overrides, skip_invalid=False, allow_unanswered=False) != Overrides():
+    if replace(overrides, skip_invalid=False, allow_unanswered=False, pin=()) != Overrides():
         raise KappaLensError("These questions are ready as they are; drop the reading options.")
     if not questions or not all(isinstance(question, Question) for question in questions):
         raise KappaLensError("Give one or more Questions, and nothing else in the same list.")

@@ -23,6 +23,7 @@ class Question:
         split: "train", "validation" or "test".
         category: Accuracy is also reported by it.
         references: Right answers in free text.
+        pinned: The options are shown only in this order, and never rotated.
         extra: The source's other columns.
     """
 
@@ -35,6 +36,7 @@ class Question:
     split: str | None = None
     category: str | None = None
     references: Sequence[str] = ()
+    pinned: bool = False
     extra: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:

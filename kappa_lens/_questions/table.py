@@ -34,6 +34,7 @@ class Overrides:
     delimiter: str | None = None
     option_separator: str | None = None
     encoding: str | None = None
+    pin: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.columns, Mapping):
@@ -44,6 +45,8 @@ class Overrides:
         if self.answers_are not in (None, *get_args(AnswersAre)):
             known = ", ".join(get_args(AnswersAre))
             raise KappaLensError(f"--answers-are is {self.answers_are!r}; use one of {known}.")
+        if isinstance(self.pin, str):
+            raise KappaLensError("Give `pin` as a list of texts, such as ['No idea'].")
         if self.header_row is not None and self.header_row < 0:
             raise KappaLensError("--header-row counts from 1; give 0 for a file with no header.")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):

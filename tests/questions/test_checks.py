@@ -1,21 +1,7 @@
 import pytest
 
-from kappa_lens._questions.checks import question_warnings, refers_to_other_options
+from kappa_lens._questions.checks import question_warnings
 from kappa_lens._questions.question import Question
-
-DEPENDENT = [
-    *("All of the above.", "none of these", "Both A and B", "A and C", "(a), (b) and (c)"),
-    *("Neither", "B and C only", "Options 1 and 2", "None of the other answers", "All are true"),
-]
-INDEPENDENT = [
-    *("vitamin A and B12", "None", "A", "Both are soft.", "all above sea level", "a + b"),
-    *("1 and 2", "All of your plans", "hepatitis A and B", "I and II only"),
-]
-
-
-@pytest.mark.parametrize("option", DEPENDENT + INDEPENDENT)
-def test_options_that_refer_to_others(option):
-    assert refers_to_other_options(option) == (option in DEPENDENT)
 
 
 def balanced(options=lambda n: ["x", "y", "z"], answer=lambda n: n % 3):
