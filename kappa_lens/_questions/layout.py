@@ -6,8 +6,8 @@ from typing import Any
 
 from kappa_lens._errors import KappaLensError
 from kappa_lens._questions.grids import KEY_LIKE
+from kappa_lens._questions.labels import options_in_text
 from kappa_lens._questions.names import named, option_series, split_named, squash
-from kappa_lens._questions.options import options_in_text
 from kappa_lens._questions.table import (
     MAX_COLUMNS,
     Columns,

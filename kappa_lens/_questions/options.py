@@ -5,38 +5,19 @@ import re
 import warnings
 from collections.abc import Sequence
 from html.entities import html5
-from itertools import pairwise
-from string import ascii_lowercase
-from typing import Any, NamedTuple
+from typing import Any
 
 from kappa_lens._errors import KappaLensError
+from kappa_lens._questions.labels import options_in_text
 from kappa_lens._questions.names import named, option_series
 from kappa_lens._questions.records import parse_json
-from kappa_lens._questions.table import MAX_OPTIONS, BadRowError, as_text, is_blank, shown
+from kappa_lens._questions.table import MAX_OPTIONS, BadRowError, Options, as_text, is_blank, shown
 
 _MARKS = {
     **dict.fromkeys(["1", "1.0", "true", "yes", "y", "x", "correct", "right", "✓", "✔"], True),
     **dict.fromkeys(["0", "0.0", "false", "no", "n", "", "incorrect", "wrong", "-"], False),
 }
-_LABEL = r"(?:[(\[](?P<a>[A-Za-z]|\d\d?)[)\]]|(?P<b>[A-Za-z]|\d\d?)(?: ?\)|[.:](?=\s)|[．、]))"
-LABEL_PREFIX = re.compile(rf"\s*+(?:{_LABEL}|(?P<c>[A-Z])\.)\s*+")
-_LINE_LABEL = re.compile(rf"^[ \t]*+(?:{_LABEL}|(?P<c>[A-Z])\.)", re.MULTILINE)
-_INLINE_LABEL = re.compile(rf"(?<!\S){_LABEL}")
-_NEXT_LABEL = {
-    label: following
-    for series in (ascii_lowercase + "{", ascii_lowercase.upper() + "[", list(map(str, range(99))))
-    for label, following in pairwise(series)
-}
-_HEADING = re.compile(r"(?i)\b(?:answer )?(?:options|choices)(?: are)? ?:\s*+\Z")
-_BULLETS = re.compile(r"(?im)^(?:options|choices):((?:\n[-*•] .*+)++)\s*+\Z")
-_ANSWER_CUE = re.compile(r"(?im)^[ \t]*+(?:the |correct )?answer(?: is)? ?:")
 _STRING = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)(\s++(?=['"]))?""")
-
-
-class Options(NamedTuple):
-    texts: list[str]
-    labels: Sequence[str] = ()
-    marks: list[Any] | None = None
 
 
 def as_mark(value: Any) -> bool | None:
@@ -192,64 +173,3 @@ def find_separator(values: Sequence[Any], column: str, notes: list[str]) -> str 
                 )
             return separator
     return None
-
-
-def options_in_text(text: str) -> tuple[str, Options] | None:
-    """The question and the options of a text that holds both, as in "Why?\\n(A) ...\\n(B) ..."."""
-    for pattern in (_LINE_LABEL, _INLINE_LABEL):
-        marks = list(pattern.finditer(text))
-        if run := _longest_run(marks):
-            if pattern is _LINE_LABEL and run[-1] is not marks[-1]:
-                later = _label(marks[-1])
-                if later.isalpha() == _label(run[0]).isalpha():
-                    return None  # A skipped or repeated label: the last option would swallow it.
-            cue = _ANSWER_CUE.search(text, run[-1].end())
-            ends = [*(mark.start() for mark in run[1:]), cue.start() if cue else len(text)]
-            texts = [text[mark.end() : end].strip() for mark, end in zip(run, ends, strict=True)]
-            if pattern is _INLINE_LABEL and all(t.endswith((",", ";", "|")) for t in texts[:-1]):
-                texts = [*(t[:-1].rstrip() for t in texts[:-1]), texts[-1]]
-            question = _HEADING.sub("", text[: run[0].start()]).strip()
-            return question, Options(texts, [_label(mark) for mark in run])
-    if bullets := _BULLETS.search(text):
-        texts = [line[2:].strip() for line in bullets[1].strip().split("\n")]
-        return text[: bullets.start()].strip(), Options(texts)
-    return None
-
-
-def _longest_run(marks: list[re.Match[str]]) -> list[re.Match[str]]:
-    """The labels A, B, C... of the options, not those that the question or an option mentions."""
-    runs: dict[str, list[re.Match[str]]] = {}
-    best: dict[bool, list[re.Match[str]]] = {True: [], False: []}
-    for mark in reversed(marks):
-        label = _label(mark)
-        runs[label] = run = [mark, *runs.get(_NEXT_LABEL.get(label, ""), [])]
-        if label in ("A", "a", "1") and len(run) > max(1, len(best[label != "1"])):
-            best[label != "1"] = run
-    # Numbered statements often come before lettered options.
-    return best[True] or best[False]
-
-
-def _label(mark: re.Match[str]) -> str:
-    return mark[mark.lastindex or 0]
-
-
-def without_repeat(text: str, options: Options) -> str:
-    """The question without a copy of its options, which would contradict their rotations."""
-    if options.texts[-1] in text and options.texts[0] in text and (found := options_in_text(text)):
-        bare = without_labels(options) or options
-        if found[1].texts == [option.strip() for option in bare.texts]:
-            return found[0] or text
-    return text
-
-
-def without_labels(options: Options) -> Options | None:
-    """Options such as "A) cat", "B) dog" without their labels; None where they have none."""
-    marks = []
-    for text in options.texts:
-        if not (mark := LABEL_PREFIX.match(text)) or mark.end() == len(text):
-            return None
-        marks.append(mark)
-    if len(_longest_run(marks)) != len(marks):
-        return None
-    texts = [text[mark.end() :] for text, mark in zip(options.texts, marks, strict=True)]
-    return Options(texts, options.labels or [_label(mark) for mark in marks], options.marks)

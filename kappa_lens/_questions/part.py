@@ -1,24 +1,27 @@
 """One table's rows, each turned into a question or into the reason why it is none."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from kappa_lens._questions import labels
 from kappa_lens._questions import options as shapes
 from kappa_lens._questions.answers import MEANINGS, SEVERAL, AnswerColumns, Key, misfit
 from kappa_lens._questions.layout import Layout
 from kappa_lens._questions.names import split_named, squash
-from kappa_lens._questions.options import Options
 from kappa_lens._questions.question import SPLITS, Question
 from kappa_lens._questions.table import (
     ROLES,
     BadRowError,
+    Options,
     Overrides,
     Table,
     as_text,
     cell,
     check_size,
     is_blank,
+    most,
     shown,
 )
 
@@ -46,24 +49,41 @@ class Part:
     answers: list[Any] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        read, size = self._option_reader(), 0
+        read = self._option_reader()
         for index, (_, cells) in enumerate(self.table.rows):
-            try:
+            with self._noting_cause(index):
                 if isinstance(cells, BadRowError):
                     raise cells
-                text, options = read(cells, self._text(cells, "question"))
-                text = self._with_context(cells, shapes.without_repeat(text, options))
-                check_size(self.table.name, size := size + len(text))  # Passages are copied.
-                self.drafts.append(_Draft(index, cells, text, options))
-            except BadRowError as error:
-                self.causes[index] = str(error)
+                self.drafts.append(
+                    _Draft(index, cells, *read(cells, self._text(cells, "question")))
+                )
+        self._finish_drafts()
+
+    def _finish_drafts(self) -> None:
+        """Follow or remove the options' labels, and add the passages."""
+        rough, self.drafts, size = self.drafts, [], 0
         # "A. Lincoln" and "B. Franklin" keep their initials unless most rows have labels.
-        bare = [shapes.without_labels(draft.options) for draft in self.drafts]
-        if 2 * sum(options is not None for options in bare) > len(bare):
-            self.drafts = [
-                draft._replace(options=options or draft.options)
-                for draft, options in zip(self.drafts, bare, strict=True)
-            ]
+        most_are_labelled = most(labels.are_labelled(draft.options) for draft in rough)
+        most_point_into_text = most(labels.pointed_to(draft.text, draft.options) for draft in rough)
+        for index, cells, text, options in rough:
+            with self._noting_cause(index):
+                if found := labels.pointed_to(text, options):
+                    text, options = found[0], shapes.checked(*found[1])
+                elif most_point_into_text and labels.are_bare_labels(options):
+                    raise BadRowError("its options are labels that its text does not list")
+                text = self._with_context(cells, labels.without_repeat(text, options))
+                if most_are_labelled or labels.are_shuffled(options):
+                    options = labels.without_labels(options)
+                size += len(text)  # Passages are copied.
+                check_size(self.table.name, size)
+                self.drafts.append(_Draft(index, cells, text, options))
+
+    @contextmanager
+    def _noting_cause(self, row: int) -> Iterator[None]:
+        try:
+            yield
+        except BadRowError as error:
+            self.causes[row] = str(error)
 
     @property
     def right_is_first(self) -> bool:
@@ -103,8 +123,8 @@ class Part:
             return text, options
 
         def in_text(cells: dict[str, Any], text: str) -> tuple[str, Options]:
-            if not (found := shapes.options_in_text(text)):
-                raise BadRowError("its text has no options labelled in order")
+            if not (found := labels.options_in_text(text)):
+                raise BadRowError("its text has no options labelled A, B, ... without a gap")
             return found[0], shapes.checked(*found[1])
 
         if columns:
@@ -166,7 +186,7 @@ class Part:
             try:
                 _check_encodable(text, *options.texts, ids[index])
                 references = [cell(cells, name) for name in self.layout["references"]]
-                yield Question(
+                question = Question(
                     text,
                     options.texts,
                     self._answer(position, options),
@@ -179,6 +199,7 @@ class Part:
                     ],
                     extra={name: value for name, value in cells.items() if name not in used},
                 )
+                yield labels.in_label_order(question, options.labels)
             except BadRowError as error:
                 self.causes[index] = str(error)
 

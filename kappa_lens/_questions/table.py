@@ -1,7 +1,8 @@
 """What every container is turned into: tables of numbered rows. Also the limits and overrides."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -55,6 +56,14 @@ class Overrides:
 
 class BadRowError(Exception):
     """Why one row is no question. As a value, it marks a row or cell that could not be parsed."""
+
+
+class Options(NamedTuple):
+    """One row's options, with the labels and the right-or-wrong flags that the source gave them."""
+
+    texts: list[str]
+    labels: Sequence[str] = ()
+    marks: list[Any] | None = None
 
 
 class Row(NamedTuple):
@@ -111,6 +120,12 @@ def as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     return "" if isinstance(value, list | dict | BadRowError) or is_blank(value) else str(value)
+
+
+def most(verdicts: Iterable[object]) -> bool:
+    """Whether more than half are true."""
+    counts = Counter(map(bool, verdicts))
+    return counts[True] > counts[False]
 
 
 def shown(value: Any) -> str:

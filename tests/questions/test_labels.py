@@ -1,0 +1,95 @@
+"""An option's own label decides what "B" means, and a bare label points into the question."""
+
+import pytest
+
+import kappa_lens as kl
+
+PLAIN = {"question": "How?", "options": ["v", "w"], "answer": "A"}
+
+
+def first(*records):
+    question = kl.load_questions(records)[0]
+    return question.text, question.options, question.options[question.answer]
+
+
+@pytest.mark.parametrize("style", ["({}){}", "({}) {}", "{}) {}", "{}. {}", "{}: {}", "[{}] {}"])
+@pytest.mark.parametrize("labels", ["ACB", "BAC", "CAB", "CBA", "acb", "132"])
+@pytest.mark.parametrize("layout", ["list", "columns", "cell", "lines", "one line"])
+def test_labels_in_any_order(layout, labels, style):
+    options = [style.format(*pair) for pair in zip(labels, ["cat", "dog", "eel"], strict=True)]
+    record = {
+        "list": {"question": "Who?", "options": options},
+        "columns": {"question": "Who?", **dict(zip("ABC", options, strict=True))},
+        "cell": {"question": "Who?", "options": " | ".join(options)},
+        "lines": {"question": "\n".join(["Who?", *options])},
+        "one line": {"question": " ".join(["Who?", *options])},
+    }[layout]
+    for label, right in zip(labels, ["cat", "dog", "eel"], strict=True):
+        assert first(record | {"answer": label}) == ("Who?", ("cat", "dog", "eel"), right)
+
+
+def test_a_gap_in_the_labels_and_a_lone_labelled_row():
+    gap = {"question": "Who?", "options": ["(A) cat", "(C) dog", "(D) eel"], "answer": "C"}
+    assert first(gap)[2] == first(gap, PLAIN, PLAIN)[2] == "dog"
+    with pytest.raises(kl.KappaLensError, match="'B' is outside"):
+        first(gap | {"answer": "B"})
+
+
+@pytest.mark.parametrize("options", [["(A) x", "(C) y", "z"], ["(A) x", "(A) y", "(B) z"]])
+def test_broken_labels_are_not_read_by_place(options):
+    good = PLAIN | {"options": ["(A) v", "(B) w"]}
+    with pytest.raises(kl.KappaLensError, match=r"row 1: .*repeated or incomplete"):
+        first({"question": "Who?", "options": options, "answer": "B"}, good, good)
+
+
+@pytest.mark.parametrize("text", ["Who? (A) x (B) y (D) z", "Who?\nA. x\nB. y\nB. z\nC. w"])
+def test_no_option_is_swallowed_by_another(text):
+    good = {"question": "How? (A) v (B) w", "answer": "A"}
+    with pytest.raises(kl.KappaLensError, match=r"row 1: .*without a gap"):
+        first({"question": text, "answer": "A"}, good)
+
+
+@pytest.mark.parametrize(
+    ("question", "options"),
+    [
+        ("If (C) holds, what follows?", " (A) x (B) y"),
+        ("C. elegans is what?", "\nA. x\nB. y"),
+        ("Key:\nA: rain\nB: sun\nC: fog\nA & B", "\n(A) x\n(B) y"),
+        ("Key:\nA. rain\nB. sun\nC. fog\nA & B", "\nChoices:\nA. x\nB. y"),
+    ],
+)
+def test_the_questions_own_letters_are_not_options(question, options):
+    assert first({"question": question + options, "answer": "B"}) == (question, ("x", "y"), "y")
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "answer", "expected"),
+    [
+        ("Who?\nA. x\nB. y\nAnswer:", [" A", " B"], 0, (("x", "y"), "x")),
+        ("Who? (A) x (B) y", ["(B)", "(A)"], 0, (("y", "x"), "y")),
+        ("Who?\nB. y\nA. x", ["a", "b"], "b", (("x", "y"), "y")),
+        ("Who?\n1. x\n2. y", ["1", "2"], "2", (("x", "y"), "y")),
+    ],
+)
+def test_bare_labels_point_into_the_text(text, options, answer, expected):
+    assert first({"question": text, "options": options, "answer": answer}) == ("Who?", *expected)
+
+
+def test_letters_that_are_the_real_options_stay():
+    for text in ("Which letter is first?", "Listen.\nA: Hello.\nB: Bye.\nWho greets?"):
+        record = {"question": text, "options": ["A", "B"], "answer": "A"}
+        assert first(record) == (text, ("A", "B"), "A")
+
+
+def test_bare_labels_that_point_nowhere_are_a_bad_row():
+    good = {"question": "How?\nA. x\nB. y", "options": ["A", "B"], "answer": "A"}
+    with pytest.raises(kl.KappaLensError, match=r"row 1: .*labels that its text does not list"):
+        first(good | {"options": ["A", "B", "C"]}, good, good)
+
+
+def test_an_option_that_names_others_still_names_the_same_ones():
+    record = {"question": "Who?", "options": ["(A) x", "(C) y", "(B) z", "(D) A and B"]}
+    assert first(record | {"answer": "B"}) == ("Who?", ("x", "z", "y", "A and B"), "z")
+    options = ("(A) and (B)", "(C) and (D)", "(B) only")
+    record = {"question": "Which hold?", "options": options, "answer": "B"}
+    assert first(record, PLAIN, PLAIN) == ("Which hold?", options, "(C) and (D)")
