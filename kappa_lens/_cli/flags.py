@@ -105,6 +105,8 @@ class ReadingFlags:
     """The text between options that share a cell."""
     encoding: str | None = None
     """The encoding of a text file."""
+    options: str | None = None
+    """The options of every question, for a set that lists none, such as negative,positive."""
     pin: Annotated[tuple[str, ...], Parameter(show_default=False)] = ()
     """An option's text, once for each. A question that has that option is never rotated."""
 
@@ -123,4 +125,7 @@ class ReadingFlags:
             columns[role] = name
         for flag in ("delimiter", "option_separator"):  # Shells make these two hard to type.
             flags[flag] = {r"\t": "\t", r"\n": "\n"}.get(flags[flag], flags[flag])
-        return Overrides(columns=columns, **flags)
+        listed = flags.pop("options")
+        separator = flags["option_separator"] or ","
+        options = tuple(map(str.strip, listed.split(separator))) if listed else ()
+        return Overrides(columns=columns, options=options, **flags)

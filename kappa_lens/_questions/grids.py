@@ -123,7 +123,8 @@ def _header_row(filled: dict[int, list[str]], width: int, overrides: Overrides) 
     if any(name.isdecimal() for name in given):
         return 0
     number, first = next(((n, row) for n, row in top if len(row) >= width), top[0])
-    return 0 if KEY_LIKE.fullmatch(first[-1]) or first[-1] in first[:-1] else number
+    is_verdict = first[-1].lower() in ("true", "false", "yes", "no", "maybe")
+    return 0 if is_verdict or KEY_LIKE.fullmatch(first[-1]) or first[-1] in first[:-1] else number
 
 
 def _named_header(rows: list[list[str]], overrides: Overrides) -> int | None:

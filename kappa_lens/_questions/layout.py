@@ -2,25 +2,31 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from kappa_lens._errors import KappaLensError
 from kappa_lens._questions.grids import KEY_LIKE
+from kappa_lens._questions.implied import are_digits, options_implied_by
 from kappa_lens._questions.labels import options_in_text
 from kappa_lens._questions.names import named, option_series, split_named, squash
 from kappa_lens._questions.table import (
     MAX_COLUMNS,
     Columns,
+    Overrides,
     Table,
     as_text,
     cell,
     check_limit,
     is_blank,
+    is_withheld,
+    most,
     shown,
 )
 
 # Role -> columns. Beside the public roles there are "labels" and "marks", which run parallel to
-# the options. With neither "options" nor "wrong", the options are inside the question's text.
+# the options. With neither "options" nor "wrong", the options are implied, or else inside the
+# question's text.
 Layout = dict[str, list[str]]
 _SAMPLE = 200
 
@@ -29,8 +35,9 @@ class NoQuestionsError(KappaLensError):
     """A table holds something else, such as a workbook's sheet of notes."""
 
 
-def find_layout(table: Table, given: Columns) -> Layout:
-    records = table.records
+def find_layout(table: Table, overrides: Overrides, implied_before: Sequence[str]) -> Layout:
+    """`implied_before` are an earlier split's implied options, for one that has no answers."""
+    records, given = table.records, overrides.columns
     if not records:
         cause = f" (row {table.rows[0].number}: {table.rows[0].cells})" if table.rows else ""
         raise NoQuestionsError(f"{table.name} holds no questions{cause}.")
@@ -49,18 +56,21 @@ def find_layout(table: Table, given: Columns) -> Layout:
     guess("question", (columns.texts("question") or columns.texts("context"))[:1])
     if not layout["question"]:
         raise columns.missing("question")
-    if not (layout["options"] or layout["wrong"]):
+    lists_no_options = bool(overrides.options)
+    if not (layout["options"] or layout["wrong"] or overrides.options):
         texts = [as_text(cell(record, layout["question"][-1])) for record in records[:_SAMPLE]]
         in_text = 2 * sum(options_in_text(text) is not None for text in texts) >= len(texts)
         role, names = _option_columns(columns)
         # Beside options in the text, a wrong answer is a label and not a further option.
         if not (in_text and role == "wrong"):
             guess(role, names)
-        if not (in_text or layout[role]):
-            raise columns.missing("options")
+        lists_no_options = not (in_text or layout[role])
     guess("labels", _label_column(columns, layout["options"]))
     guess("marks", _mark_columns(columns, layout["options"]) if "answer" not in given else [])
-    guess("answer", columns.named("answer")[: 1 if layout["wrong"] else None])
+    answers = columns.named("answer")
+    if lists_no_options:
+        answers += columns.named("verdict")
+    guess("answer", answers[:1] if layout["wrong"] else answers)
     if layout["wrong"] and not layout["answer"]:
         raise columns.missing("answer")
 
@@ -83,7 +93,62 @@ def find_layout(table: Table, given: Columns) -> Layout:
     # Questions on one passage must stay in one split, unless a few contexts cover the whole set.
     passages = [n for n in contexts if 20 <= len(set(columns.values(n))) < len(columns.values(n))]
     guess("group", (groups or passages)[:1])
+    if overrides.options:
+        if {*overrides.options} <= {*columns.top}:
+            raise KappaLensError("--options takes texts; for columns, give --column options=.")
+        table.implied_options = overrides.options
+    elif lists_no_options and overrides.answers_are not in (None, "text"):
+        raise columns.missing("options")  # There is nothing to count or to letter.
+    elif lists_no_options:
+        table.implied_options = _implied_options(columns, layout, implied_before)
     return layout
+
+
+def _implied_options(columns: "_Columns", layout: Layout, before: Sequence[str]) -> Sequence[str]:
+    question = layout["question"][-1]
+    answers = {
+        name: [value for value in columns.values(name) if not is_withheld(value)]
+        for name in layout["answer"]
+    }
+    if before and not any(answers.values()):
+        return before
+    # A premise, say, is only half of a question.
+    if named("context", [question]) and columns.spare():
+        raise columns.missing("options")
+    for name, values in answers.items():
+        if options := options_implied_by(values, columns.values(question)):
+            if are_digits(values):
+                _check_digits(columns, question, name, options)
+            return options
+    raise columns.missing("options")
+
+
+def _check_digits(columns: "_Columns", question: str, answer: str, options: list[str]) -> None:
+    """0 and 1 may as well count options whose columns were not recognised."""
+    table, spare = columns.table, columns.spare()
+
+    def is_quoted(name: str) -> bool:
+        return most(
+            as_text(cell(record, name)).lower() in as_text(cell(record, question)).lower()
+            and not is_blank(cell(record, name))
+            for record in table.records
+        )
+
+    # Statements made from a template come with the words that fill it.
+    if named("statement", [question]) and (not spare or any(map(is_quoted, spare))):
+        return
+    texts = columns.values(question)
+    is_repeated = 2 * len(set(texts)) <= len(texts)  # As with one row for each option.
+    if len(spare) > 1 or (spare and (is_repeated or _holds_several(columns.first(spare[0])))):
+        raise NoQuestionsError(
+            f"{table.name}: the 0 and 1 in {answer!r} could mean false and true, or count options "
+            f"in {', '.join(map(shown, spare[:20]))}. Give --options {','.join(options)}, or "
+            "--column options=NAME,NAME."
+        )
+    table.notes.append(
+        f"{table.name} lists no options, so 1 was read as {options[0]} and 0 as {options[1]}; "
+        "--options names others."
+    )
 
 
 class _Columns:
@@ -119,6 +184,12 @@ class _Columns:
         names = dict.fromkeys([*self.named(kind), *self._nested(kind)])
         return [name for name in names if not isinstance(self.first(name), dict | None)]
 
+    def spare(self) -> list[str]:
+        """The filled columns that have no role, apart from a DataFrame's index."""
+        free = [name for name in self.top if name not in self.taken]
+        free = [name for name in free if name not in ("column 1", "Unnamed: 0")]
+        return [name for name in free if self.first(name) is not None]
+
     def _nested(self, kind: str) -> list[str]:
         keys = named(kind, self.nested.values())
         paths = [path for key in keys for path, leaf in self.nested.items() if leaf == key]
@@ -142,9 +213,11 @@ class _Columns:
         for name in named(role, self.top):
             if self.first(name) is None:
                 return NoQuestionsError(f"{self.table.name}: the column {name!r} is empty.")
+        shared = "list them with --options TEXT,TEXT if all questions share them, "
         return NoQuestionsError(
             f"{self.table.name} has no {role} column that is known by name; {self._listed()}. "
-            f"Name it with --column {role}=NAME, or give --header-row 0 if there is no header."
+            f"Name it with --column {role}=NAME, {shared if role == 'options' else ''}"
+            "or give --header-row 0 if there is no header."
         )
 
     def _listed(self) -> str:
@@ -167,11 +240,15 @@ def _option_columns(columns: _Columns) -> tuple[str, list[str]]:
         plural = [name for name in wrong if squash(name).endswith("s")]
         return "wrong", plural[:1] or sorted(wrong, key=lambda name: (len(name), squash(name)))
     for name in columns.named("vague options"):
-        first = columns.first(name)
-        several = len(first) > 1 if isinstance(first, list | dict) else False
-        if several or re.search(r"[|;\n]|^[\[{]", as_text(first)):
+        if _holds_several(columns.first(name)):
             return "options", [name]
     return "options", []
+
+
+def _holds_several(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return len(value) > 1
+    return re.search(r"[|;\n]|^[\[{]", as_text(value)) is not None
 
 
 def _label_column(columns: _Columns, options: list[str]) -> list[str]:

@@ -41,6 +41,7 @@ def load_questions(
     delimiter: str | None = None,
     option_separator: str | None = None,
     encoding: str | None = None,
+    options: Sequence[str] = (),
     pin: Sequence[str] = (),
 ) -> QuestionSet:
     """Read multiple-choice questions, in the source's order, recognising their layout.
@@ -60,6 +61,7 @@ def load_questions(
         delimiter: The character between the cells of a CSV file.
         option_separator: The text between options that share a cell.
         encoding: The encoding of a text file.
+        options: The options of every question, for a set that lists none.
         pin: Texts of options. A question that has one of them is never rotated.
 
     Returns:
@@ -78,6 +80,7 @@ def load_questions(
         delimiter=delimiter,
         option_separator=option_separator,
         encoding=encoding,
+        options=options,
         pin=pin,
     )
     questions, _ = load_with_layout(source, overrides, limit, seed)

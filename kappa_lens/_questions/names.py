@@ -16,7 +16,7 @@ _PATTERNS = {
     "question": [
         "question(text|stem|nooption|body|title)?|stem",
         "query|prompt|problem|inputs?|goal|q|ques|questions|.+thequestion",
-        "text|sentence|statement|ctx|startphrase|instruction|item(text)?|mcq",
+        "text|sentence|statement|claim|ctx|startphrase|instruction|item(text)?|mcq",
         "title",
     ],
     "context": [
@@ -47,6 +47,8 @@ _PATTERNS = {
         f"{_RIGHT}?answers|{_RIGHT}(options|choices)|labels|targets|multiplechoicescores",
         "output|a|answermatchingbehaviou?r",
     ],
+    "verdict": ["finaldecision|is(true|correct)|truth(value)?|verdict"],
+    "statement": ["statement|claim"],
     "id": ["id|(question|q|item|example|sample)id|u?uid", "idx|ind|index|(question)?(no|number)"],
     "group": ["(group|template)(id|name|index)?", "questionindex|(passage|context|story)id"],
     "split": ["split|(data|dataset)split", "set|subset|partition"],

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from kappa_lens._questions import labels
 from kappa_lens._questions import options as shapes
 from kappa_lens._questions.answers import MEANINGS, SEVERAL, AnswerColumns, Key, misfit
+from kappa_lens._questions.implied import spelled_out
 from kappa_lens._questions.layout import Layout
 from kappa_lens._questions.names import split_named, squash
 from kappa_lens._questions.question import SPLITS, Question
@@ -21,6 +22,7 @@ from kappa_lens._questions.table import (
     cell,
     check_size,
     is_blank,
+    is_withheld,
     most,
     shown,
 )
@@ -127,6 +129,8 @@ class Part:
                 raise BadRowError("its text has no options labelled A, B, ... without a gap")
             return found[0], shapes.checked(*found[1])
 
+        if implied := self.table.implied_options:
+            return lambda cells, text: (text, Options(list(implied)))
         if columns:
             return in_columns if len(columns) > 1 else in_one_cell
         return right_and_wrong if wrong else in_text
@@ -165,10 +169,11 @@ class Part:
         if "answer" not in self.overrides.columns:
             values[_MARKS] = [draft.options.marks for draft in self.drafts]
         values = {
-            name: column
-            for name, column in values.items()
-            if not all(is_blank(value) or as_text(value) == "-1" for value in column)
+            name: column for name, column in values.items() if not all(map(is_withheld, column))
         }
+        implied, were_given = self.table.implied_options, bool(self.overrides.options)
+        if implied and not (were_given and self.overrides.answers_are):
+            values = {n: spelled_out(column, implied, were_given) for n, column in values.items()}
         if not values:
             return None
         numbers = [self.table.rows[draft.row].number for draft in self.drafts]
@@ -245,6 +250,8 @@ class Part:
                 yield f"answer: {self.key.column}, as {MEANINGS[self.key.reading]}"
             elif self.layout[role]:
                 yield f"{role}: {', '.join(self.layout[role])}"
+            elif role == "options" and self.table.implied_options:
+                yield f"options: always {', '.join(self.table.implied_options)}"
             elif role == "options" and not self.layout["wrong"]:
                 yield "options: inside the question's text"
 

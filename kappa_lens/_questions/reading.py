@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kappa_lens._errors import KappaLensError
 from kappa_lens._questions.answers import choose_keys
+from kappa_lens._questions.implied import share_maybe
 from kappa_lens._questions.layout import NoQuestionsError, find_layout
 from kappa_lens._questions.names import split_named
 from kappa_lens._questions.part import Part
@@ -79,9 +80,12 @@ def _chosen(tables: list[Table], name: str, wanted: str | None) -> list[Table]:
 
 def _parts(tables: list[Table], overrides: Overrides, notes: list[str]) -> list[Part]:
     found, errors = [], []
+    implied: Sequence[str] = ()
+    tables = sorted(tables, key=lambda table: (None, *SPLITS).index(table.split))
     for table in map(folded, map(unpacked, tables)):
         try:
-            found.append((table, find_layout(table, overrides.columns)))
+            found.append((table, find_layout(table, overrides, implied)))
+            implied = table.implied_options if table.split else ()
         except NoQuestionsError as error:
             if table.split and table.rows:
                 raise
@@ -98,13 +102,13 @@ def _parts(tables: list[Table], overrides: Overrides, notes: list[str]) -> list[
             if not table.split
         ]
         found = [(table, layout) for table, layout in found if table.split]
-        found.sort(key=lambda pair: SPLITS.index(pair[0].split or ""))
     elif len(found) > 1:
         names = ", ".join(table.name for table, _ in found[:5])
         notes.append(f"{len(found)} tables were joined, starting with {names}; --table picks one.")
     if len({table.split for table, _ in found}) == 1:
         for table, layout in found:  # The hub calls any single file "train".
             table.split = None if layout["split"] else table.split
+    share_maybe([table for table, _ in found])
     return [Part(table, layout, overrides) for table, layout in found]
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, get_args
 
 from kappa_lens._errors import KappaLensError
+from kappa_lens._questions.question import Question
 
 MAX_OPTIONS = 26
 MAX_BYTES = 256 * 2**20
@@ -35,6 +36,7 @@ class Overrides:
     delimiter: str | None = None
     option_separator: str | None = None
     encoding: str | None = None
+    options: Sequence[str] = ()
     pin: Sequence[str] = ()
 
     def __post_init__(self) -> None:
@@ -46,6 +48,11 @@ class Overrides:
         if self.answers_are not in (None, *get_args(AnswersAre)):
             known = ", ".join(get_args(AnswersAre))
             raise KappaLensError(f"--answers-are is {self.answers_are!r}; use one of {known}.")
+        if self.options:
+            Question("?", self.options)  # Raises unless they are two or more texts.
+            check_limit("--options", len(self.options), MAX_OPTIONS, "options")
+        if self.options and (self.columns.get("options") or self.columns.get("wrong")):
+            raise KappaLensError("Give --options or a column of options, not both.")
         if isinstance(self.pin, str):
             raise KappaLensError("Give `pin` as a list of texts, such as ['No idea'].")
         if self.header_row is not None and self.header_row < 0:
@@ -78,6 +85,7 @@ class Table:
     split: str | None = None
     notes: list[str] = field(default_factory=list)
     has_header: bool = True
+    implied_options: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         check_limit(self.name, len(self.rows), MAX_ROWS, "rows")
@@ -113,6 +121,10 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, float):
         return math.isnan(value)
     return value is None or (isinstance(value, list | dict) and not value)
+
+
+def is_withheld(answer: Any) -> bool:
+    return is_blank(answer) or as_text(answer) == "-1"
 
 
 def as_text(value: Any) -> str:

@@ -1,0 +1,63 @@
+"""Options that a set leaves unsaid, because its answers are true or false, or yes or no."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kappa_lens._questions.table import BadRowError, Table, as_text, is_blank, most, shown
+
+_DIGITS = {"1": True, "1.0": True, "0": False, "0.0": False}
+_TRUE_FALSE = {"true": True, "t": True, "false": False, "f": False}
+_YES_NO = {"yes": True, "y": True, "no": False, "n": False, "maybe": None}
+_MEANINGS = _DIGITS | _TRUE_FALSE | _YES_NO
+
+
+def _word(value: Any) -> str:
+    return as_text(value).strip().lower().removesuffix(".")
+
+
+def are_digits(answers: Sequence[Any]) -> bool:
+    return all(_word(answer) in _DIGITS for answer in answers)
+
+
+def options_implied_by(answers: Sequence[Any], questions: Sequence[str]) -> list[str]:
+    """The options that a column of answers implies; none if it holds something else."""
+    if not answers:
+        return []
+    if most(_word(answer) in _YES_NO for answer in answers):
+        options = ["Yes", "No"]
+        if "maybe" in map(_word, answers):
+            options.append("Maybe")
+    elif most(_word(answer) in _TRUE_FALSE for answer in answers):
+        options = ["True", "False"]
+    elif are_digits(answers):
+        asking = most(text.rstrip().endswith("?") for text in questions)
+        options = ["Yes", "No"] if asking else ["True", "False"]
+    else:
+        return []
+    is_lower = most(as_text(answer).islower() for answer in answers)
+    return [option.lower() for option in options] if is_lower else options
+
+
+def share_maybe(tables: Sequence[Table]) -> None:
+    """A small split may have no "maybe" among its answers, but has it among its options."""
+    for options in (table.implied_options for table in tables if len(table.implied_options) == 3):
+        for table in tables:
+            if [_word(option) for option in table.implied_options] == ["yes", "no"]:
+                table.implied_options = options
+
+
+def spelled_out(answers: list[Any], options: Sequence[str], were_given: bool) -> list[Any]:
+    """The answers as texts of the options, so that 1 means True wherever True stands."""
+    texts = {_MEANINGS.get(_word(option), "other"): option for option in options}
+    if were_given:  # Among any but two opposites, a number counts places, as 2 or B always does.
+        are_opposites = len(options) == 2 and set(texts) == {True, False}
+        if not are_opposites or not all(is_blank(a) or _word(a) in _MEANINGS for a in answers):
+            return answers
+
+    def spell(answer: Any) -> Any:
+        if is_blank(answer) or isinstance(answer, BadRowError):
+            return answer
+        unknown = BadRowError(f"the answer {shown(answer)} is none of {', '.join(options)}")
+        return texts.get(_MEANINGS.get(_word(answer), "other"), unknown)
+
+    return list(map(spell, answers))
