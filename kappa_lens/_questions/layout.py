@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from kappa_lens._errors import KappaLensError
@@ -74,25 +74,18 @@ def find_layout(table: Table, overrides: Overrides, implied_before: Sequence[str
     if layout["wrong"] and not layout["answer"]:
         raise columns.missing("answer")
 
-    # A context under "metadata" describes the question; only one beside the question joins it.
-    home = layout["question"][0].rpartition(".")[0]
     contexts = columns.texts("context")
-    beside = [
-        n for n in contexts if n.rpartition(".")[0] in ("", home, *named("context", columns.top))
-    ]
-    guess("context", beside[:1])
-    # It could be the passage, or a whole prompt that gives the answer away.
-    if not layout["context"] and "context" not in given and "text" in columns.named("question"):
-        table.notes.append(
-            "Column 'text' is unused; if it is a passage, give --column context=text."
-        )
+    guess("context", _passage_columns(columns, layout["question"][0]))
     for role in ("id", "category", "references"):
         guess(role, (columns.named if role == "references" else columns.texts)(role)[:1])
     guess("split", [n for n in columns.texts("split") if _names_splits(columns.values(n))][:1])
     groups = [n for n in columns.texts("group") if len(set(columns.values(n))) > 1]
     # Questions on one passage must stay in one split, unless a few contexts cover the whole set.
+    contexts = contexts or layout["context"]
     passages = [n for n in contexts if 20 <= len(set(columns.values(n))) < len(columns.values(n))]
     guess("group", (groups or passages)[:1])
+    if "context" not in given:
+        table.notes += _passage_warnings(columns, layout["context"])
     if overrides.options:
         if {*overrides.options} <= {*columns.top}:
             raise KappaLensError("--options takes texts; for columns, give --column options=.")
@@ -126,16 +119,9 @@ def _implied_options(columns: "_Columns", layout: Layout, before: Sequence[str])
 def _check_digits(columns: "_Columns", question: str, answer: str, options: list[str]) -> None:
     """0 and 1 may as well count options whose columns were not recognised."""
     table, spare = columns.table, columns.spare()
-
-    def is_quoted(name: str) -> bool:
-        return most(
-            as_text(cell(record, name)).lower() in as_text(cell(record, question)).lower()
-            and not is_blank(cell(record, name))
-            for record in table.records
-        )
-
     # Statements made from a template come with the words that fill it.
-    if named("statement", [question]) and (not spare or any(map(is_quoted, spare))):
+    is_template = any(columns.is_inside(name, [question]) for name in spare)
+    if named("statement", [question]) and (is_template or not spare):
         return
     texts = columns.values(question)
     is_repeated = 2 * len(set(texts)) <= len(texts)  # As with one row for each option.
@@ -172,6 +158,18 @@ class _Columns:
 
     def values(self, name: str) -> list[str]:
         return [text for record in self.records if (text := as_text(cell(record, name)))]
+
+    def sample(self, name: str) -> list[str]:
+        """The first texts in a column, those of a list joined."""
+        return [text for record in self.records[:_SAMPLE] if (text := _prose(cell(record, name)))]
+
+    def is_inside(self, name: str, others: Collection[str]) -> bool:
+        """Whether a column's texts mostly recur within other columns of their rows."""
+        return most(
+            any(text in _prose(cell(record, other)).lower() for other in others)
+            for record in self.records[:_SAMPLE]
+            if (text := _prose(cell(record, name)).lower())
+        )
 
     def named(self, kind: str) -> list[str]:
         """Free columns with such a name. Nested ones count only where no other is filled."""
@@ -224,6 +222,32 @@ class _Columns:
         return f"its columns are {', '.join(map(shown, self.top[:20]))}"
 
 
+def _passage_columns(columns: _Columns, question: str) -> list[str]:
+    # A context under "metadata" describes the question; only one beside the question joins it.
+    homes = ("", question.rpartition(".")[0], *named("context", columns.top))
+    contexts = [name for name in columns.texts("context") if name.rpartition(".")[0] in homes]
+    others = [name for name in columns.texts("passage") if name.rpartition(".")[0] in homes]
+    passages = contexts[:1]
+    for name in contexts[1:] + others:
+        rest = [*columns.taken, *passages]
+        if most(" " in text for text in columns.sample(name)) and not (
+            columns.is_inside(name, rest) or columns.is_inside(question, [name])
+        ):
+            passages.append(name)
+    return passages
+
+
+def _passage_warnings(columns: _Columns, passages: list[str]) -> Iterator[str]:
+    for name in columns.spare():
+        is_prose = most(len(text.split()) >= 20 for text in columns.sample(name))
+        is_likely = is_prose and not named("remark", [name])
+        if (is_likely or name == "text") and not columns.is_inside(name, columns.taken):
+            yield f"Column {name!r} is unused; if it is a passage, give --column context={name}."
+    # A spreadsheet's merged cell holds its text in the first row only.
+    if passages and any(cell(record, passages[0]) == "" for record in columns.records):
+        yield f"{columns.table.name}: {passages[0]!r} is blank in some rows, which get no passage."
+
+
 def _option_columns(columns: _Columns) -> tuple[str, list[str]]:
     lists = columns.named("options")
     if lists and isinstance(columns.first(lists[0]), list | dict):
@@ -243,6 +267,10 @@ def _option_columns(columns: _Columns) -> tuple[str, list[str]]:
         if _holds_several(columns.first(name)):
             return "options", [name]
     return "options", []
+
+
+def _prose(value: Any) -> str:
+    return " ".join(map(as_text, value if isinstance(value, list) else [value])).strip()
 
 
 def _holds_several(value: Any) -> bool:

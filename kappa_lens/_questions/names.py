@@ -23,6 +23,14 @@ _PATTERNS = {
         "(context|passage|article|paragraph|story)(s|text)?",
         "premise|scenario|background|dialogue|.+passage",
     ],
+    # Beside a question, these hold its passage, unless they repeat another column.
+    "passage": [
+        "text|sentence|statement|claim|ctx|input|document|narrative|abstract|reading(text)?",
+        "vignette|situation|excerpt",
+    ],
+    "remark": [
+        ".*(expla|exp$|rationale|reason|solution|answer|feedback|comment|note|support|hint).*"
+    ],
     "options": [
         "(answer|possible|mc|multiple|question)?(options|choices)(list|texts?)?|(option|choice)list",
         "mc1targets(choices)?|targetscores|endings|candidates|alternatives|optionsseparated.*",

@@ -191,10 +191,31 @@ def test_a_passage_joins_its_questions(source):
     assert triples(source) == [("Dogs bark.\n\nWho barks?", *EXPECTED[0][1:])]
 
 
-def test_a_column_that_may_be_a_passage_is_not_dropped_in_silence():
-    source = [{"text": "Dogs bark.", **RECORDS[0]}]
-    assert "--column context=text" in load_questions(source).warnings[0]
-    assert load_questions(source, columns={"context": "text"})[0].text.startswith("Dogs bark.")
+@pytest.mark.parametrize("name", ["text", "Sentence", "input", "narrative", "background"])
+def test_every_column_of_passages_is_kept(name):
+    record = {name: "Dogs bark.", **RECORDS[0]}
+    assert load_questions([record])[0].text == "Dogs bark.\n\nWho barks?"
+    both = load_questions([{"context": "At night.", **record}])
+    assert both[0].text == "At night.\nDogs bark.\n\nWho barks?"
+
+
+@pytest.mark.parametrize("column", [{"text": "Who barks? It is the dog."}, {"lore": "word " * 20}])
+def test_a_column_that_may_be_a_passage_is_not_dropped_in_silence(column):
+    ((name, text),) = column.items()
+    questions = load_questions([column | RECORDS[0]])
+    assert questions[0].text == "Who barks?"
+    assert f"--column context={name}" in questions.warnings[0]
+    assert load_questions([column | RECORDS[0]], columns={"context": name})[0].text.startswith(text)
+
+
+def test_a_text_that_gives_the_answer_away_is_no_passage():
+    record = {"question": "Who?", "options": ["a cat", "a dog"], "answer": 0, "text": "a cat"}
+    assert triples([record]) == [("Who?", ("a cat", "a dog"), 0)]
+
+
+def test_rows_under_a_merged_passage_are_pointed_out(write):
+    path = write("passage,q,A,B,key\nDogs bark.,Who?,x,y,A\n,Why?,x,y,B\n")
+    assert "'passage' is blank in some rows" in load_questions(path).warnings[0]
 
 
 def test_other_columns_fill_the_other_fields(write):
