@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kappa_lens._errors import KappaLensError
 from kappa_lens._questions.answers import choose_keys
+from kappa_lens._questions.entities import without_entities
 from kappa_lens._questions.implied import share_maybe
 from kappa_lens._questions.layout import NoQuestionsError, find_layout
 from kappa_lens._questions.names import split_named
@@ -53,6 +54,7 @@ def read_tables(tables: list[Table], name: str, overrides: Overrides) -> Reading
     problems = [line for part in parts for line in part.problems()]
     if problems and not (overrides.skip_invalid and questions):
         raise _refusal(problems, _unused(parts), can_skip=bool(questions))
+    questions = without_entities(questions, notes)
     notes += [note for part in parts for note in part.table.notes]
     layout = list(dict.fromkeys(line for part in parts for line in part.described()))
     layout += [f"not used: {unused}"] if (unused := _unused(parts)) else []

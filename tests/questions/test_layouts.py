@@ -149,7 +149,7 @@ def test_options_stay_as_typed(write):
     typed = '[{"q": "Why?", "options": [1.50, 7, 1e3, "007"], "answer": 1.5}]'
     assert triples(write(typed)) == [("Why?", ("1.50", "7", "1e3", "007"), 0)]
     entity = "q,correct,incorrect answers\nWhat?,tea,caf&eacute;s;milk"
-    assert triples(write(entity)) == [("What?", ("tea", "caf&eacute;s", "milk"), 0)]
+    assert triples(write(entity)) == [("What?", ("tea", "cafés", "milk"), 0)]
     initials = [{"question": "Who?", "options": ["A. Ant", "B. Bee"], "answer": "B"}, *RECORDS]
     assert triples(initials)[0] == ("Who?", ("A. Ant", "B. Bee"), 1)
 
@@ -300,3 +300,30 @@ def test_shown_numbers_are_rounded_as_excel_rounds_them(tmp_path, value, style, 
     book["Quiz"]["B2"].number_format = style
     book.save(path)
     assert load_questions(path)[0].options[0] == expected
+
+
+ESCAPED = {"question": "Who&#039;s at the caf&eacute;?", "options": ["x", "y"], "answer": "A"}
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("What does &amp; stand for?", ("and", "or")),
+        ("Which HTML entity is a space?", ("&nbsp;", "&gt;")),
+        ("What does <b>a&lt;b</b> show?", ("a&lt;b", "ab")),
+        ("After int *p = &copy; what is p?", ("an address", "a copy")),
+        ("Is AT&T; or R&D at ?a=1&copy=2&notit;", ("x", "y")),
+    ],
+)
+def test_questions_about_markup_or_code_keep_their_text(text, options):
+    record = {"question": text, "options": options, "answer": "A"}
+    assert triples([record]) == [(text, options, 0)]
+    assert triples([record, ESCAPED]) == [(text, options, 0), ("Who's at the café?", ("x", "y"), 0)]
+
+
+def test_an_escaped_set_is_decoded_once():
+    record = {"question": "What does &quot;&amp;lt;&quot; mean in HTML?", "category": "R&amp;D"}
+    record |= {"options": ["a&lt;b", "AT&amp;T"], "answer": "a&lt;b"}
+    question = load_questions([record, ESCAPED])[0]
+    assert question.text == 'What does "&lt;" mean in HTML?'
+    assert (question.options, question.answer, question.category) == (("a<b", "AT&T"), 0, "R&D")
