@@ -5,7 +5,8 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, takewhile
+from statistics import median_high
 
 from kappa_lens._errors import KappaLensError
 from kappa_lens._questions.names import named, option_series, squash
@@ -19,11 +20,14 @@ from kappa_lens._questions.table import (
     Row,
     Table,
     check_limit,
+    shown,
 )
 
 _HEADER_SEARCH_ROWS = 30
 _LONGEST_OPEN_QUOTE = 500
 _SENTENCE = re.compile(r"^\s*+\S++( \S++){5}|\S \S++(?<=[?:.])$")
+_NOTE = re.compile(r"(?i)(?:total|sum|count|source|notes?)\b")
+_ASKS = re.compile(r"\?(?:\s|$)|___|\(B\)")
 KEY_LIKE = re.compile(r"\(?([A-Za-z]|\d\d?(\.0)?)[).]?")
 
 
@@ -89,11 +93,12 @@ def grid_table(
 
     header = filled[at] if at else [str(n) for n in range(1, width + 1)]
     columns = _distinct(header)
+    footer = _footer({n: cells for n, cells in filled.items() if n > at})
     rows: list[Row] = []
     has_all_columns = False  # One full record names them; padding all would waste memory.
     for number, cells in filled.items():
         # Files joined end to end repeat their header.
-        if number <= at or (at and cells == header):
+        if number <= at or number in footer or (at and cells == header):
             continue
         if not at and not rows and sum(map(bool, cells)) == 1 < width:
             continue  # A title.
@@ -104,7 +109,26 @@ def grid_table(
             padding = [] if has_all_columns else [""] * len(columns)
             rows.append(Row(number, dict(zip(columns, cells + padding, strict=False))))
             has_all_columns = True
-    return Table(name, rows, split, has_header=bool(at))
+    notes = [f"Left out as a footer: {name}, row {n} ({shown(t)})." for n, t in footer.items()]
+    return Table(name, rows, split, notes, has_header=bool(at))
+
+
+def _footer(body: dict[int, list[str]]) -> dict[int, str]:
+    """By row, the notes under a table: last rows that fill too few cells to be questions."""
+    counts = {number: sum(map(bool, cells)) for number, cells in body.items()}
+    usual = median_high(counts.values() or [0])
+    trailing = list(takewhile(lambda number: 2 * counts[number] <= usual, reversed(body)))
+    footer: dict[int, str] = {}
+    is_set_apart = False
+    for number in reversed(trailing):
+        text = " ".join(filter(None, body[number]))
+        is_set_apart = is_set_apart or number - 1 not in body
+        is_note = is_set_apart or counts[number] == 1 < usual - 1 or _NOTE.match(text)
+        if is_note and counts[number] <= 2 and not _ASKS.search(text):
+            footer[number] = text
+        else:  # An unfinished question, which is a bad row.
+            footer.clear()
+    return footer
 
 
 def _trimmed(row: list[str]) -> list[str]:
@@ -124,7 +148,10 @@ def _header_row(filled: dict[int, list[str]], width: int, overrides: Overrides) 
         return 0
     number, first = next(((n, row) for n, row in top if len(row) >= width), top[0])
     is_verdict = first[-1].lower() in ("true", "false", "yes", "no", "maybe")
-    return 0 if is_verdict or KEY_LIKE.fullmatch(first[-1]) or first[-1] in first[:-1] else number
+    keys = [n for n, text in enumerate(first) if KEY_LIKE.fullmatch(text) or text in first[:n]]
+    ends_in_answer = is_verdict or len(first) - 1 in keys
+    holds_answer = any(n > 1 and first[n] for n in keys) and any(map(_SENTENCE.search, first[:3]))
+    return 0 if ends_in_answer or holds_answer else number
 
 
 def _named_header(rows: list[list[str]], overrides: Overrides) -> int | None:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from string import ascii_uppercase
 from typing import Any
 
 from kappa_lens._errors import KappaLensError
@@ -12,6 +13,7 @@ from kappa_lens._questions.labels import options_in_text
 from kappa_lens._questions.names import named, option_series, split_named, squash
 from kappa_lens._questions.table import (
     MAX_COLUMNS,
+    MAX_OPTIONS,
     Columns,
     Overrides,
     Table,
@@ -321,7 +323,8 @@ def _by_position(table: Table, known: Layout) -> Columns:
             roles[role] = [free.pop(0)]
         roles["question"], free = free[:1], free[1:]
     if "answer" not in known:
-        roles["answer"], free = free[-1:], free[:-1]
+        place = _answer_place([values[name] for name in free])
+        roles["answer"], free = free[place : place + 1], free[:place]
     if "options" not in known and "wrong" not in known:
         roles["options"] = free
         keys = [name for name in free if all(map(KEY_LIKE.fullmatch, values[name]))]
@@ -334,6 +337,29 @@ def _by_position(table: Table, known: Layout) -> Columns:
     if guessed := "; ".join(f"{r} {','.join(n)}" for r, n in roles.items() if n):
         table.notes.append(f"{table.name} has no header; its columns were read as: {guessed}.")
     return roles
+
+
+def _answer_place(columns: list[list[str]]) -> int:
+    """Among the columns after the question, the answer's. Any later ones are remarks."""
+    last = len(columns) - 1
+    are_keys = [most(map(KEY_LIKE.fullmatch, column)) for column in columns]
+    is_one_cell = last > 0 and most(map(_holds_several, columns[0]))
+    for place in range(1 if is_one_cell else 2, min(last, MAX_OPTIONS + 1)):
+        count = MAX_OPTIONS if is_one_cell else place
+        keys = [text.strip("(). ").upper() for text in columns[place]]
+        # Options may be letters or small numbers too, but then those beside them are as well.
+        is_letter = most(key in list(ascii_uppercase[:count]) for key in keys)
+        is_letter = is_letter and not (are_keys[place - 1] and columns[place - 1][0].isalpha())
+        is_number = most(key in map(str, range(count + 1)) for key in keys)
+        is_number = is_number and not (any(are_keys[place + 1 :]) or _repeats(columns))
+        if is_letter or is_number or _repeats(columns[: place + 1]):
+            return place
+    return last
+
+
+def _repeats(columns: list[list[str]]) -> bool:
+    """Whether the last column mostly has the text of an earlier one."""
+    return most(row[-1] and row[-1] in row[:-1] for row in zip(*columns, strict=True))
 
 
 def _leading_role(values: list[str], question_follows: bool) -> str | None:

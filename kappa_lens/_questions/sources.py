@@ -1,7 +1,6 @@
 """From a folder, a hub data set or a Python object to tables."""
 
 import json
-import os
 import sys
 from collections.abc import Iterable, Mapping
 from itertools import islice

@@ -100,4 +100,4 @@ def test_the_flag_names_the_options(write, capsys):
 
 
 def test_statements_without_a_header(write):
-    assert right(write("Snow is white.,true\nSnow is red.,false\n")) == ["True", "False"]
+    assert right(write("Snow is white.,true\nSnow is red.,false\n")) == ["true", "false"]

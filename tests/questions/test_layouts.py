@@ -31,6 +31,15 @@ SAME = {
     "column as answer": "q,opt1,opt2,opt3,key\n" + BODY.replace("B", "opt2").replace("A", "Opt 1"),
     "no header": BODY,
     "no header, id, topic": "1,pets,Who barks?,cat,dog,eel,dog\n2,sea,Who swims?,eel,owl,ant,eel\n",
+    "no header, a number last": BODY.replace("\n", ",3\n"),
+    "no header, a remark last": BODY.replace("\n", ",easy\n"),
+    "no header, letter and text": BODY.replace("B\n", "B,dog\n").replace("A\n", "A,eel\n"),
+    "no header, text and number": BODY.replace("B\n", "dog,1\n").replace("A\n", "eel,4\n"),
+    "no header, number and remark": BODY.replace("B\n", "1,easy\n").replace("A\n", "0,hard\n"),
+    "no header, one cell": "Who barks?,cat|dog|eel,B,easy\nWho swims?,eel|owl|ant,A,hard\n",
+    "footer": CLEAN + "For practice only\n",
+    "total": CLEAN + "Total,2\n",
+    "no header, footer": BODY + "\nWritten by,Ann\n",
     "numpy": "q,options,key\nWho barks?,['cat' 'dog' 'eel'],B\nWho swims?,['eel' 'owl' 'ant'],A",
     "labels in a cell": "q;options;key\nWho barks?;a ) cat , b ) dog , c ) eel;b\n"
     "Who swims?;a ) eel , b ) owl , c ) ant;a",
@@ -78,7 +87,7 @@ def test_every_form_gives_the_same_questions(write, form):
             {"columns": {"question": "frage", "options": "x,y,z", "answer": "Lösung"}},
         ),
         (
-            BODY.replace("\n", ",3\n"),
+            BODY.replace("B\n", "1,3\n").replace("A\n", "0,2\n"),
             {"columns": {"question": "1", "options": "2,3,4", "answer": "5"}},
         ),
         (CLEAN.replace(",", "~"), {"delimiter": "~"}),
@@ -101,7 +110,9 @@ def test_an_override_reads_what_guessing_refuses(write, content, overrides):
     ("content", "message"),
     [
         ("", "holds no questions"),
-        ("Why?,cat,dog,B,1\nHow?,eel,owl,A,3\n", "no header, and column 4 could be the answer"),
+        (CLEAN + "\nWho flies?\n", "row 5: it has fewer than two options"),
+        (CLEAN + "Birds\n" + BODY, "row 4: it has fewer than two options"),
+        ("Why?,cat,dog,2,1\nHow?,eel,owl,1,3\n", "no header, and column 4 could be the answer"),
         (CLEAN + "Who, then?,x,y,z,A\n", "row 4: it has 6 cells for 5 columns"),
         ("question,A,B,D,answer\n" + BODY, "lacks the option column after 'B'"),
         ('q,options,key\nWhy?,"x,y",A\nHow?,"1,000,2,000",B', "--option-separator"),
@@ -133,6 +144,11 @@ def test_the_size_limit_holds_after_decompression(write, monkeypatch):
     assert path.stat().st_size < 1000
     with pytest.raises(KappaLensError, match="size limit"):
         load_questions(path)
+
+
+def test_a_footer_is_named(write):
+    (warning,) = load_questions(write(CLEAN + "\nFor practice only\n")).warnings
+    assert warning == "Left out as a footer: questions.csv, row 5 ('For practice only')."
 
 
 def test_a_stray_quote_does_not_swallow_the_next_rows(write):
@@ -323,7 +339,7 @@ def test_questions_about_markup_or_code_keep_their_text(text, options):
 
 def test_an_escaped_set_is_decoded_once():
     record = {"question": "What does &quot;&amp;lt;&quot; mean in HTML?", "category": "R&amp;D"}
-    record |= {"options": ["a&lt;b", "AT&amp;T"], "answer": "a&lt;b"}
+    record |= {"options": ["a&lt;b", "AT&amp;T"], "answer": "A"}
     question = load_questions([record, ESCAPED])[0]
     assert question.text == 'What does "&lt;" mean in HTML?'
     assert (question.options, question.answer, question.category) == (("a<b", "AT&T"), 0, "R&D")
