@@ -232,7 +232,7 @@ def _passage_columns(columns: _Columns, question: str) -> list[str]:
     passages = contexts[:1]
     for name in contexts[1:] + others:
         rest = [*columns.taken, *passages]
-        if most(" " in text for text in columns.sample(name)) and not (
+        if most(map(_is_prose, columns.sample(name))) and not (
             columns.is_inside(name, rest) or columns.is_inside(question, [name])
         ):
             passages.append(name)
@@ -241,9 +241,9 @@ def _passage_columns(columns: _Columns, question: str) -> list[str]:
 
 def _passage_warnings(columns: _Columns, passages: list[str]) -> Iterator[str]:
     for name in columns.spare():
-        is_prose = most(len(text.split()) >= 20 for text in columns.sample(name))
-        is_likely = is_prose and not named("remark", [name])
-        if (is_likely or name == "text") and not columns.is_inside(name, columns.taken):
+        shortest = 0 if named("passage", [name]) else 100
+        is_likely = most(_is_prose(t) and len(t) >= shortest for t in columns.sample(name))
+        if is_likely and not named("remark", [name]) and not columns.is_inside(name, columns.taken):
             yield f"Column {name!r} is unused; if it is a passage, give --column context={name}."
     # A spreadsheet's merged cell holds its text in the first row only.
     if passages and any(cell(record, passages[0]) == "" for record in columns.records):
@@ -269,6 +269,10 @@ def _option_columns(columns: _Columns) -> tuple[str, list[str]]:
         if _holds_several(columns.first(name)):
             return "options", [name]
     return "options", []
+
+
+def _is_prose(text: str) -> bool:
+    return " " in text or not text.isascii()  # Chinese has no spaces.
 
 
 def _prose(value: Any) -> str:

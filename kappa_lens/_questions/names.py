@@ -17,7 +17,7 @@ _PATTERNS = {
         "question(text|stem|nooption|body|title)?|stem",
         "query|prompt|problem|inputs?|goal|q|ques|questions|.+thequestion",
         "text|sentence|statement|claim|ctx|startphrase|instruction|item(text)?|mcq",
-        "title",
+        "title|hypothesis",
     ],
     "context": [
         "(context|passage|article|paragraph|story)(s|text)?",

@@ -67,7 +67,7 @@ def test_0_and_1_on_anything_but_statements_earn_a_warning():
 
 @pytest.mark.parametrize(
     "source",
-    [rows([0, 1, 2]), rows("AB"), rows(["yes", "no"], "premise", hypothesis="It rains.")],
+    [rows([0, 1, 2]), rows("AB"), rows(["yes", "no"], "premise", follows="It rains.")],
 )
 def test_other_answers_imply_nothing(source):
     with pytest.raises(kl.KappaLensError, match="--options TEXT,TEXT"):

@@ -215,13 +215,19 @@ def test_every_column_of_passages_is_kept(name):
     assert both[0].text == "At night.\nDogs bark.\n\nWho barks?"
 
 
-@pytest.mark.parametrize("column", [{"text": "Who barks? It is the dog."}, {"lore": "word " * 20}])
+@pytest.mark.parametrize("column", [{"text": "Who barks? It is the dog."}, {"lore": "word " * 30}])
 def test_a_column_that_may_be_a_passage_is_not_dropped_in_silence(column):
     ((name, text),) = column.items()
     questions = load_questions([column | RECORDS[0]])
     assert questions[0].text == "Who barks?"
     assert f"--column context={name}" in questions.warnings[0]
     assert load_questions([column | RECORDS[0]], columns={"context": name})[0].text.startswith(text)
+
+
+def test_a_passage_without_spaces_and_a_premise_are_kept():
+    assert load_questions([{"text": "狗会叫。", **RECORDS[0]}])[0].text.startswith("狗会叫。")
+    pair = {"premise": "Dogs bark.", "hypothesis": "Pugs bark.", "label": "yes"}
+    assert triples([pair]) == [("Dogs bark.\n\nPugs bark.", ("yes", "no"), 0)]
 
 
 def test_a_text_that_gives_the_answer_away_is_no_passage():
