@@ -1,28 +1,31 @@
 """Options that a set leaves unsaid, because its answers are true or false, or yes or no."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from kappa_lens._questions.table import BadRowError, Table, as_text, is_blank, most, shown
 
-_DIGITS = {"1": True, "1.0": True, "0": False, "0.0": False}
+_DIGITS = {"1": True, "0": False}
 _TRUE_FALSE = {"true": True, "t": True, "false": False, "f": False}
 _YES_NO = {"yes": True, "y": True, "no": False, "n": False, "maybe": None}
 _MEANINGS = _DIGITS | _TRUE_FALSE | _YES_NO
 
 
 def _word(value: Any) -> str:
-    return as_text(value).strip().lower().removesuffix(".")
+    """ "yes" for " Yes.", and "1" for 1.00."""
+    word = as_text(value).strip().lower()
+    return re.sub(r"\.0*(e\+?0+)?$", "", word)
 
 
 def are_digits(answers: Sequence[Any]) -> bool:
-    return all(_word(answer) in _DIGITS for answer in answers)
+    """Whether they are 0 and 1. A stray "n/a" is a bad row, but a 2 shows that they count."""
+    words = list(map(_word, answers))
+    return most(word in _DIGITS for word in words) and {*filter(str.isdecimal, words)} <= {*_DIGITS}
 
 
 def options_implied_by(answers: Sequence[Any], questions: Sequence[str]) -> list[str]:
     """The options that a column of answers implies; none if it holds something else."""
-    if not answers:
-        return []
     if most(_word(answer) in _YES_NO for answer in answers):
         options = ["Yes", "No"]
         if "maybe" in map(_word, answers):

@@ -107,8 +107,7 @@ def _implied_options(columns: "_Columns", layout: Layout, before: Sequence[str])
     }
     if before and not any(answers.values()):
         return before
-    # A premise, say, is only half of a question.
-    if named("context", [question]) and columns.spare():
+    if named("context", [question]):  # A passage alone asks nothing.
         raise columns.missing("options")
     for name, values in answers.items():
         if options := options_implied_by(values, columns.values(question)):
@@ -246,7 +245,7 @@ def _passage_warnings(columns: _Columns, passages: list[str]) -> Iterator[str]:
         if is_likely and not named("remark", [name]) and not columns.is_inside(name, columns.taken):
             yield f"Column {name!r} is unused; if it is a passage, give --column context={name}."
     # A spreadsheet's merged cell holds its text in the first row only.
-    if passages and any(cell(record, passages[0]) == "" for record in columns.records):
+    if passages and any(is_blank(cell(record, passages[0])) for record in columns.records):
         yield f"{columns.table.name}: {passages[0]!r} is blank in some rows, which get no passage."
 
 

@@ -24,7 +24,7 @@ def right(source, **overrides):
         ([True, False], ("True", "False"), ["True", "False"]),
         (["FALSE", "T"], ("True", "False"), ["False", "True"]),
         ([0, 1], ("True", "False"), ["False", "True"]),
-        ([1.0, 1.0], ("True", "False"), ["True", "True"]),
+        ([1.0, "1.00E+00"], ("True", "False"), ["True", "True"]),
         (["No", "Y"], ("Yes", "No"), ["No", "Yes"]),
         (["no", "maybe"], ("yes", "no", "maybe"), ["no", "maybe"]),
     ],
@@ -67,11 +67,16 @@ def test_0_and_1_on_anything_but_statements_earn_a_warning():
 
 @pytest.mark.parametrize(
     "source",
-    [rows([0, 1, 2]), rows("AB"), rows(["yes", "no"], "premise", follows="It rains.")],
+    [rows([0, 1, 2]), rows("AB"), rows(["yes", "no"], "passage")],
 )
 def test_other_answers_imply_nothing(source):
     with pytest.raises(kl.KappaLensError, match="--options TEXT,TEXT"):
         right(source)
+
+
+def test_a_stray_value_among_0_and_1_is_a_bad_row():
+    with pytest.raises(kl.KappaLensError, match="row 3: the answer 'n/a' is none of True, False"):
+        right(rows([0, 1, "n/a"], "statement"))
 
 
 def test_splits_share_their_options_even_without_answers():

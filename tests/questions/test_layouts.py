@@ -238,6 +238,8 @@ def test_a_text_that_gives_the_answer_away_is_no_passage():
 def test_rows_under_a_merged_passage_are_pointed_out(write):
     path = write("passage,q,A,B,key\nDogs bark.,Who?,x,y,A\n,Why?,x,y,B\n")
     assert "'passage' is blank in some rows" in load_questions(path).warnings[0]
+    source = [{"passage": "Dogs bark.", **RECORDS[0]}, RECORDS[1]]
+    assert "'passage' is blank in some rows" in load_questions(source).warnings[0]
 
 
 def test_other_columns_fill_the_other_fields(write):
