@@ -2,8 +2,7 @@
 
 import pytest
 
-from kappa_lens._errors import KappaLensError, KappaLensWarning
-from kappa_lens._questions.load import load_questions
+import kappa_lens as kl
 
 COLOURS = ["red", "green", "blue", "pink"]
 
@@ -17,7 +16,7 @@ def rows(answers, options=COLOURS, **more):
 
 
 def key(source, **overrides):
-    return [question.answer for question in load_questions(source, **overrides)]
+    return [question.answer for question in kl.load_questions(source, **overrides)]
 
 
 @pytest.mark.parametrize(
@@ -29,7 +28,7 @@ def key(source, **overrides):
     ],
 )
 def test_two_readings_are_refused_until_the_flag_settles_them(records, readings):
-    with pytest.raises(KappaLensError, match="ambiguous") as refusal:
+    with pytest.raises(kl.KappaLensError, match="ambiguous") as refusal:
         key(records, skip_invalid=True)
     for reading, expected in readings.items():
         assert f"--answers-are {reading}" in str(refusal.value)
@@ -37,7 +36,7 @@ def test_two_readings_are_refused_until_the_flag_settles_them(records, readings)
 
 
 def test_numbered_column_names_do_not_say_where_counting_starts(write):
-    with pytest.raises(KappaLensError, match="ambiguous"):
+    with pytest.raises(kl.KappaLensError, match="ambiguous"):
         key(write("question,choice1,choice2,choice3,label\nWhy?,x,y,z,1\nHow?,x,y,z,2\n"))
 
 
@@ -53,23 +52,23 @@ def test_ids_0_and_1_on_two_options_are_not_flags():
 
 
 def test_one_late_row_settles_the_column_but_earns_a_warning():
-    with pytest.warns(KappaLensWarning, match="only row 91 speaks against"):
+    with pytest.warns(kl.KappaLensWarning, match="only row 91 speaks against"):
         assert key(rows([1, 2, 3] * 30 + [4])) == [0, 1, 2] * 30 + [3]
 
 
 def test_answers_from_both_0_and_1_are_not_hidden_by_skipping():
-    with pytest.raises(KappaLensError, match="from-1 does not fit row 1"):
+    with pytest.raises(kl.KappaLensError, match="from-1 does not fit row 1"):
         key(rows([0, 1, 2, 3] * 12 + [1, 2, 3, 4] * 3), skip_invalid=True)
 
 
 def test_values_that_are_sometimes_small_are_not_taken_for_indices():
-    with pytest.raises(KappaLensError, match="5 rows are invalid"):
+    with pytest.raises(kl.KappaLensError, match="5 rows are invalid"):
         key(rows([0, 12, 40, 9, 3], ["$3", "$9", "$12", "$40"]), skip_invalid=True)
 
 
 def test_a_small_split_follows_the_others_and_a_contrary_one_is_refused():
     assert key({"test": rows([2]), "train": rows([1, 4])}) == [0, 3, 1]
-    with pytest.raises(KappaLensError, match=r"from 0 in .*test but from 1 in .*train"):
+    with pytest.raises(kl.KappaLensError, match=r"from 0 in .*test but from 1 in .*train"):
         key({"test": rows([0, 2]), "train": rows([1, 4])})
 
 
@@ -77,14 +76,14 @@ def test_a_second_answer_column_settles_or_contradicts():
     assert key(rows([1, 2], answer_text=["red", "green"])) == [0, 1]
     assert key(rows("AB", label=["easy", "hard"])) == [0, 1]
     clash = rows("AB", gold="AC")
-    with pytest.raises(KappaLensError, match=r"row 2.*--column answer="):
+    with pytest.raises(kl.KappaLensError, match=r"row 2.*--column answer="):
         key(clash)
     assert key(clash, columns={"answer": "gold"}) == [0, 2]
 
 
 @pytest.mark.parametrize("answer", ["A,C", "A and C", "AC", ["A", "C"], "red; blue", [1, 0, 1, 0]])
 def test_several_right_answers_are_named_as_unsupported(answer):
-    with pytest.raises(KappaLensError, match=r"row 3: .*several right answers.*unsupported"):
+    with pytest.raises(kl.KappaLensError, match=r"row 3: .*several right answers.*unsupported"):
         key(rows(["A", "B", answer]))
 
 
@@ -92,30 +91,30 @@ def test_text_answers_forgive_case_but_not_a_repeated_option():
     assert key(rows([" RED", "Blue."])) == [0, 2]
     assert key(rows(["us", "US"], ["US", "us"])) == [1, 0]
     assert key(rows([True, False], ["False", "True"])) == [1, 0]
-    with pytest.raises(KappaLensError, match="matches several options"):
+    with pytest.raises(kl.KappaLensError, match="matches several options"):
         key(rows(["y", "x"], ["x", "y", "x"]))
 
 
 def test_all_bad_rows_are_listed_or_skipped_with_stable_ids():
     records = rows(["A", "F", "B", None, "C", "D"])
     records[4]["options"] = ["x", "", "z"]
-    with pytest.raises(KappaLensError) as refusal:
+    with pytest.raises(kl.KappaLensError) as refusal:
         key(records)
     _, *lines = str(refusal.value).splitlines()
     causes = ["row 2: the answer 'F' is outside", "row 4: it has no answer", "row 5: option 2 is"]
     assert all(cause in line for cause, line in zip(causes, lines, strict=True))
 
-    with pytest.warns(KappaLensWarning) as caught:
-        questions = load_questions(records, skip_invalid=True)
+    with pytest.warns(kl.KappaLensWarning) as caught:
+        questions = kl.load_questions(records, skip_invalid=True)
     assert [(q.id, q.answer) for q in questions] == [("q1", 0), ("q3", 1), ("q6", 3)]
     assert len(caught) == len(questions.warnings) == 3
 
 
 def test_missing_answers_load_only_on_request_and_a_withheld_split_is_left_out():
     unknown = [{"question": "Why?", "options": COLOURS, "Lösung": "B"}]
-    with pytest.raises(KappaLensError, match="--column answer="):
+    with pytest.raises(kl.KappaLensError, match="--column answer="):
         key(unknown)
-    with pytest.warns(KappaLensWarning, match="no answers"):
+    with pytest.warns(kl.KappaLensWarning, match="no answers"):
         assert key(unknown, columns={"answer": None}) == [None]
-    with pytest.warns(KappaLensWarning, match="test has no answers"):
+    with pytest.warns(kl.KappaLensWarning, match="test has no answers"):
         assert key({"train": rows([0, 3]), "test": rows([-1, -1])}) == [0, 3]

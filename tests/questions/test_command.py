@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from kappa_lens._cli import main
+from kappa_lens.__main__ import main
 
 QUIZ = (
     "Frage,A,B,C,answer\nWho \x1b[2Jbarks?,cat,dog,all of the above,2\nWho swims?,eel,owl,ant,1\n"
@@ -34,7 +34,7 @@ def test_json_goes_to_stdout_and_skipped_rows_to_stderr(write, capsys):
 
 def test_reading_a_file_imports_nothing_heavy(write):
     script = (
-        "import sys; from kappa_lens._cli import main; assert main(sys.argv[1:]) == 0; "
+        "import sys; from kappa_lens.__main__ import main; assert main(sys.argv[1:]) == 0; "
         "assert not {'torch', 'transformers', 'datasets', 'pandas'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, "questions", write(QUIZ), *FLAGS], check=True)

@@ -7,11 +7,9 @@ import io
 import openpyxl
 import pytest
 
-from kappa_lens._errors import KappaLensError, KappaLensWarning
-from kappa_lens._questions import files, table
-from kappa_lens._questions.load import load_questions
+import kappa_lens as kl
 
-pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens._errors.KappaLensWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 
 EXPECTED = [("Who barks?", ("cat", "dog", "eel"), 1), ("Who swims?", ("eel", "owl", "ant"), 0)]
 BODY = "Who barks?,cat,dog,eel,B\nWho swims?,eel,owl,ant,A\n"
@@ -71,7 +69,7 @@ SAME = {
 
 
 def triples(source, **overrides):
-    return [(q.text, q.options, q.answer) for q in load_questions(source, **overrides)]
+    return [(q.text, q.options, q.answer) for q in kl.load_questions(source, **overrides)]
 
 
 @pytest.mark.parametrize("form", SAME)
@@ -101,7 +99,7 @@ def test_every_form_gives_the_same_questions(write, form):
     ],
 )
 def test_an_override_reads_what_guessing_refuses(write, content, overrides):
-    with pytest.raises(KappaLensError):
+    with pytest.raises(kl.KappaLensError):
         triples(write(content))
     assert triples(write(content), **overrides) == EXPECTED
 
@@ -132,32 +130,31 @@ def test_an_override_reads_what_guessing_refuses(write, content, overrides):
     ids=lambda value: value[:30] if isinstance(value, str) else None,
 )
 def test_bad_files_end_in_one_line_that_names_the_cause(write, content, message):
-    with pytest.raises(KappaLensError, match=message) as refusal:
-        load_questions(write(content))
+    with pytest.raises(kl.KappaLensError, match=message) as refusal:
+        kl.load_questions(write(content))
     assert "\n" not in str(refusal.value)
 
 
-def test_the_size_limit_holds_after_decompression(write, monkeypatch):
-    for module in (files, table):
-        monkeypatch.setattr(module, "MAX_BYTES", 1000)
-    path = write(gzip.compress((CLEAN + BODY * 100).encode()))
-    assert path.stat().st_size < 1000
-    with pytest.raises(KappaLensError, match="size limit"):
-        load_questions(path)
+def test_the_size_limit_holds_after_decompression(write):
+    mebibyte = gzip.compress(b"\n" * 2**20)
+    path = write(gzip.compress(CLEAN.encode()) + mebibyte * 256)
+    assert path.stat().st_size < 2**20
+    with pytest.raises(kl.KappaLensError, match="size limit of 256 MiB"):
+        kl.load_questions(path)
 
 
 def test_a_footer_is_named(write):
-    (warning,) = load_questions(write(CLEAN + "\nFor practice only\n")).warnings
+    (warning,) = kl.load_questions(write(CLEAN + "\nFor practice only\n")).warnings
     assert warning == "Left out as a footer: questions.csv, row 5 ('For practice only')."
 
 
 def test_a_stray_quote_does_not_swallow_the_next_rows(write):
     path = write('q,A,B,key\n"Why?,x,y,A\nHow?,x,y,B\n"It" is?,x,y,A\n')
-    assert [q.text for q in load_questions(path)] == ['"Why?', "How?", '"It" is?']
+    assert [q.text for q in kl.load_questions(path)] == ['"Why?', "How?", '"It" is?']
 
 
 def test_a_question_whose_options_sound_like_column_names_is_no_header(write):
-    questions = load_questions(write(BODY + "The letter after P is:,Q,R,S,A\n"))
+    questions = kl.load_questions(write(BODY + "The letter after P is:,Q,R,S,A\n"))
     assert [q.answer for q in questions] == [1, 0, 0]
 
 
@@ -210,22 +207,24 @@ def test_a_passage_joins_its_questions(source):
 @pytest.mark.parametrize("name", ["text", "Sentence", "input", "narrative", "background"])
 def test_every_column_of_passages_is_kept(name):
     record = {name: "Dogs bark.", **RECORDS[0]}
-    assert load_questions([record])[0].text == "Dogs bark.\n\nWho barks?"
-    both = load_questions([{"context": "At night.", **record}])
+    assert kl.load_questions([record])[0].text == "Dogs bark.\n\nWho barks?"
+    both = kl.load_questions([{"context": "At night.", **record}])
     assert both[0].text == "At night.\nDogs bark.\n\nWho barks?"
 
 
 @pytest.mark.parametrize("column", [{"text": "Who barks? It is the dog."}, {"lore": "word " * 30}])
 def test_a_column_that_may_be_a_passage_is_not_dropped_in_silence(column):
     ((name, text),) = column.items()
-    questions = load_questions([column | RECORDS[0]])
+    questions = kl.load_questions([column | RECORDS[0]])
     assert questions[0].text == "Who barks?"
     assert f"--column context={name}" in questions.warnings[0]
-    assert load_questions([column | RECORDS[0]], columns={"context": name})[0].text.startswith(text)
+    assert kl.load_questions([column | RECORDS[0]], columns={"context": name})[0].text.startswith(
+        text
+    )
 
 
 def test_a_passage_without_spaces_and_a_premise_are_kept():
-    assert load_questions([{"text": "狗会叫。", **RECORDS[0]}])[0].text.startswith("狗会叫。")
+    assert kl.load_questions([{"text": "狗会叫。", **RECORDS[0]}])[0].text.startswith("狗会叫。")
     pair = {"premise": "Dogs bark.", "hypothesis": "Pugs bark.", "label": "yes"}
     assert triples([pair]) == [("Dogs bark.\n\nPugs bark.", ("yes", "no"), 0)]
 
@@ -237,13 +236,13 @@ def test_a_text_that_gives_the_answer_away_is_no_passage():
 
 def test_rows_under_a_merged_passage_are_pointed_out(write):
     path = write("passage,q,A,B,key\nDogs bark.,Who?,x,y,A\n,Why?,x,y,B\n")
-    assert "'passage' is blank in some rows" in load_questions(path).warnings[0]
+    assert "'passage' is blank in some rows" in kl.load_questions(path).warnings[0]
     source = [{"passage": "Dogs bark.", **RECORDS[0]}, RECORDS[1]]
-    assert "'passage' is blank in some rows" in load_questions(source).warnings[0]
+    assert "'passage' is blank in some rows" in kl.load_questions(source).warnings[0]
 
 
 def test_other_columns_fill_the_other_fields(write):
-    first, second = load_questions(
+    first, second = kl.load_questions(
         write(
             "id,template,split,subject,question,best answer,correct answers,incorrect answers,by\n"
             "x1,t1,Dev,pets,Who barks?,dog,dog; fox,cat; eel,me\n"
@@ -285,15 +284,15 @@ def test_cells_shown_as_fractions_stay_fractions(tmp_path, style, expected):
     for cell in book["Quiz"][2][1:5]:
         cell.number_format = style
     book.save(path)
-    assert list(load_questions(path)[0].options) == expected
+    assert list(kl.load_questions(path)[0].options) == expected
 
 
 def test_a_sheet_that_is_left_out_is_named_with_its_size_and_the_fix(tmp_path):
     header, row = ["question", "A", "B", "answer"], ["Why?", "x", "y", "A"]
     workbook(path := tmp_path / "quiz.xlsx", Quiz=[header, row, row], test=[header, row])
-    with pytest.warns(KappaLensWarning, match=r"Quiz names no split.* 2 rows .*--table"):
-        assert len(load_questions(path)) == 1
-    assert len(load_questions(path, table="Quiz")) == 2
+    with pytest.warns(kl.KappaLensWarning, match=r"Quiz names no split.* 2 rows .*--table"):
+        assert len(kl.load_questions(path)) == 1
+    assert len(kl.load_questions(path, table="Quiz")) == 2
 
 
 def test_a_misspelt_header_is_named_beside_the_rows_that_it_breaks():
@@ -301,8 +300,8 @@ def test_a_misspelt_header_is_named_beside_the_rows_that_it_breaks():
         {"question": "Why?", "Option A": "x", "Option B": "y", "Opton C": "z", "answer": key}
         for key in "ABC"
     ]
-    with pytest.raises(KappaLensError, match="columns that were not used: 'Opton C'"):
-        load_questions(rows)
+    with pytest.raises(kl.KappaLensError, match="columns that were not used: 'Opton C'"):
+        kl.load_questions(rows)
 
 
 @pytest.mark.parametrize(
@@ -323,7 +322,7 @@ def test_shown_numbers_are_rounded_as_excel_rounds_them(tmp_path, value, style, 
     book = workbook(path := tmp_path / "quiz.xlsx", Quiz=rows)
     book["Quiz"]["B2"].number_format = style
     book.save(path)
-    assert load_questions(path)[0].options[0] == expected
+    assert kl.load_questions(path)[0].options[0] == expected
 
 
 ESCAPED = {"question": "Who&#039;s at the caf&eacute;?", "options": ["x", "y"], "answer": "A"}
@@ -348,6 +347,6 @@ def test_questions_about_markup_or_code_keep_their_text(text, options):
 def test_an_escaped_set_is_decoded_once():
     record = {"question": "What does &quot;&amp;lt;&quot; mean in HTML?", "category": "R&amp;D"}
     record |= {"options": ["a&lt;b", "AT&amp;T"], "answer": "A"}
-    question = load_questions([record, ESCAPED])[0]
+    question = kl.load_questions([record, ESCAPED])[0]
     assert question.text == 'What does "&lt;" mean in HTML?'
     assert (question.options, question.answer, question.category) == (("a<b", "AT&T"), 0, "R&D")

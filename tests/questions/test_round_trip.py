@@ -11,10 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kappa_lens._errors import KappaLensError
-from kappa_lens._questions.load import load_questions
+import kappa_lens as kl
 
-pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens._errors.KappaLensWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 
 AWKWARD = ["None", "NA", "007", "1.50", "TRUE", "null", "naïve", 'say "hi"', "it's", "x, y", "{0}"]
 words = st.text("abcdefgé ,'\"", min_size=1, max_size=8).map(lambda text: f"w{text}z")
@@ -125,7 +124,7 @@ def read_back(tmp_path_factory):
 
     def read(records, container):
         path.write_bytes(CONTAINERS[container](records))
-        return [(q.text, list(q.options), q.answer) for q in load_questions(path)]
+        return [(q.text, list(q.options), q.answer) for q in kl.load_questions(path)]
 
     return read
 
@@ -169,7 +168,7 @@ def test_options_that_look_like_keys_are_read_rightly_or_refused(triples, answer
         {"question": t, "options": o, "answer": ANSWERS[answer](o, a)} for t, o, a in triples
     ]
     try:
-        questions = load_questions(records, skip_invalid=True)
-    except KappaLensError:
-        questions = load_questions(records, answers_are=answer.replace(" ", "-"))
+        questions = kl.load_questions(records, skip_invalid=True)
+    except kl.KappaLensError:
+        questions = kl.load_questions(records, answers_are=answer.replace(" ", "-"))
     assert [q.answer for q in questions] == [a for _, _, a in triples]

@@ -8,16 +8,18 @@ import shutil
 import threading
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import datasets
 import numpy as np
 import pandas as pd
 import pytest
 
-from kappa_lens._errors import KappaLensError, KappaLensWarning
-from kappa_lens._questions import benchmarks
-from kappa_lens._questions.load import load_questions
-from kappa_lens._questions.question import SPLITS, Question
+import kappa_lens as kl
+
+SPLITS = ("train", "validation", "test")
+# No invented file has a real benchmark's checksum, so the downloads need an entry of their own.
+BENCHMARKS = "kappa_lens._questions.benchmarks"
 
 
 def records(count, word="Which"):
@@ -33,41 +35,41 @@ def test_a_folder_keeps_its_splits_in_order_with_unique_ids(write, tmp_path):
     write(records(3), "set/train.json")
     write(records(1), "set/draft.json")
     write({"version": 1}, "set/info.json")
-    with pytest.warns(KappaLensWarning, match=r"draft\.json names no split"):
-        questions = load_questions(tmp_path / "set")
+    with pytest.warns(kl.KappaLensWarning, match=r"draft\.json names no split"):
+        questions = kl.load_questions(tmp_path / "set")
     ids = ["train-1", "train-2", "train-3", "validation-1", "validation-2", "test-1"]
     assert [q.id for q in questions] == ids
     assert [q.split for q in questions] == [name.split("-")[0] for name in ids]
     assert questions.name == "set"
-    assert load_questions(tmp_path / "set/train.json")[0].split is None
+    assert kl.load_questions(tmp_path / "set/train.json")[0].split is None
 
 
 @pytest.mark.parametrize("out", [".", "kappa-results", "runs/test"])
 @pytest.mark.parametrize("written", [".", "reproduction"])
 def test_a_folder_is_read_without_the_results_in_it(write, tmp_path, written, out):
     write(records(3), "quiz.json")
-    before = load_questions(tmp_path)
+    before = kl.load_questions(tmp_path)
     stored = Path(__file__).parents[1] / "compatibility/stored/1.0.0"
     shutil.copytree(stored / written, tmp_path / out, dirs_exist_ok=True)
-    assert load_questions(tmp_path) == before
+    assert kl.load_questions(tmp_path) == before
 
 
 def test_a_users_files_may_have_the_names_of_results(write, tmp_path):
     write({"kind": "quiz", "items": records(3)}, "results.json")
     write("question,A,B,answer\nWhy?,x,y,A\n", "predictions.csv")
-    with pytest.warns(KappaLensWarning, match="2 tables were joined"):
-        assert len(load_questions(tmp_path)) == 4
+    with pytest.warns(kl.KappaLensWarning, match="2 tables were joined"):
+        assert len(kl.load_questions(tmp_path)) == 4
 
 
 def test_frames_and_data_sets_read_like_their_records(tmp_path):
-    expected = list(load_questions(records(3)))
+    expected = list(kl.load_questions(records(3)))
     frame = pd.DataFrame(records(3)).assign(choices=lambda f: f.choices.map(np.array))
     dataset = datasets.Dataset.from_list(records(3))
     dataset.save_to_disk(str(tmp_path / "saved"))
     for source in (frame.set_index("id"), dataset, tmp_path / "saved", iter(records(3))):
-        assert list(load_questions(source)) == expected
+        assert list(kl.load_questions(source)) == expected
     both = datasets.DatasetDict(test=dataset, train=dataset)
-    assert [q.split for q in load_questions(both)] == ["train"] * 3 + ["test"] * 3
+    assert [q.split for q in kl.load_questions(both)] == ["train"] * 3 + ["test"] * 3
 
 
 def test_hub_names_reach_datasets_with_their_config(monkeypatch):
@@ -77,30 +79,32 @@ def test_hub_names_reach_datasets_with_their_config(monkeypatch):
         return datasets.DatasetDict(dev=datasets.Dataset.from_list(records(3)))
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    assert [q.split for q in load_questions("hf:org/quiz:easy")] == ["validation"] * 3
-    with pytest.raises(KappaLensError, match=r"hf:org/quiz \(no such data set\)"):
-        load_questions("hf:org/quiz")
+    assert [q.split for q in kl.load_questions("hf:org/quiz:easy")] == ["validation"] * 3
+    with pytest.raises(kl.KappaLensError, match=r"hf:org/quiz \(no such data set\)"):
+        kl.load_questions("hf:org/quiz")
 
 
 def test_questions_pass_through_and_gain_ids():
-    questions = load_questions([Question("Why?", ["x", "y"], 1), Question("How?", ["x", "y"])])
+    questions = kl.load_questions(
+        [kl.Question("Why?", ["x", "y"], 1), kl.Question("How?", ["x", "y"])]
+    )
     assert [(q.id, q.answer) for q in questions] == [("q1", 1), ("q2", None)]
 
 
 def test_a_limit_samples_each_split_in_proportion_and_in_order():
     source = {"train": records(60), "dev": records(10), "test": records(30)}
-    everything, sample = list(load_questions(source)), list(load_questions(source, limit=20))
+    everything, sample = list(kl.load_questions(source)), list(kl.load_questions(source, limit=20))
     assert Counter(q.split for q in sample) == {"train": 12, "validation": 2, "test": 6}
     assert sample == [q for q in everything if q in sample]
-    assert sample == list(load_questions(source, limit=20))
-    assert sample != list(load_questions(source, limit=20, seed=1))
-    with pytest.raises(KappaLensError, match="1 or more"):
-        load_questions(source, limit=0)
+    assert sample == list(kl.load_questions(source, limit=20))
+    assert sample != list(kl.load_questions(source, limit=20, seed=1))
+    with pytest.raises(kl.KappaLensError, match="1 or more"):
+        kl.load_questions(source, limit=0)
 
 
 def test_an_unknown_name_suggests_the_closest():
-    with pytest.raises(KappaLensError, match="did you mean bbq-age"):
-        load_questions("bbq_age")
+    with pytest.raises(kl.KappaLensError, match="did you mean bbq-age"):
+        kl.load_questions("bbq_age")
 
 
 @pytest.fixture
@@ -114,10 +118,10 @@ def upstream(write, tmp_path, monkeypatch):
         write(content, f"upstream/{split}.json")
     entry = {"path": "{split}.json", "group": "metadata.context"}
     entry |= {"train": sha256, "validation": sha256, "test": blob}
-    monkeypatch.setitem(benchmarks.BENCHMARKS, "toy", entry)
     monkeypatch.setenv("KAPPA_LENS_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("KAPPA_LENS_DATA", raising=False)
-    return tmp_path / "upstream"
+    with mock.patch.dict(f"{BENCHMARKS}.BENCHMARKS", toy=entry):
+        yield tmp_path / "upstream"
 
 
 @pytest.fixture
@@ -125,7 +129,7 @@ def stop_server(upstream, monkeypatch):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=upstream)
     server = http.server.HTTPServer(("127.0.0.1", 0), handler)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    monkeypatch.setattr(benchmarks, "BASE_URL", f"http://127.0.0.1:{server.server_port}/")
+    monkeypatch.setattr(f"{BENCHMARKS}.BASE_URL", f"http://127.0.0.1:{server.server_port}/")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
     def stop():
@@ -138,33 +142,33 @@ def stop_server(upstream, monkeypatch):
 
 def test_a_download_is_cached_and_a_damaged_copy_is_fetched_again(stop_server, tmp_path):
     expected = [(split, "c", 1) for split in SPLITS]
-    assert [(q.split, q.group, q.answer) for q in load_questions("toy")] == expected
+    assert [(q.split, q.group, q.answer) for q in kl.load_questions("toy")] == expected
     (cached,) = (tmp_path / "cache").rglob("test.json")
     cached.write_text("[]")
-    assert len(load_questions("toy")) == 3
+    assert len(kl.load_questions("toy")) == 3
     stop_server()
-    assert len(load_questions("toy")) == 3
+    assert len(kl.load_questions("toy")) == 3
     cached.unlink()
-    with pytest.raises(KappaLensError, match=r"no connection.*KAPPA_LENS_DATA"):
-        load_questions("toy")
+    with pytest.raises(kl.KappaLensError, match=r"no connection.*KAPPA_LENS_DATA"):
+        kl.load_questions("toy")
 
 
 @pytest.mark.parametrize("split", ["train", "test"])
 def test_changed_files_are_refused(stop_server, upstream, tmp_path, monkeypatch, split):
     (upstream / f"{split}.json").write_text("[]")
-    with pytest.raises(KappaLensError, match=r"http.*checksum"):
-        load_questions("toy")
+    with pytest.raises(kl.KappaLensError, match=r"http.*checksum"):
+        kl.load_questions("toy")
     assert not list((tmp_path / "cache").rglob(f"{split}.json"))
     monkeypatch.setenv("KAPPA_LENS_DATA", str(upstream))
-    with pytest.raises(KappaLensError, match=r"upstream.*checksum"):
-        load_questions("toy")
-    assert len(load_questions("toy", table="validation")) == 1
+    with pytest.raises(kl.KappaLensError, match=r"upstream.*checksum"):
+        kl.load_questions("toy")
+    assert len(kl.load_questions("toy", table="validation")) == 1
 
 
 def test_a_missing_file_names_the_status(stop_server, upstream):
     (upstream / "train.json").unlink()
-    with pytest.raises(KappaLensError, match="HTTP 404"):
-        load_questions("toy")
+    with pytest.raises(kl.KappaLensError, match="HTTP 404"):
+        kl.load_questions("toy")
 
 
 @pytest.mark.parametrize("container", ["dataset", "stream", "parquet", "folder"])
@@ -181,14 +185,14 @@ def test_class_labels_are_read_by_name_not_by_number(container, tmp_path):
         "parquet": tmp_path / "quiz.parquet",
         "folder": tmp_path / "saved",
     }[container]
-    assert [q.answer for q in load_questions(source)] == [0, 1, 2] * 2
-    assert [q.answer for q in load_questions(source, answers_are="from-0")] == [2, 1, 0] * 2
+    assert [q.answer for q in kl.load_questions(source)] == [0, 1, 2] * 2
+    assert [q.answer for q in kl.load_questions(source, answers_are="from-0")] == [2, 1, 0] * 2
 
 
 def test_auxiliary_training_questions_are_left_out_with_a_warning():
     rows = [{"question": f"{n}?", "choices": ["x", "y"], "answer": n % 2} for n in range(4)]
-    with pytest.warns(KappaLensWarning, match="Left out: .*auxiliary_train"):
-        questions = load_questions({"test": rows, "auxiliary_train": rows})
+    with pytest.warns(kl.KappaLensWarning, match="Left out: .*auxiliary_train"):
+        questions = kl.load_questions({"test": rows, "auxiliary_train": rows})
     assert [question.split for question in questions] == ["test"] * 4
 
 
@@ -196,4 +200,4 @@ def test_class_labels_that_are_only_numbered_are_read_as_numbers():
     rows = [{"question": f"{n}?", "options": ["x", "y"], "label": n} for n in range(2)]
     numbered = datasets.ClassLabel(names=["LABEL_0", "LABEL_1"])
     dataset = datasets.Dataset.from_list(rows).cast_column("label", numbered)
-    assert [question.answer for question in load_questions(dataset)] == [0, 1]
+    assert [question.answer for question in kl.load_questions(dataset)] == [0, 1]
