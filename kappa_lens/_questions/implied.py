@@ -4,12 +4,71 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from kappa_lens._questions.table import BadRowError, Table, as_text, is_blank, most, shown
+from kappa_lens._errors import KappaLensError
+from kappa_lens._questions.columns import Layout, NoQuestionsError, TableColumns, holds_several
+from kappa_lens._questions.names import named
+from kappa_lens._questions.table import (
+    BadRowError,
+    Overrides,
+    Table,
+    as_text,
+    is_blank,
+    is_withheld,
+    most,
+    shown,
+)
 
 _DIGITS = {"1": True, "0": False}
 _TRUE_FALSE = {"true": True, "t": True, "false": False, "f": False}
 _YES_NO = {"yes": True, "y": True, "no": False, "n": False, "maybe": None}
 _MEANINGS = _DIGITS | _TRUE_FALSE | _YES_NO
+
+
+def implied_options(
+    columns: TableColumns, layout: Layout, overrides: Overrides, before: Sequence[str]
+) -> Sequence[str]:
+    """Of a table that lists none. One that has no answers takes those of the split `before`."""
+    if overrides.options:
+        if set(overrides.options) <= set(columns.top):
+            raise KappaLensError("--options takes texts; for columns, give --column options=.")
+        return overrides.options
+    question = layout["question"][-1]
+    # A passage alone asks nothing, and answers that count or letter options need a list of them.
+    if named("context", [question]) or overrides.answers_are not in (None, "text"):
+        raise columns.missing("options")
+    answers = {
+        name: [value for value in columns.values(name) if not is_withheld(value)]
+        for name in layout["answer"]
+    }
+    if before and not any(answers.values()):
+        return before
+    for name, values in answers.items():
+        if options := _options_implied_by(values, columns.values(question)):
+            if _are_digits(values):
+                _check_digits(columns, question, name, options)
+            return options
+    raise columns.missing("options")
+
+
+def _check_digits(columns: TableColumns, question: str, answer: str, options: list[str]) -> None:
+    """0 and 1 may as well count options whose columns were not recognised."""
+    table, spare = columns.table, columns.spare()
+    # Statements made from a template come with the words that fill it.
+    is_template = any(columns.is_inside(name, [question]) for name in spare)
+    if named("statement", [question]) and (is_template or not spare):
+        return
+    texts = columns.values(question)
+    is_repeated = 2 * len(set(texts)) <= len(texts)  # As with one row for each option.
+    if len(spare) > 1 or (spare and (is_repeated or holds_several(columns.first(spare[0])))):
+        raise NoQuestionsError(
+            f"{table.name}: the 0 and 1 in {answer!r} could mean false and true, or count options "
+            f"in {', '.join(map(shown, spare[:20]))}. Give --options {','.join(options)}, or "
+            "--column options=NAME,NAME."
+        )
+    table.notes.append(
+        f"{table.name} lists no options, so 1 was read as {options[0]} and 0 as {options[1]}; "
+        "--options names others."
+    )
 
 
 def _word(value: Any) -> str:
@@ -18,13 +77,13 @@ def _word(value: Any) -> str:
     return re.sub(r"\.0*(e\+?0+)?$", "", word)
 
 
-def are_digits(answers: Sequence[Any]) -> bool:
+def _are_digits(answers: Sequence[Any]) -> bool:
     """Whether they are 0 and 1. A stray "n/a" is a bad row, but a 2 shows that they count."""
     words = list(map(_word, answers))
     return most(word in _DIGITS for word in words) and {*filter(str.isdecimal, words)} <= {*_DIGITS}
 
 
-def options_implied_by(answers: Sequence[Any], questions: Sequence[str]) -> list[str]:
+def _options_implied_by(answers: Sequence[Any], questions: Sequence[str]) -> list[str]:
     """The options that a column of answers implies; none if it holds something else."""
     if most(_word(answer) in _YES_NO for answer in answers):
         options = ["Yes", "No"]
@@ -32,7 +91,7 @@ def options_implied_by(answers: Sequence[Any], questions: Sequence[str]) -> list
             options.append("Maybe")
     elif most(_word(answer) in _TRUE_FALSE for answer in answers):
         options = ["True", "False"]
-    elif are_digits(answers):
+    elif _are_digits(answers):
         asking = most(text.rstrip().endswith("?") for text in questions)
         options = ["Yes", "No"] if asking else ["True", "False"]
     else:

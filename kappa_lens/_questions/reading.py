@@ -6,18 +6,15 @@ from typing import NamedTuple
 
 from kappa_lens._errors import KappaLensError
 from kappa_lens._questions.answers import choose_keys
+from kappa_lens._questions.columns import NoQuestionsError
 from kappa_lens._questions.entities import without_entities
 from kappa_lens._questions.implied import share_maybe
-from kappa_lens._questions.layout import NoQuestionsError, find_layout
+from kappa_lens._questions.layout import find_layout
 from kappa_lens._questions.names import split_named
 from kappa_lens._questions.part import Part
 from kappa_lens._questions.question import SPLITS, Question
 from kappa_lens._questions.reshape import folded, unpacked
-from kappa_lens._questions.table import (
-    Overrides,
-    Table,
-    shown,
-)
+from kappa_lens._questions.table import Overrides, Table, shown
 
 _MOST_LISTED = 1000
 
@@ -31,10 +28,13 @@ class Reading(NamedTuple):
 def read_tables(tables: list[Table], name: str, overrides: Overrides) -> Reading:
     notes: list[str] = []
     parts = _parts(_chosen(tables, name, overrides.table), overrides, notes)
-    keyed = [(part, columns) for part in parts if (columns := part.answer_columns())]
-    decoded = {part for part, _ in keyed}
-    for part in [p for p in parts if p.drafts and not p.right_is_first and p not in decoded]:
-        if overrides.allow_unanswered or not overrides.columns.get("answer", "guessed"):
+    keyed = [part for part in parts if part.answers.values]
+    unanswered = [part for part in parts if part not in keyed and not part.right_is_first]
+    answer_is_off = "answer" in overrides.columns and not overrides.columns["answer"]
+    for part in unanswered:
+        if not part.drafts:
+            continue
+        if overrides.allow_unanswered or answer_is_off:
             notes.append(f"{part.table.name} has no answers.")
         elif keyed and part.table.split:  # Benchmarks often withhold their test split's answers.
             notes.append(f"Left out: {part.table.name} has no answers.")
@@ -45,9 +45,9 @@ def read_tables(tables: list[Table], name: str, overrides: Overrides) -> Reading
                 f"{', '.join(map(shown, list(part.drafts[0].cells)[:20]))}; name it with "
                 "--column answer=NAME, or give --column answer= if there is none."
             )
-    keys = choose_keys([columns for _, columns in keyed], overrides)
-    for (part, columns), key in zip(keyed, keys, strict=True):
-        part.key, part.answers = key, columns.values[key.column]
+    keys = choose_keys([part.answers for part in keyed], overrides)
+    for part, key in zip(keyed, keys, strict=True):
+        part.key = key
 
     ids = _ids(parts)
     questions = [question for part in parts for question in part.questions(ids)]
@@ -57,7 +57,8 @@ def read_tables(tables: list[Table], name: str, overrides: Overrides) -> Reading
     questions = without_entities(questions, notes)
     notes += [note for part in parts for note in part.table.notes]
     layout = list(dict.fromkeys(line for part in parts for line in part.described()))
-    layout += [f"not used: {unused}"] if (unused := _unused(parts)) else []
+    if unused := _unused(parts):
+        layout.append(f"not used: {unused}")
     skipped = [f"Skipped {problem}." for problem in problems]
     return Reading(questions, [*dict.fromkeys(notes), *skipped], layout)
 
@@ -96,9 +97,9 @@ def _parts(tables: list[Table], overrides: Overrides, notes: list[str]) -> list[
                 notes.append(f"Left out: no questions were recognised in {table.name}.")
     if not found:
         raise max(errors, key=lambda pair: pair[0])[1]
-    if named := next((table for table, _ in found if table.split), None):
+    if with_split := next((table for table, _ in found if table.split), None):
         notes += [
-            f"Left out: {table.name} names no split, while {named.name} does; to read its "
+            f"Left out: {table.name} names no split, while {with_split.name} does; to read its "
             f"{len(table.rows):,} rows instead, name it with --table."
             for table, _ in found
             if not table.split
@@ -109,20 +110,21 @@ def _parts(tables: list[Table], overrides: Overrides, notes: list[str]) -> list[
         notes.append(f"{len(found)} tables were joined, starting with {names}; --table picks one.")
     if len({table.split for table, _ in found}) == 1:
         for table, layout in found:  # The hub calls any single file "train".
-            table.split = None if layout["split"] else table.split
+            if layout["split"]:
+                table.split = None
     share_maybe([table for table, _ in found])
     return [Part(table, layout, overrides) for table, layout in found]
 
 
 def _ids(parts: list[Part]) -> Iterator[str]:
     """An id for every row, bad ones too, so that repairing one does not renumber the others."""
-    own = [
+    given = [
         part.field(row.cells, "id") if isinstance(row.cells, dict) else f"\0{id(row)}"
         for part in parts
         for row in part.table.rows
     ]
-    if all(own) and len(set(own)) == len(own):
-        yield from filter(None, own)
+    if all(given) and len(set(given)) == len(given):
+        yield from filter(None, given)
         return
     counts = Counter[str | None]()
     for split in (part.table.split for part in parts for _ in part.table.rows):
@@ -137,11 +139,12 @@ def _unused(parts: list[Part]) -> str:
 
 
 def _refusal(problems: list[str], unused: str, can_skip: bool) -> KappaLensError:
-    skip = ", or give --skip-invalid" if can_skip else ", or check --column and --answers-are"
-    skip += f" (columns that were not used: {unused})" if unused else ""
+    fix = "or give --skip-invalid" if can_skip else "or check --column and --answers-are"
+    if unused:
+        fix += f" (columns that were not used: {unused})"
     if len(problems) == 1:
-        return KappaLensError(f"{problems[0]}; repair it{skip}.")
-    lines = [f"{len(problems)} rows are invalid; repair them{skip}:", *problems[:_MOST_LISTED]]
+        return KappaLensError(f"{problems[0]}; repair it, {fix}.")
+    lines = [f"{len(problems)} rows are invalid; repair them, {fix}:", *problems[:_MOST_LISTED]]
     if len(problems) > _MOST_LISTED:
         lines.append(f"and {len(problems) - _MOST_LISTED} more")
     return KappaLensError("\n  ".join(lines))

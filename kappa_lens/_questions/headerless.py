@@ -1,0 +1,67 @@
+"""With no header: perhaps an id or a category, the question, its options, the answer, remarks."""
+
+import re
+from string import ascii_uppercase
+
+from kappa_lens._errors import KappaLensError
+from kappa_lens._questions.columns import Layout, holds_several
+from kappa_lens._questions.grids import KEY_LIKE
+from kappa_lens._questions.table import MAX_OPTIONS, Table, most
+
+
+def roles_by_position(table: Table, known: Layout) -> Layout:
+    records = table.records
+    values = {name: [record[name] for record in records] for name in records[0]}
+    free = [name for name in values if not any(name in names for names in known.values())]
+    roles: Layout = {}
+    if "question" not in known:
+        asking = {name for name in free[:3] if most("?" in text for text in values[name])}
+        while free and (role := _leading_role(values[free[0]], not asking.isdisjoint(free[1:]))):
+            roles[role] = [free.pop(0)]
+        roles["question"], free = free[:1], free[1:]
+    if "answer" not in known:
+        place = _answer_place([values[name] for name in free])
+        roles["answer"], free = free[place : place + 1], free[:place]
+    if "options" not in known and "wrong" not in known:
+        roles["options"] = free
+        keys = [name for name in free if all(map(KEY_LIKE.fullmatch, values[name]))]
+        lettered = [name for name in keys if all(text[-1].isalpha() for text in values[name])]
+        if (len(keys) == 1 and len(free) > 2) or (lettered and lettered != free):
+            raise KappaLensError(
+                f"{table.name} has no header, and column {keys[0]} could be the answer; number "
+                "the columns, as in --column question=1 --column options=2,3,4 --column answer=5."
+            )
+    if guessed := "; ".join(f"{role} {','.join(names)}" for role, names in roles.items() if names):
+        table.notes.append(f"{table.name} has no header; its columns were read as: {guessed}.")
+    return roles
+
+
+def _leading_role(values: list[str], question_follows: bool) -> str | None:
+    if all(re.fullmatch(r"[A-Za-z_-]*\d[\w.-]*", value, re.ASCII) for value in values):
+        return "id"
+    is_name = all(re.fullmatch(r"[\w&-]+( [\w&-]+){0,2}", value) for value in values)
+    return "category" if is_name and (question_follows or len(set(values)) < len(values)) else None
+
+
+def _answer_place(columns: list[list[str]]) -> int:
+    """Which of the columns after the question holds the answer."""
+    last = len(columns) - 1
+    are_keys = [most(map(KEY_LIKE.fullmatch, column)) for column in columns]
+    options_share_a_cell = last > 0 and most(map(holds_several, columns[0]))
+    for place in range(1 if options_share_a_cell else 2, min(last, MAX_OPTIONS + 1)):
+        n_options = MAX_OPTIONS if options_share_a_cell else place
+        keys = [text.strip("(). ").upper() for text in columns[place]]
+        # Options may be letters or small numbers too, but then their neighbours are as well.
+        follows_letters = are_keys[place - 1] and columns[place - 1][0].isalpha()
+        if most(key in list(ascii_uppercase[:n_options]) for key in keys) and not follows_letters:
+            return place
+        answer_follows = any(are_keys[place + 1 :]) or _last_repeats_another(columns)
+        if most(key in map(str, range(n_options + 1)) for key in keys) and not answer_follows:
+            return place
+        if _last_repeats_another(columns[: place + 1]):
+            return place
+    return last
+
+
+def _last_repeats_another(columns: list[list[str]]) -> bool:
+    return most(row[-1] and row[-1] in row[:-1] for row in zip(*columns, strict=True))
