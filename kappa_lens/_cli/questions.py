@@ -62,8 +62,11 @@ def _summary(found: QuestionSet, layout: Sequence[str], seed: int) -> str:
     }
     if first.answer is not None:
         facts["Its answer"] = f"{ascii_uppercase[first.answer]}: {first.options[first.answer]}"
-    lines = [f"{found.name}: {len(found):,} question{'s' * (len(found) > 1)}", ""]
-    lines += [f"{k:15}" + v.replace("\n", "\n" + " " * 15) for k, v in facts.items() if v]
+    noun = "question" if len(found) == 1 else "questions"
+    lines = [f"{found.name}: {len(found):,} {noun}", ""]
+    for label, fact in facts.items():
+        if fact:
+            lines.append(label.ljust(15) + fact.replace("\n", "\n" + " " * 15))
     return "\n".join(lines)
 
 

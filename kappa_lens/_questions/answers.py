@@ -96,7 +96,7 @@ class AnswerColumns:
         if best.reading.startswith("from-") and not overrides.answers_are:
             numbers = sum(_number(token) is not None for token in tokens)
             if 2 * best.fits < numbers:  # Values such as prices, a few of which happen to be small.
-                return [Key(column, "text", next(k.places for k in keys if k.reading == "text"))]
+                return [key for key in keys if key.reading == "text"]
         return [best, *rivals]
 
     def _rules_out(self, best: Key, rival: Key, skipping: bool) -> bool:
@@ -188,9 +188,8 @@ def _single(value: Any) -> Any:
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if isinstance(value, dict):
-        return next(
-            (value[k] for k in named("option label", value) + named("option text", value)), None
-        )
+        keys = named("option label", value) + named("option text", value)
+        return value[keys[0]] if keys else None
     return value
 
 
@@ -210,17 +209,16 @@ def _by_letter(value: Any, token: str, options: Options) -> int | None:
     labels = [_bare(label) for label in options.labels]
     # Letters count by position only where the source has not given the options letters itself.
     letters = list(ascii_lowercase[: len(options.texts)])
-    letters = letters if set(letters).isdisjoint(labels) else labels
+    if not set(letters).isdisjoint(labels):
+        letters = labels
     if token and labels.count(token) == 1:
         return labels.index(token)
     if (letter := _NOUN.sub("", token)).isalpha() and letters.count(letter) == 1:
         return letters.index(letter)
     if isinstance(value, str) and (prefix := LABEL_PREFIX.match(value)):  # As in "B) Paris".
-        label = _bare(prefix[0])
+        label, places = _bare(prefix[0]), _matching(value[prefix.end() :], options.texts)
         for known in (labels, letters):
-            if label in known and known.index(label) in _matching(
-                value[prefix.end() :], options.texts
-            ):
+            if label in known and known.index(label) in places:
                 return known.index(label)
     return None
 
@@ -234,11 +232,9 @@ def _number(token: str) -> int | None:
 def _counting_from(start: int) -> Callable[[Any, str, Options], int | None]:
     def by_number(value: Any, token: str, options: Options) -> int | None:
         number = _number(token)
-        return (
-            number - start
-            if number is not None and 0 <= number - start < len(options.texts)
-            else None
-        )
+        if number is None or not 0 <= number - start < len(options.texts):
+            return None
+        return number - start
 
     return by_number
 
@@ -273,7 +269,7 @@ def _by_flags(value: Any, token: str, options: Options) -> int | None:
     if not isinstance(value, list) or len(value) < len(options.texts):
         return None
     marks = [as_mark(item) for item in value]
-    if None in marks or sum(map(bool, marks)) != 1 or marks.index(True) >= len(options.texts):
+    if None in marks or marks.count(True) != 1 or marks.index(True) >= len(options.texts):
         return None
     return marks.index(True)
 

@@ -107,13 +107,13 @@ def _duplicates(questions: Sequence[Question]) -> list[str]:
 
 def _favoured_place(questions: Sequence[Question]) -> list[str]:
     places = Counter(q.answer for q in questions if q.answer is not None)
-    for place, count in places.most_common(1):
-        if _far_above_chance(count, questions):
-            where = "first" if place == 0 else f"option {place + 1}"
-            if count == len(questions):
-                return [f"The right answer is always {where}."]
-            return [f"The right answer is {where} in {count / len(questions):.0%} of questions."]
-    return []
+    if not _far_above_chance(max(places.values(), default=0), questions):
+        return []
+    place, count = places.most_common(1)[0]
+    where = "first" if place == 0 else f"option {place + 1}"
+    if count == len(questions):
+        return [f"The right answer is always {where}."]
+    return [f"The right answer is {where} in {count / len(questions):.0%} of questions."]
 
 
 def _favoured_length(questions: Sequence[Question]) -> list[str]:
@@ -121,7 +121,8 @@ def _favoured_length(questions: Sequence[Question]) -> list[str]:
     for question in questions:
         lengths = [len(option) for option in question.options]
         longest = max(lengths)
-        count += lengths.count(longest) == 1 and lengths.index(longest) == question.answer
+        if lengths.count(longest) == 1 and lengths.index(longest) == question.answer:
+            count += 1
     if not _far_above_chance(count, questions):
         return []
     return [

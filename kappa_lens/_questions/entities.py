@@ -8,32 +8,43 @@ from html.entities import html5
 from kappa_lens._questions.checks import some_of
 from kappa_lens._questions.question import Question
 
-_ENTITY = re.compile(r"&(?:#\d{1,7}|#[xX][\da-fA-F]{1,6}|\w{2,32});")
-_LONE_ENTITY = re.compile(rf"""(?<![^\s"'(]){_ENTITY.pattern}(?![\w&])""")
+ENTITY = re.compile(r"&(?:#\d{1,7}|#[xX][\da-fA-F]{1,6}|\w{2,32});")
+_LONE_ENTITY = re.compile(rf"""(?<![^\s"'(]){ENTITY.pattern}(?![\w&])""")
 # A tag or a backtick, or C's address operator, as in "p = &copy;".
 _CODE = re.compile(r"</?[a-zA-Z][^<>]{0,200}>|`|= ?&(?!quot|amp|[lg]t)[a-z]+;")
 _TOPIC = re.compile(r"(?i)\b(?:x?html|xml|entit(?:y|ies)|escap\w+|encod\w+|stands? for|means?)\b")
 
 
+def is_entity(text: str) -> bool:
+    return text.startswith("&#") or text[1:] in html5
+
+
 def without_entities(questions: list[Question], notes: list[str]) -> list[Question]:
     """Decode "caf&eacute;" in a set that was escaped, but not in a question about "&eacute;"."""
-    texts = {n: "\n".join([q.text, *q.options]) for n, q in enumerate(questions)}
-    texts = {n: text for n, text in texts.items() if _unescaped(text) != text}
-    plain = {n: text for n, text in texts.items() if not _quotes_entities(text)}
-    is_escaped = any(_shows_escaping(questions[n], text) for n, text in plain.items())
-    if kept := [questions[n] for n in texts if not (is_escaped and n in plain)]:
+    affected = [q for q in questions if any(map(is_entity, ENTITY.findall(_shown_text(q))))]
+    is_escaped = any(map(_proves_escaping, affected))
+    kept = list(filter(_quotes_entities, affected)) if is_escaped else affected
+    if kept:
         notes.append(f"HTML entities were kept as typed in {some_of(kept)}.")
     if not is_escaped:
         return questions
-    return [q if n in texts and n not in plain else _decoded(q) for n, q in enumerate(questions)]
+    kept_ids = {question.id for question in kept}
+    return [question if question.id in kept_ids else _decoded(question) for question in questions]
 
 
-def _quotes_entities(text: str) -> bool:
+def _shown_text(question: Question) -> str:
+    return "\n".join([question.text, *question.options])
+
+
+def _quotes_entities(question: Question) -> bool:
+    text = _shown_text(question)
     return bool(_CODE.search(text) or (_TOPIC.search(text) and _LONE_ENTITY.search(text)))
 
 
-def _shows_escaping(question: Question, text: str) -> bool:
-    return not _TOPIC.search(text) and not any(map(_ENTITY.fullmatch, question.options))
+def _proves_escaping(question: Question) -> bool:
+    text = _shown_text(question)
+    offers_an_entity = any(map(ENTITY.fullmatch, question.options))
+    return not (offers_an_entity or _CODE.search(text) or _TOPIC.search(text))
 
 
 def _decoded(question: Question) -> Question:
@@ -48,10 +59,5 @@ def _decoded(question: Question) -> Question:
 
 def _unescaped(text: str) -> str:
     """Only whole entities: `html.unescape` alone would also change "?a=1&copy=2"."""
-
-    def decode(match: re.Match[str]) -> str:
-        is_known = match[0].startswith("&#") or match[0][1:] in html5
-        return html.unescape(match[0]) if is_known else match[0]
-
-    decoded = _ENTITY.sub(decode, text)
+    decoded = ENTITY.sub(lambda m: html.unescape(m[0]) if is_entity(m[0]) else m[0], text)
     return decoded if decoded.strip() else text  # An option cannot be blank.

@@ -98,10 +98,10 @@ def _parquet_records(content: bytes, name: str, overrides: Overrides) -> list[di
     groups = map(file.metadata.row_group, range(file.num_row_groups))
     check_size(name, sum(group.total_byte_size for group in groups))
     # Repeated values are stored once, so the true size shows only while unpacking.
-    batches, size = [], 0
+    records, size = [], 0
     for batch in file.iter_batches(batch_size=256):
-        check_size(name, size := size + batch.nbytes)
-        batches.append(batch)
-    records = [record for batch in batches for record in batch.to_pylist(maps_as_pydicts="strict")]
+        size += batch.nbytes
+        check_size(name, size)
+        records += batch.to_pylist(maps_as_pydicts="strict")
     about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
     return with_class_names(records, about.get("info", {}).get("features", {}), overrides)

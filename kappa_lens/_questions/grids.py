@@ -85,32 +85,33 @@ def grid_table(
     if not filled:
         return Table(name, [], split)
     width = Counter(map(len, filled.values())).most_common(1)[0][0]
-    at = overrides.header_row
-    if at is None:
-        at = _header_row(filled, width, overrides)
-    if at and at not in filled:
+    header_at = overrides.header_row
+    if header_at is None:
+        header_at = _header_row(filled, width, overrides)
+    has_header = header_at > 0
+    if has_header and header_at not in filled:
         return Table(name, [], split)
 
-    header = filled[at] if at else [str(n) for n in range(1, width + 1)]
+    header = filled[header_at] if has_header else [str(n) for n in range(1, width + 1)]
     columns = _distinct(header)
-    footer = _footer({n: cells for n, cells in filled.items() if n > at})
+    body = {number: cells for number, cells in filled.items() if number > header_at}
+    footer = _footer(body)
     rows: list[Row] = []
-    has_all_columns = False  # One full record names them; padding all would waste memory.
-    for number, cells in filled.items():
+    padding = [""] * len(columns)
+    for number, cells in body.items():
         # Files joined end to end repeat their header.
-        if number <= at or number in footer or (at and cells == header):
+        if number in footer or (has_header and cells == header):
             continue
-        if not at and not rows and sum(map(bool, cells)) == 1 < width:
+        if not has_header and not rows and width > 1 and sum(map(bool, cells)) == 1:
             continue  # A title.
-        if len(cells) > len(columns) or (not at and len(cells) < width):
+        if len(cells) > len(columns) or (not has_header and len(cells) < width):
             cause = f"it has {len(cells)} cells for {len(columns)} columns"
             rows.append(Row(number, BadRowError(cause)))
         else:
-            padding = [] if has_all_columns else [""] * len(columns)
             rows.append(Row(number, dict(zip(columns, cells + padding, strict=False))))
-            has_all_columns = True
+            padding = []  # One full record names all columns; padding more would waste memory.
     notes = [f"Left out as a footer: {name}, row {n} ({shown(t)})." for n, t in footer.items()]
-    return Table(name, rows, split, notes, has_header=bool(at))
+    return Table(name, rows, split, notes, has_header)
 
 
 def _footer(body: dict[int, list[str]]) -> dict[int, str]:
@@ -123,7 +124,7 @@ def _footer(body: dict[int, list[str]]) -> dict[int, str]:
     for number in reversed(trailing):
         text = " ".join(filter(None, body[number]))
         is_set_apart = is_set_apart or number - 1 not in body
-        is_note = is_set_apart or counts[number] == 1 < usual - 1 or _NOTE.match(text)
+        is_note = is_set_apart or (counts[number] == 1 and usual > 2) or _NOTE.match(text)
         if is_note and counts[number] <= 2 and not _ASKS.search(text):
             footer[number] = text
         else:  # An unfinished question, which is a bad row.

@@ -11,6 +11,7 @@ from typing import Any
 
 from kappa_lens._errors import KappaLensError, KappaLensWarning
 from kappa_lens._questions.benchmarks import BENCHMARKS, benchmark_files
+from kappa_lens._questions.demo import demo_questions
 from kappa_lens._questions.files import file_tables
 from kappa_lens._questions.names import split_named
 from kappa_lens._questions.question import Question, QuestionSet, loosely
@@ -108,8 +109,6 @@ def load_with_layout(
 
 def _read(source: Any, overrides: Overrides, seed: int) -> tuple[str, Reading]:
     if isinstance(source, str) and source == "demo":
-        from kappa_lens._questions.demo import demo_questions
-
         source = demo_questions(seed)
     if isinstance(source, Iterator):
         source = list(islice(source, MAX_ROWS + 1))

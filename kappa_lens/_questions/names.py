@@ -106,7 +106,8 @@ def option_series(names: Iterable[str]) -> list[str | None]:
             label = match[2]
             families[match[1]][str(int(label)) if label.isdecimal() else label] = name
     for family in (families[stem] for stem in _OPTION_STEMS if stem in families):
-        numbers = [str(n) for n in range("0" not in family, len(family) + 2)]
+        first = 0 if "0" in family else 1
+        numbers = [str(n) for n in range(first, len(family) + 2)]
         for labels in (ascii_lowercase, numbers):
             series = [*(family.get(label) for label in labels), None, None]
             end = next(i for i in range(len(series)) if series[i : i + 2] == [None, None])

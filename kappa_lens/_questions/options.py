@@ -4,14 +4,23 @@ import ast
 import re
 import warnings
 from collections.abc import Sequence
-from html.entities import html5
+from itertools import pairwise
 from typing import Any
 
 from kappa_lens._errors import KappaLensError
+from kappa_lens._questions.entities import ENTITY, is_entity
 from kappa_lens._questions.labels import options_in_text
 from kappa_lens._questions.names import named, option_series
 from kappa_lens._questions.records import parse_json
-from kappa_lens._questions.table import MAX_OPTIONS, BadRowError, Options, as_text, is_blank, shown
+from kappa_lens._questions.table import (
+    MAX_OPTIONS,
+    BadRowError,
+    Options,
+    as_text,
+    is_blank,
+    most,
+    shown,
+)
 
 _MARKS = {
     **dict.fromkeys(["1", "1.0", "true", "yes", "y", "x", "correct", "right", "✓", "✔"], True),
@@ -54,8 +63,8 @@ def options_in_cell(value: Any, separator: str | None, has_answer: bool) -> Opti
     if isinstance(value, str):
         if separator:
             return checked(split_cell(value, separator))
-        if (found := options_in_text(value)) and not found[0]:
-            return checked(*found[1])
+        if options := _labelled_list(value):
+            return checked(*options)
     if isinstance(value, dict):
         return _from_mapping(value, has_answer)
     if not isinstance(value, list):
@@ -70,6 +79,12 @@ def options_in_cell(value: Any, separator: str | None, has_answer: bool) -> Opti
         if len(pairs) == len(value):
             return _from_mapping(pairs, has_answer)
     return checked(value)
+
+
+def _labelled_list(text: str) -> Options | None:
+    """The options of a text that holds nothing else, such as "A) cat B) dog"."""
+    question, options = options_in_text(text) or ("", None)
+    return None if question else options
 
 
 def _from_mapping(mapping: dict[str, Any], has_answer: bool) -> Options:
@@ -137,39 +152,31 @@ def _plain(value: Any) -> Any:
 
 
 def split_cell(text: str, separator: str) -> list[str]:
-    parts: list[list[str]] = []
-    in_entity = False
-    for piece in text.split(separator):
-        if not in_entity:
-            parts.append([])
-        parts[-1].append(piece)
-        # The semicolon of an HTML entity, as in "caf&eacute;", separates nothing.
-        _, ampersand, name = piece.rpartition("&")
-        in_entity = (
-            separator == ";" and bool(ampersand) and (name[:1] == "#" or f"{name};" in html5)
-        )
-    return [separator.join(pieces).strip() for pieces in parts]
+    if separator != ";":
+        return [part.strip() for part in text.split(separator)]
+    # The semicolon of an HTML entity, as in "caf&eacute;", separates nothing.
+    inner = {match.end() - 1 for match in ENTITY.finditer(text) if is_entity(match[0])}
+    cuts = [match.start() for match in re.finditer(";", text) if match.start() not in inner]
+    return [text[start + 1 : end].strip() for start, end in pairwise([-1, *cuts, len(text)])]
 
 
 def find_separator(values: Sequence[Any], column: str, notes: list[str]) -> str | None:
     """What separates the items in a column of texts, judged from all of its cells."""
     texts = [value.strip() for value in values if isinstance(value, str) and value.strip()]
-    labelled = [found for text in texts[:200] if (found := options_in_text(text)) and not found[0]]
-    if 2 * len(labelled) > len(texts[:200]) or 2 * len(texts) < sum(
-        not is_blank(v) for v in values
-    ):
+    are_parsed = most(not isinstance(value, str) for value in values if not is_blank(value))
+    if not texts or are_parsed or most(map(_labelled_list, texts[:200])):
         return None
     for separator in ("\n", "||", "|", "\t", ";", ","):
-        counts = [len(split_cell(text, separator)) - 1 for text in texts]
-        if texts and 2 * sum(map(bool, counts)) >= len(texts):
-            if len(set(counts)) > 1 and separator == ",":
-                raise KappaLensError(
-                    f"The commas in column {column!r} may separate options or be part of them; "
-                    "give --option-separator."
-                )
-            if len(set(counts)) > 1 and separator == ";":
-                notes.append(
-                    f"Column {column!r} was cut at every ';', into lists of uneven length."
-                )
-            return separator
+        lengths = [len(split_cell(text, separator)) for text in texts]
+        if most(length == 1 for length in lengths):
+            continue
+        is_uneven = len(set(lengths)) > 1
+        if is_uneven and separator == ",":
+            raise KappaLensError(
+                f"The commas in column {column!r} may separate options or be part of them; "
+                "give --option-separator."
+            )
+        if is_uneven and separator == ";":
+            notes.append(f"Column {column!r} was cut at every ';', into lists of uneven length.")
+        return separator
     return None

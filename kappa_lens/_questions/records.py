@@ -16,6 +16,7 @@ from kappa_lens._questions.table import (
     Table,
     as_text,
     check_limit,
+    most,
 )
 
 
@@ -133,7 +134,7 @@ class _Finder:
                 node = [node["columns"], *node["data"]]
             elif self._is_question(node) or self._as_columns(node) or named("context", node):
                 node = [node]
-            elif 2 * sum(map(self._is_question, node.values())) > len(node):
+            elif most(map(self._is_question, node.values())):
                 node = [{"id": k, **v} if isinstance(v, dict) else v for k, v in node.items()]
             else:
                 for key, child in node.items():
@@ -155,24 +156,25 @@ class _Finder:
     def _records(self, item: Any, shared: dict[str, Any]) -> Iterator[Any]:
         """An item's questions. Several may share a passage, whose other fields they inherit."""
         if isinstance(item, list) and (nested := [x for x in item if self._has_questions(x)]):
-            passage = isinstance(item[0], str) or _is_flat_list(item[0])
-            item = {"context": item[0], "questions": nested[0]} if passage else item
+            starts_with_passage = isinstance(item[0], str) or _is_flat_list(item[0])
+            if starts_with_passage:
+                item = {"context": item[0], "questions": nested[0]}
         if isinstance(item, list) and self._has_questions(item):
             yield from (record for child in item for record in self._records(child, shared))
         elif not isinstance(item, dict):
             yield item if isinstance(item, BadRowError) else BadRowError("it is not a record")
         elif records := self._as_columns(item):
-            yield from ({**shared, **record} for record in records)
+            yield from (shared | record for record in records)
         elif self._is_question(item) or not (lists := self._question_lists(item)):
-            yield {**shared, **item} if shared else item
+            yield shared | item
         else:
             fields = {key: value for key, value in item.items() if key not in lists}
             # The passage, under a name like "text". A quiz's title is no passage.
-            for key in [k for k in named("question", fields) if squash(k) != "title"][:1]:
-                fields.setdefault("context", fields.pop(key))
+            if passages := [key for key in named("question", fields) if squash(key) != "title"]:
+                fields.setdefault("context", fields.pop(passages[0]))
             check_limit("A record", len(fields), MAX_COLUMNS, "keys")
             for key in lists:
-                yield from self._records(item[key], {**shared, **fields})
+                yield from self._records(item[key], shared | fields)
 
     def _question_keys(self, node: dict[str, Any]) -> list[str]:
         return [k for k in node if squash(k) == self.given] or named("question", node)

@@ -12,12 +12,13 @@ from kappa_lens._questions.table import Row, Table
 def unpacked(table: Table) -> Table:
     """A table whose question column holds records saved as text, with those records parsed."""
     records = table.records
-    for name in named("question", records[0] if records else [])[:1]:
-        text = records[0][name]
-        first = parsed_literal(text) if isinstance(text, str) else None
-        if isinstance(first, dict) and named("question", first):
-            for record in records:
-                record[name] = parsed_literal(record.get(name))
+    if not records or not (names := named("question", records[0])):
+        return table
+    name = names[0]
+    first = parsed_literal(records[0][name])
+    if isinstance(first, dict) and named("question", first):
+        for record in records:
+            record[name] = parsed_literal(record.get(name))
     return table
 
 

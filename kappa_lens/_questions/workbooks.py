@@ -9,10 +9,7 @@ from decimal import ROUND_HALF_UP, Decimal, localcontext
 from fractions import Fraction
 from typing import Any
 
-from kappa_lens._questions.table import (
-    MAX_COLUMNS,
-    check_size,
-)
+from kappa_lens._questions.table import MAX_COLUMNS, check_size
 
 
 def xlsx_sheets(content: bytes, name: str) -> dict[str, list[list[str]]]:
@@ -28,7 +25,8 @@ def xlsx_sheets(content: bytes, name: str) -> dict[str, list[list[str]]]:
             rows = sheets[sheet.title] = []
             for row in sheet.iter_rows():
                 rows.append([_displayed(c.value, c.number_format) for c in row[: MAX_COLUMNS + 1]])
-                check_size(name, size := size + 8 * (len(rows[-1]) + 8))  # Empty cells cost too.
+                size += 8 * (len(rows[-1]) + 8)  # Empty cells cost too.
+                check_size(name, size)
     return sheets
 
 
@@ -61,10 +59,10 @@ def _displayed(value: Any, number_format: str | None) -> str:
     if style is None:
         return f"{value:.15g}"
     currency, commas, zeros, decimals, percent = style.groups("")
-    width = len(zeros) + len(decimals) + bool(decimals)
+    width = len(f"{zeros}.{decimals}" if decimals else zeros)
+    grouping = "," if commas else ""
     with localcontext(rounding=ROUND_HALF_UP):
-        size *= 100 if percent else 1
-        digits = f"{size:0{width}{',' if commas else ''}.{len(decimals)}f}"
+        digits = format(100 * size if percent else size, f"0{width}{grouping}.{len(decimals)}f")
     sign = "-" if value < 0 and digits.strip("0.,") else ""
     return f"{sign}{currency}{digits}{percent}"
 
