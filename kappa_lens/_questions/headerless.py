@@ -47,13 +47,14 @@ def _answer_place(columns: list[list[str]]) -> int:
     """Which of the columns after the question holds the answer."""
     last = len(columns) - 1
     are_keys = [most(map(KEY_LIKE.fullmatch, column)) for column in columns]
+    are_letters = [most(re.fullmatch(r"\W?[A-Za-z]\W?", t) for t in column) for column in columns]
     options_share_a_cell = last > 0 and most(map(holds_several, columns[0]))
     for place in range(1 if options_share_a_cell else 2, min(last, MAX_OPTIONS + 1)):
         n_options = MAX_OPTIONS if options_share_a_cell else place
         keys = [text.strip("(). ").upper() for text in columns[place]]
-        # Options may be letters or small numbers too, but then their neighbours are as well.
-        follows_letters = are_keys[place - 1] and columns[place - 1][0].isalpha()
-        if most(key in list(ascii_uppercase[:n_options]) for key in keys) and not follows_letters:
+        # Options may be letters or small numbers too, but then other columns are as well.
+        is_lettered = are_letters[place] and not (are_letters[place - 1] or are_letters[last])
+        if is_lettered and len(keys) > 1 and {*keys} <= {"", *ascii_uppercase[:n_options]}:
             return place
         answer_follows = any(are_keys[place + 1 :]) or _last_repeats_another(columns)
         if most(key in map(str, range(n_options + 1)) for key in keys) and not answer_follows:

@@ -16,6 +16,7 @@ _LINE_LABEL = re.compile(rf"^[ \t]*+(?:{_LABEL}|(?P<c>[A-Z])\.)", re.MULTILINE)
 _INLINE_LABEL = re.compile(rf"(?<!\S){_LABEL}")
 _BARE_LABEL = re.compile(r"(?i:option |choice )?[(\[]?([A-Za-z]|\d\d?)[)\].]?")
 _GOES_ON = re.compile(r"(?:and|or|only)\b|[,&]")  # As in the option "(B) and (C)".
+_COUNTING = re.compile(r"(?i)how many|number of")
 _HEADING = re.compile(r"(?i)\b(?:answer )?(?:options|choices)(?: are)? ?:\s*+\Z")
 _BULLETS = re.compile(r"(?im)^(?:options|choices):((?:\n[-*•] .*+)++)\s*+\Z")
 _ANSWER_CUE = re.compile(r"(?im)^[ \t]*+(?:the |correct )?answer(?: is)? ?:")
@@ -143,6 +144,8 @@ def _prefixes(options: Options) -> dict[int, _Label]:
 
 def are_labelled(options: Options) -> bool:
     """Whether each option starts with a label of its own, as in "A) cat", "B) dog"."""
+    if not all(map(LABEL_PREFIX.match, options.texts)):
+        return False
     labels = list(_prefixes(options).values())
     if len({label.name for label in labels}) < len(options.texts):
         return False
@@ -156,8 +159,10 @@ def are_labelled(options: Options) -> bool:
 
 def are_shuffled(options: Options) -> bool:
     """Whether the options start with labels such as (A), (C), (B), which are surely no initials."""
+    if not are_labelled(options):
+        return False
     labels = list(_prefixes(options).values())
-    return are_labelled(options) and labels[0].style in ("(A)", "A)") and not _in_order(labels)
+    return labels[0].style in ("(A)", "A)") and not _in_order(labels)
 
 
 def without_labels(options: Options) -> Options:
@@ -177,8 +182,12 @@ def without_labels(options: Options) -> Options:
 
 def are_bare_labels(options: Options) -> bool:
     """Whether the options are only "A", "B", ..., in any order."""
-    matches = [_BARE_LABEL.fullmatch(text.strip()) for text in options.texts]
-    return all(matches) and _is_complete([_label(match) for match in matches if match])
+    labels = []
+    for text in options.texts:
+        if not (match := _BARE_LABEL.fullmatch(text.strip())):
+            return False
+        labels.append(_label(match))
+    return _is_complete(labels)
 
 
 def pointed_to(text: str, options: Options) -> tuple[str, Options] | None:
@@ -187,7 +196,11 @@ def pointed_to(text: str, options: Options) -> tuple[str, Options] | None:
         return None
     question, listed = found
     # In a dialogue between A and B, or after numbered steps, the question is still to come.
-    if not question or ("?" in listed.texts[-1] and "?" not in question):
+    *others, last = listed.texts
+    goes_on = any(sign in last and sign not in "".join(others) for sign in "?\n")
+    if not question or (goes_on and "?" not in question):
+        return None
+    if _COUNTING.search(question) and listed.labels and listed.labels[0].isdecimal():
         return None
     names = [_BARE_LABEL.sub(r"\1", option.strip()) for option in options.texts]
     texts = dict(zip(map(str.upper, listed.labels), listed.texts, strict=False))

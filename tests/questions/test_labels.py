@@ -81,6 +81,14 @@ def test_letters_that_are_the_real_options_stay():
         assert first(record) == (text, ("A", "B"), "A")
 
 
+@pytest.mark.parametrize(
+    "text", ["How many bark?\n1. cat\n2. dog", "Steps:\n1. mix\n2. bake\nThe steps number"]
+)
+def test_numbers_that_count_a_list_stay(text):
+    record = {"question": text, "options": ["1", "2"], "answer": "A"}
+    assert first(record) == (text, ("1", "2"), "1")
+
+
 def test_bare_labels_that_point_nowhere_are_a_bad_row():
     good = {"question": "How?\nA. x\nB. y", "options": ["A", "B"], "answer": "A"}
     with pytest.raises(kl.KappaLensError, match=r"row 1: .*labels that its text does not list"):

@@ -110,6 +110,8 @@ def test_an_override_reads_what_guessing_refuses(write, content, overrides):
         ("", "holds no questions"),
         (CLEAN + "\nWho flies?\n", "row 5: it has fewer than two options"),
         (CLEAN + "Birds\n" + BODY, "row 4: it has fewer than two options"),
+        ("Why?,cat,dog,B,1\n", "no header, and column 4 could be the answer"),
+        ("Why?,cat,dog,B,A\nHow?,eel,owl,A,C\n", "no header, and column 4 could be the answer"),
         ("Why?,cat,dog,2,1\nHow?,eel,owl,1,3\n", "no header, and column 4 could be the answer"),
         (CLEAN + "Who, then?,x,y,z,A\n", "row 4: it has 6 cells for 5 columns"),
         ("question,A,B,D,answer\n" + BODY, "lacks the option column after 'B'"),
