@@ -74,7 +74,7 @@ def _check_digits(columns: TableColumns, question: str, answer: str, options: li
 def _word(value: Any) -> str:
     """ "yes" for " Yes.", and "1" for 1.00."""
     word = as_text(value).strip().lower()
-    return re.sub(r"\.0*(e\+?0+)?$", "", word)
+    return re.sub(r"(\.0*)?(e\+?0+)?$", "", word)
 
 
 def _are_digits(answers: Sequence[Any]) -> bool:

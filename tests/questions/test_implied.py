@@ -24,7 +24,7 @@ def right(source, **overrides):
         ([True, False], ("True", "False"), ["True", "False"]),
         (["FALSE", "T"], ("True", "False"), ["False", "True"]),
         ([0, 1], ("True", "False"), ["False", "True"]),
-        ([1.0, "1.00E+00"], ("True", "False"), ["True", "True"]),
+        ([1.0, "1E+00"], ("True", "False"), ["True", "True"]),
         (["No", "Y"], ("Yes", "No"), ["No", "Yes"]),
         (["no", "maybe"], ("yes", "no", "maybe"), ["no", "maybe"]),
     ],
