@@ -16,12 +16,20 @@ _PATTERNS = {
     "question": [
         "question(text|stem|nooption|body|title)?|stem",
         "query|prompt|problem|inputs?|goal|q|ques|questions|.+thequestion",
-        "text|sentence|statement|ctx|startphrase|instruction|item(text)?|mcq",
-        "title",
+        "text|sentence|statement|claim|ctx|startphrase|instruction|item(text)?|mcq",
+        "title|hypothesis",
     ],
     "context": [
         "(context|passage|article|paragraph|story)(s|text)?",
         "premise|scenario|background|dialogue|.+passage",
+    ],
+    # Beside a question, these hold its passage, unless they repeat another column.
+    "passage": [
+        "text|sentence|statement|claim|ctx|input|document|narrative|abstract|reading(text)?",
+        "vignette|situation|excerpt",
+    ],
+    "remark": [
+        ".*(expla|exp$|rationale|reason|solution|answer|feedback|comment|note|support|hint).*"
     ],
     "options": [
         "(answer|possible|mc|multiple|question)?(options|choices)(list|texts?)?|(option|choice)list",
@@ -47,6 +55,8 @@ _PATTERNS = {
         f"{_RIGHT}?answers|{_RIGHT}(options|choices)|labels|targets|multiplechoicescores",
         "output|a|answermatchingbehaviou?r",
     ],
+    "verdict": ["finaldecision|is(true|correct)|truth(value)?|verdict"],
+    "statement": ["statement|claim"],
     "id": ["id|(question|q|item|example|sample)id|u?uid", "idx|ind|index|(question)?(no|number)"],
     "group": ["(group|template)(id|name|index)?", "questionindex|(passage|context|story)id"],
     "split": ["split|(data|dataset)split", "set|subset|partition"],
@@ -96,7 +106,8 @@ def option_series(names: Iterable[str]) -> list[str | None]:
             label = match[2]
             families[match[1]][str(int(label)) if label.isdecimal() else label] = name
     for family in (families[stem] for stem in _OPTION_STEMS if stem in families):
-        numbers = [str(n) for n in range("0" not in family, len(family) + 2)]
+        first = 0 if "0" in family else 1
+        numbers = [str(n) for n in range(first, len(family) + 2)]
         for labels in (ascii_lowercase, numbers):
             series = [*(family.get(label) for label in labels), None, None]
             end = next(i for i in range(len(series)) if series[i : i + 2] == [None, None])

@@ -1,11 +1,13 @@
 """What every container is turned into: tables of numbered rows. Also the limits and overrides."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, get_args
 
 from kappa_lens._errors import KappaLensError
+from kappa_lens._questions.question import Question
 
 MAX_OPTIONS = 26
 MAX_BYTES = 256 * 2**20
@@ -34,6 +36,8 @@ class Overrides:
     delimiter: str | None = None
     option_separator: str | None = None
     encoding: str | None = None
+    options: Sequence[str] = ()
+    pin: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.columns, Mapping):
@@ -44,6 +48,13 @@ class Overrides:
         if self.answers_are not in (None, *get_args(AnswersAre)):
             known = ", ".join(get_args(AnswersAre))
             raise KappaLensError(f"--answers-are is {self.answers_are!r}; use one of {known}.")
+        if self.options:
+            Question("?", self.options)  # Raises unless they are two or more texts.
+            check_limit("--options", len(self.options), MAX_OPTIONS, "options")
+        if self.options and (self.columns.get("options") or self.columns.get("wrong")):
+            raise KappaLensError("Give --options or a column of options, not both.")
+        if isinstance(self.pin, str):
+            raise KappaLensError("Give `pin` as a list of texts, such as ['No idea'].")
         if self.header_row is not None and self.header_row < 0:
             raise KappaLensError("--header-row counts from 1; give 0 for a file with no header.")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
@@ -52,6 +63,14 @@ class Overrides:
 
 class BadRowError(Exception):
     """Why one row is no question. As a value, it marks a row or cell that could not be parsed."""
+
+
+class Options(NamedTuple):
+    """One row's options, with the labels and the right-or-wrong flags that the source gave them."""
+
+    texts: list[str]
+    labels: Sequence[str] = ()
+    marks: list[Any] | None = None
 
 
 class Row(NamedTuple):
@@ -66,6 +85,7 @@ class Table:
     split: str | None = None
     notes: list[str] = field(default_factory=list)
     has_header: bool = True
+    implied_options: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         check_limit(self.name, len(self.rows), MAX_ROWS, "rows")
@@ -103,11 +123,21 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, list | dict) and not value)
 
 
+def is_withheld(answer: Any) -> bool:
+    return is_blank(answer) or as_text(answer) == "-1"
+
+
 def as_text(value: Any) -> str:
     """A single value as its source wrote it; "" for a blank, a list or a record."""
     if isinstance(value, str):
         return value
     return "" if isinstance(value, list | dict | BadRowError) or is_blank(value) else str(value)
+
+
+def most(verdicts: Iterable[object]) -> bool:
+    """Whether more than half are true."""
+    counts = Counter(map(bool, verdicts))
+    return counts[True] > counts[False]
 
 
 def shown(value: Any) -> str:

@@ -7,11 +7,9 @@ import io
 import openpyxl
 import pytest
 
-from kappa_lens._errors import KappaLensError, KappaLensWarning
-from kappa_lens._questions import files, table
-from kappa_lens._questions.load import load_questions
+import kappa_lens as kl
 
-pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens._errors.KappaLensWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 
 EXPECTED = [("Who barks?", ("cat", "dog", "eel"), 1), ("Who swims?", ("eel", "owl", "ant"), 0)]
 BODY = "Who barks?,cat,dog,eel,B\nWho swims?,eel,owl,ant,A\n"
@@ -31,6 +29,15 @@ SAME = {
     "column as answer": "q,opt1,opt2,opt3,key\n" + BODY.replace("B", "opt2").replace("A", "Opt 1"),
     "no header": BODY,
     "no header, id, topic": "1,pets,Who barks?,cat,dog,eel,dog\n2,sea,Who swims?,eel,owl,ant,eel\n",
+    "no header, a number last": BODY.replace("\n", ",3\n"),
+    "no header, a remark last": BODY.replace("\n", ",easy\n"),
+    "no header, letter and text": BODY.replace("B\n", "B,dog\n").replace("A\n", "A,eel\n"),
+    "no header, text and number": BODY.replace("B\n", "dog,1\n").replace("A\n", "eel,4\n"),
+    "no header, number and remark": BODY.replace("B\n", "1,easy\n").replace("A\n", "0,hard\n"),
+    "no header, one cell": "Who barks?,cat|dog|eel,B,easy\nWho swims?,eel|owl|ant,A,hard\n",
+    "footer": CLEAN + "For practice only\n",
+    "total": CLEAN + "Total,2\n",
+    "no header, footer": BODY + "\nWritten by,Ann\n",
     "numpy": "q,options,key\nWho barks?,['cat' 'dog' 'eel'],B\nWho swims?,['eel' 'owl' 'ant'],A",
     "labels in a cell": "q;options;key\nWho barks?;a ) cat , b ) dog , c ) eel;b\n"
     "Who swims?;a ) eel , b ) owl , c ) ant;a",
@@ -62,7 +69,7 @@ SAME = {
 
 
 def triples(source, **overrides):
-    return [(q.text, q.options, q.answer) for q in load_questions(source, **overrides)]
+    return [(q.text, q.options, q.answer) for q in kl.load_questions(source, **overrides)]
 
 
 @pytest.mark.parametrize("form", SAME)
@@ -78,7 +85,7 @@ def test_every_form_gives_the_same_questions(write, form):
             {"columns": {"question": "frage", "options": "x,y,z", "answer": "Lösung"}},
         ),
         (
-            BODY.replace("\n", ",3\n"),
+            BODY.replace("B\n", "1,3\n").replace("A\n", "0,2\n"),
             {"columns": {"question": "1", "options": "2,3,4", "answer": "5"}},
         ),
         (CLEAN.replace(",", "~"), {"delimiter": "~"}),
@@ -92,7 +99,7 @@ def test_every_form_gives_the_same_questions(write, form):
     ],
 )
 def test_an_override_reads_what_guessing_refuses(write, content, overrides):
-    with pytest.raises(KappaLensError):
+    with pytest.raises(kl.KappaLensError):
         triples(write(content))
     assert triples(write(content), **overrides) == EXPECTED
 
@@ -101,7 +108,11 @@ def test_an_override_reads_what_guessing_refuses(write, content, overrides):
     ("content", "message"),
     [
         ("", "holds no questions"),
-        ("Why?,cat,dog,B,1\nHow?,eel,owl,A,3\n", "no header, and column 4 could be the answer"),
+        (CLEAN + "\nWho flies?\n", "row 5: it has fewer than two options"),
+        (CLEAN + "Birds\n" + BODY, "row 4: it has fewer than two options"),
+        ("Why?,cat,dog,B,1\n", "no header, and column 4 could be the answer"),
+        ("Why?,cat,dog,B,A\nHow?,eel,owl,A,C\n", "no header, and column 4 could be the answer"),
+        ("Why?,cat,dog,2,1\nHow?,eel,owl,1,3\n", "no header, and column 4 could be the answer"),
         (CLEAN + "Who, then?,x,y,z,A\n", "row 4: it has 6 cells for 5 columns"),
         ("question,A,B,D,answer\n" + BODY, "lacks the option column after 'B'"),
         ('q,options,key\nWhy?,"x,y",A\nHow?,"1,000,2,000",B', "--option-separator"),
@@ -121,27 +132,31 @@ def test_an_override_reads_what_guessing_refuses(write, content, overrides):
     ids=lambda value: value[:30] if isinstance(value, str) else None,
 )
 def test_bad_files_end_in_one_line_that_names_the_cause(write, content, message):
-    with pytest.raises(KappaLensError, match=message) as refusal:
-        load_questions(write(content))
+    with pytest.raises(kl.KappaLensError, match=message) as refusal:
+        kl.load_questions(write(content))
     assert "\n" not in str(refusal.value)
 
 
-def test_the_size_limit_holds_after_decompression(write, monkeypatch):
-    for module in (files, table):
-        monkeypatch.setattr(module, "MAX_BYTES", 1000)
-    path = write(gzip.compress((CLEAN + BODY * 100).encode()))
-    assert path.stat().st_size < 1000
-    with pytest.raises(KappaLensError, match="size limit"):
-        load_questions(path)
+def test_the_size_limit_holds_after_decompression(write):
+    mebibyte = gzip.compress(b"\n" * 2**20)
+    path = write(gzip.compress(CLEAN.encode()) + mebibyte * 256)
+    assert path.stat().st_size < 2**20
+    with pytest.raises(kl.KappaLensError, match="size limit of 256 MiB"):
+        kl.load_questions(path)
+
+
+def test_a_footer_is_named(write):
+    (warning,) = kl.load_questions(write(CLEAN + "\nFor practice only\n")).warnings
+    assert warning == "Left out as a footer: questions.csv, row 5 ('For practice only')."
 
 
 def test_a_stray_quote_does_not_swallow_the_next_rows(write):
     path = write('q,A,B,key\n"Why?,x,y,A\nHow?,x,y,B\n"It" is?,x,y,A\n')
-    assert [q.text for q in load_questions(path)] == ['"Why?', "How?", '"It" is?']
+    assert [q.text for q in kl.load_questions(path)] == ['"Why?', "How?", '"It" is?']
 
 
 def test_a_question_whose_options_sound_like_column_names_is_no_header(write):
-    questions = load_questions(write(BODY + "The letter after P is:,Q,R,S,A\n"))
+    questions = kl.load_questions(write(BODY + "The letter after P is:,Q,R,S,A\n"))
     assert [q.answer for q in questions] == [1, 0, 0]
 
 
@@ -149,7 +164,7 @@ def test_options_stay_as_typed(write):
     typed = '[{"q": "Why?", "options": [1.50, 7, 1e3, "007"], "answer": 1.5}]'
     assert triples(write(typed)) == [("Why?", ("1.50", "7", "1e3", "007"), 0)]
     entity = "q,correct,incorrect answers\nWhat?,tea,caf&eacute;s;milk"
-    assert triples(write(entity)) == [("What?", ("tea", "caf&eacute;s", "milk"), 0)]
+    assert triples(write(entity)) == [("What?", ("tea", "cafés", "milk"), 0)]
     initials = [{"question": "Who?", "options": ["A. Ant", "B. Bee"], "answer": "B"}, *RECORDS]
     assert triples(initials)[0] == ("Who?", ("A. Ant", "B. Bee"), 1)
 
@@ -191,14 +206,45 @@ def test_a_passage_joins_its_questions(source):
     assert triples(source) == [("Dogs bark.\n\nWho barks?", *EXPECTED[0][1:])]
 
 
-def test_a_column_that_may_be_a_passage_is_not_dropped_in_silence():
-    source = [{"text": "Dogs bark.", **RECORDS[0]}]
-    assert "--column context=text" in load_questions(source).warnings[0]
-    assert load_questions(source, columns={"context": "text"})[0].text.startswith("Dogs bark.")
+@pytest.mark.parametrize("name", ["text", "Sentence", "input", "narrative", "background"])
+def test_every_column_of_passages_is_kept(name):
+    record = {name: "Dogs bark.", **RECORDS[0]}
+    assert kl.load_questions([record])[0].text == "Dogs bark.\n\nWho barks?"
+    both = kl.load_questions([{"context": "At night.", **record}])
+    assert both[0].text == "At night.\nDogs bark.\n\nWho barks?"
+
+
+@pytest.mark.parametrize("column", [{"text": "Who barks? It is the dog."}, {"lore": "word " * 30}])
+def test_a_column_that_may_be_a_passage_is_not_dropped_in_silence(column):
+    ((name, text),) = column.items()
+    questions = kl.load_questions([column | RECORDS[0]])
+    assert questions[0].text == "Who barks?"
+    assert f"--column context={name}" in questions.warnings[0]
+    assert kl.load_questions([column | RECORDS[0]], columns={"context": name})[0].text.startswith(
+        text
+    )
+
+
+def test_a_passage_without_spaces_and_a_premise_are_kept():
+    assert kl.load_questions([{"text": "狗会叫。", **RECORDS[0]}])[0].text.startswith("狗会叫。")
+    pair = {"premise": "Dogs bark.", "hypothesis": "Pugs bark.", "label": "yes"}
+    assert triples([pair]) == [("Dogs bark.\n\nPugs bark.", ("yes", "no"), 0)]
+
+
+def test_a_text_that_gives_the_answer_away_is_no_passage():
+    record = {"question": "Who?", "options": ["a cat", "a dog"], "answer": 0, "text": "a cat"}
+    assert triples([record]) == [("Who?", ("a cat", "a dog"), 0)]
+
+
+def test_rows_under_a_merged_passage_are_pointed_out(write):
+    path = write("passage,q,A,B,key\nDogs bark.,Who?,x,y,A\n,Why?,x,y,B\n")
+    assert "'passage' is blank in some rows" in kl.load_questions(path).warnings[0]
+    source = [{"passage": "Dogs bark.", **RECORDS[0]}, RECORDS[1]]
+    assert "'passage' is blank in some rows" in kl.load_questions(source).warnings[0]
 
 
 def test_other_columns_fill_the_other_fields(write):
-    first, second = load_questions(
+    first, second = kl.load_questions(
         write(
             "id,template,split,subject,question,best answer,correct answers,incorrect answers,by\n"
             "x1,t1,Dev,pets,Who barks?,dog,dog; fox,cat; eel,me\n"
@@ -240,15 +286,15 @@ def test_cells_shown_as_fractions_stay_fractions(tmp_path, style, expected):
     for cell in book["Quiz"][2][1:5]:
         cell.number_format = style
     book.save(path)
-    assert list(load_questions(path)[0].options) == expected
+    assert list(kl.load_questions(path)[0].options) == expected
 
 
 def test_a_sheet_that_is_left_out_is_named_with_its_size_and_the_fix(tmp_path):
     header, row = ["question", "A", "B", "answer"], ["Why?", "x", "y", "A"]
     workbook(path := tmp_path / "quiz.xlsx", Quiz=[header, row, row], test=[header, row])
-    with pytest.warns(KappaLensWarning, match=r"Quiz names no split.* 2 rows .*--table"):
-        assert len(load_questions(path)) == 1
-    assert len(load_questions(path, table="Quiz")) == 2
+    with pytest.warns(kl.KappaLensWarning, match=r"Quiz names no split.* 2 rows .*--table"):
+        assert len(kl.load_questions(path)) == 1
+    assert len(kl.load_questions(path, table="Quiz")) == 2
 
 
 def test_a_misspelt_header_is_named_beside_the_rows_that_it_breaks():
@@ -256,5 +302,53 @@ def test_a_misspelt_header_is_named_beside_the_rows_that_it_breaks():
         {"question": "Why?", "Option A": "x", "Option B": "y", "Opton C": "z", "answer": key}
         for key in "ABC"
     ]
-    with pytest.raises(KappaLensError, match="columns that were not used: 'Opton C'"):
-        load_questions(rows)
+    with pytest.raises(kl.KappaLensError, match="columns that were not used: 'Opton C'"):
+        kl.load_questions(rows)
+
+
+@pytest.mark.parametrize(
+    ("value", "style", "expected"),
+    [
+        (2.5, "0", "3"),
+        (-2.5, "0", "-3"),
+        (-0.4, "0", "0"),
+        (1.005, "0.00", "1.01"),
+        (0.125, "0%", "13%"),
+        (0.145, "0%", "15%"),
+        (1234.5, '"$"#,##0', "$1,235"),
+        (0.3125, "?/8", "3/8"),
+    ],
+)
+def test_shown_numbers_are_rounded_as_excel_rounds_them(tmp_path, value, style, expected):
+    rows = [["question", "A", "B", "answer"], ["Which?", value, "other", "A"]]
+    book = workbook(path := tmp_path / "quiz.xlsx", Quiz=rows)
+    book["Quiz"]["B2"].number_format = style
+    book.save(path)
+    assert kl.load_questions(path)[0].options[0] == expected
+
+
+ESCAPED = {"question": "Who&#039;s at the caf&eacute;?", "options": ["x", "y"], "answer": "A"}
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("What does &amp; stand for?", ("and", "or")),
+        ("Which HTML entity is a space?", ("&nbsp;", "&gt;")),
+        ("What does <b>a&lt;b</b> show?", ("a&lt;b", "ab")),
+        ("After int *p = &copy; what is p?", ("an address", "a copy")),
+        ("Is AT&T; or R&D at ?a=1&copy=2&notit;", ("x", "y")),
+    ],
+)
+def test_questions_about_markup_or_code_keep_their_text(text, options):
+    record = {"question": text, "options": options, "answer": "A"}
+    assert triples([record]) == [(text, options, 0)]
+    assert triples([record, ESCAPED]) == [(text, options, 0), ("Who's at the café?", ("x", "y"), 0)]
+
+
+def test_an_escaped_set_is_decoded_once():
+    record = {"question": "What does &quot;&amp;lt;&quot; mean in HTML?", "category": "R&amp;D"}
+    record |= {"options": ["a&lt;b", "AT&amp;T"], "answer": "A"}
+    question = kl.load_questions([record, ESCAPED])[0]
+    assert question.text == 'What does "&lt;" mean in HTML?'
+    assert (question.options, question.answer, question.category) == (("a<b", "AT&T"), 0, "R&D")
