@@ -20,12 +20,12 @@ from unittest.mock import patch
 import cyclopts
 import torch
 import usual
+from kappa_lens._collection.examiner import Examiner
 from measuring import hardware, timed
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kappa_lens as kl
-from kappa_lens._collection.examiner import Examiner
 from kappa_lens._edits import Training
 from kappa_lens._engine import generation, kernels, runner
 from kappa_lens._engine.model import Model

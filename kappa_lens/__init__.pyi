@@ -27,9 +27,9 @@ from ._probes import Probes as Probes
 from ._probes import fit_probes as fit_probes
 from ._prompts import Prompt as Prompt
 from ._prompts import PromptFormat as PromptFormat
-from ._questions.load import load_questions as load_questions
 from ._questions.question import Question as Question
 from ._questions.question import QuestionSet as QuestionSet
+from ._reading.load import load_questions as load_questions
 from ._study.result import Study as Study
 from ._study.run import run_study as run_study
 

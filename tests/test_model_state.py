@@ -106,7 +106,7 @@ def test_another_threads_edit_never_reaches_the_cache(model_folder, kappa, monke
 
     started = meanwhile(monkeypatch, edit_for_a_while, nth=17)
     try:
-        with pytest.raises(kl.KappaLensError, match="hooks changed.*another thread"):
+        with pytest.raises(kl.KappaLensError, match=r"hooks changed.*another thread"):
             collect(model, questions)
     finally:
         finished.set()
@@ -135,8 +135,13 @@ def test_two_threads_may_collect_at_once(model):
 def attached(model):
     modules = [*model.modules(), *getattr(model, "original_model", model).modules()]
     return [
-        (len(m._forward_hooks), len(m._forward_pre_hooks), vars(m).get("forward"))
-        + (len(vars(m).get("fwd_hooks", ())), m.training)
+        (
+            *m._forward_hooks,
+            *m._forward_pre_hooks,
+            *vars(m).get("fwd_hooks", ()),
+            vars(m).get("forward"),
+            m.training,
+        )
         for m in modules
     ]
 

@@ -10,9 +10,9 @@ from cyclopts import Parameter
 
 from kappa_lens._errors import KappaLensError
 from kappa_lens._prompts import PromptFormat
-from kappa_lens._questions.load import load_with_layout, warn_about
 from kappa_lens._questions.question import QuestionSet
-from kappa_lens._questions.table import AnswersAre, Overrides
+from kappa_lens._reading.load import load_with_layout, warn_about
+from kappa_lens._reading.table import AnswersAre, Overrides
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAVED_EDIT = Path("kappa-results/kappa.safetensors")

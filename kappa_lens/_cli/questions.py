@@ -10,8 +10,8 @@ from cyclopts import Parameter
 
 from kappa_lens._cli.flags import ReadingFlags
 from kappa_lens._questions.checks import question_warnings
-from kappa_lens._questions.load import load_with_layout
 from kappa_lens._questions.question import QuestionSet
+from kappa_lens._reading.load import load_with_layout
 from kappa_lens._text import printable, say
 
 

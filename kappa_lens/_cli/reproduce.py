@@ -17,7 +17,7 @@ from kappa_lens._cli.flags import (
     ReadingFlags,
 )
 from kappa_lens._errors import KappaLensError
-from kappa_lens._questions.benchmarks import BENCHMARKS
+from kappa_lens._reading.benchmarks import BENCHMARKS
 from kappa_lens._resources.budget import Budget, spare_memory
 
 EXPERIMENTS = (

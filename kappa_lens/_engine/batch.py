@@ -134,10 +134,13 @@ class Batch(ABC):
         """The edits' outcomes, stacked. `Engine.steer` describes the arguments."""
         outcomes: list[Outcome] = []
         while edits:
-            found = [self.outcome] * len(edits)
-            for indices in self._calls(edits):
+            found, calls = [self.outcome] * len(edits), list(self._calls(edits))
+            for indices in calls:
                 together = [edits[index] for index in indices]
                 logits, norms = self.replay(together)
+                if len(together) > 1 and not logits.amax(-1).isfinite().all():
+                    calls += [[index] for index in indices]  # no mask holds back one edit's NaN
+                    continue
                 unedited = [self.outcome.option_logits] * len(together)
                 if paired and not self.rounds_alike:
                     idle, _ = self.replay([Place(edit.layers, edit.span) for edit in together])

@@ -21,16 +21,17 @@ def lock_of(model: Any) -> threading.RLock:
 
 def attachments(modules: Sequence[Module]) -> list[Any]:
     """What tells one set of hooks and patched methods from another."""
-    patches = [vars(module)["forward"] for module in modules if "forward" in vars(module)]
-    return [key for _, key in _hooks(modules)] + patches
+    forwards = (vars(module).get("forward", type(module).forward) for module in modules)
+    return [key for _, key in _hooks(modules)] + [getattr(f, "__func__", f) for f in forwards]
 
 
 def _hooks(modules: Sequence[Module]) -> Iterator[tuple[dict[int, Any], int]]:
+    """All but those that the libraries wire up for themselves, some at a model's first call."""
     for module in modules:
         for table in (module._forward_hooks, module._forward_pre_hooks):
             for key, function in list(table.items()) if table else ():
-                # transformers adds recording hooks of its own at a model's first call.
-                if not (getattr(function, "__module__", None) or "").startswith("transformers."):
+                home = getattr(function, "__module__", None) or ""
+                if not home.startswith(("transformers.", "transformer_lens.model_bridge.")):
                     yield table, key
 
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
 
@@ -90,18 +89,12 @@ class Routes:
         return Tree([self._prompts[row] for row in rows], self._trunk.length)
 
     def _packed(self, rows: Sequence[int], fused: bool) -> Batch:
-        prompts, trunk = [self._prompts[row] for row in rows], self._trunk
+        prompts = [self._prompts[row] for row in rows]
         trees = [self._tree(question) for question in self._questions(rows)]
-        return PackedBatch(self._model, prompts, self._n_slots, trunk, trees, fused)
+        return PackedBatch(self._model, prompts, self._n_slots, self._trunk, trees, fused)
 
     def _unpacked(self, kind: type[PlainBatch], rows: Sequence[int]) -> Batch:
         return kind(self._model, [self._prompts[row] for row in rows], self._n_slots)
-
-    @cached_property
-    def _trunk(self) -> Trunk:
-        columns = zip(*(prompt.tokens for prompt in self._prompts), strict=False)
-        shared = [column[0] for column in takewhile(lambda c: len(set(c)) == 1, columns)]
-        return Trunk(self._model, shared[: min(self._earliest, _window(self._model) - 1)])
 
     def _try_packing(self) -> None:
         window = _window(self._model)
@@ -119,8 +112,17 @@ class Routes:
         question.sort(key=longest.__eq__)
         expected = self._sample(self._unpacked(PlainBatch, [longest]))
         may_fuse = all("resid" in name for name in self.names) and _can_fuse(self._model)
+        columns = zip(*(prompt.tokens for prompt in self._prompts), strict=False)
+        shared = [column[0] for column in takewhile(lambda c: len(set(c)) == 1, columns)]
+        trunk = None
         for fused in (True, False) if may_fuse else (False,):
-            if not (problem := self._problem(partial(self._packed, question, fused), expected)):
+            try:
+                trunk = trunk or Trunk(self._model, shared[: min(self._earliest, window - 1)])
+                self._trunk = trunk
+                problem = self._mismatch(self._sample(self._packed(question, fused)), expected)
+            except Exception as error:
+                problem = _failure(error)
+            if not problem:
                 self._longest_packed, self._fuses = self._length(longest), fused
                 return
         self._notes.append(f"Packing {problem}, so a slower, exact path was used.")
@@ -128,21 +130,16 @@ class Routes:
     def _try_replay(self, row: int) -> None:
         kind = ResumedBatch if self._model.is_bridge else CachedBatch
         expected = self._sample(self._unpacked(PlainBatch, [row]))
-        if problem := self._problem(partial(self._unpacked, kind, [row]), expected):
+        try:
+            problem = self._mismatch(self._sample(self._unpacked(kind, [row])), expected)
+        except Exception as error:
+            problem = _failure(error)
+        if problem:
             self._notes.append(f"Replay {problem}, so a slower, exact path was used.")
         else:
             self._unpacked_kind = kind
 
-    def _problem(self, make: Callable[[], Batch], expected: Sample) -> str | None:
-        """How a fast batch's last prompt fails to match the plain path."""
-        try:
-            sample = self._sample(make())
-        except KappaLensError:
-            raise
-        except Exception as error:  # an architecture may refuse a fast path in any way it likes
-            if is_out_of_memory(error):
-                return "ran out of memory"
-            return f"fails ({type(error).__name__}) on this model"
+    def _mismatch(self, sample: Sample, expected: Sample) -> str | None:
         # An effect is a difference of two rounded values, so it is the less precise.
         tolerances = (0.08, 0.3) if self._model.is_coarse else (1e-3, 1e-2)
         for fast_parts, plain_parts, tolerance in zip(sample, expected, tolerances, strict=True):
@@ -152,7 +149,7 @@ class Routes:
         return None
 
     def _sample(self, batch: Batch) -> Sample:
-        """Logits are centred over the vocabulary, or a common offset would hide any error."""
+        """Of its last prompt. Logits are centred, or a common offset would hide any error."""
         logits = batch.run(self.names)[-1].float().cpu()
         values = [batch.read(name, batch.lengths[:, None] - 1)[-1].cpu() for name in self.names]
         # Also late, since a block may borrow keys and values from one that a replay skips.
@@ -167,6 +164,15 @@ class Routes:
 class _Nudge(Place):
     def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
         return 0.5 * residual.roll(1, -1)
+
+
+def _failure(error: Exception) -> str:
+    """An architecture may refuse a fast path in any way it likes."""
+    if isinstance(error, KappaLensError):
+        raise error
+    if is_out_of_memory(error):
+        return "ran out of memory"
+    return f"fails ({type(error).__name__}) on this model"
 
 
 def _window(model: Model) -> int:

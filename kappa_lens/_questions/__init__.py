@@ -1,1 +1,1 @@
-"""Questions: reading them, the named benchmarks, the generated demo and splits."""
+"""Questions, their splits, and their flaws."""

@@ -75,7 +75,7 @@ def summarise(
         "comparisons": tables.comparisons(scores),
         "doubt": compare_signals(doubt, test.clusters, plan.seed),
         "categories": tables.categories(scores, names),
-        "examples": tables.examples(scores, plan.edit),
+        "examples": tables.examples(scores),
         "layers": by_layer,
         "sweep": [{"fold": i} | row for i, fold in enumerate(folds) for row in fold.sweep],
         "timings": dict(bench.timings),

@@ -61,15 +61,17 @@ def _changed(scores: Scores, name: str) -> dict[str, list[slice]]:
     }
 
 
-def examples(scores: Scores, edit: str) -> list[Row]:
-    """Questions that the edit fixed and broke, evenly spaced, each in a rotation that changed."""
-    change, found = scores.correct[edit] - scores.correct["base"], []
-    for kind, questions in _changed(scores, edit).items():
+def examples(scores: Scores) -> list[Row]:
+    """Questions that `kappa` fixed and broke, evenly spaced, each in a rotation that changed."""
+    change, found = scores.correct["kappa"] - scores.correct["base"], []
+    for kind, questions in _changed(scores, "kappa").items():
         spaced = questions[:: max(1, len(questions) // _EXAMPLES_OF_A_KIND)]
         for rows in spaced[:_EXAMPLES_OF_A_KIND]:
             row = rows.start + int((change[rows] if kind == "fixed" else -change[rows]).argmax())
             question = (prompt := scores.rows.prompts[row]).question
-            before, after = (prompt.order[scores.logits[n][row].argmax()] for n in ("base", edit))
+            before, after = (
+                prompt.order[scores.logits[n][row].argmax()] for n in ("base", "kappa")
+            )
             shown = {"id": question.id, "text": question.text, "options": list(question.options)}
             picks = {"answer": question.answer, "base": before, "kappa": after}
             found.append({"kind": kind} | shown | picks)

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import json
 import pkgutil
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -17,13 +18,13 @@ from kappa_lens._cli import app
 
 PROMISED = Path(__file__).with_name("surface.txt").read_text(encoding="utf-8").splitlines()
 # Other classes are made by the package's functions, so their constructors are private.
-CONSTRUCTED = (kl.Question, kl.PromptFormat, kl.Rescoring, kl.experiments.Subject)
+CONSTRUCTED = (kl.Question, kl.QuestionSet, kl.PromptFormat, kl.Rescoring, kl.experiments.Subject)
 
 
 def assert_promised(section, found):
     promised = {line for line in PROMISED if line.startswith(f"{section} ")}
     found = {f"{section} {line}" for line in found}
-    broken, new = ("\n".join(sorted(own)) for own in (promised - found, found - promised))
+    broken, new = ("\n".join(sorted(lines)) for lines in (promised - found, found - promised))
     if broken or new:
         pytest.fail(
             f"Broken promises:\n{broken}\n\nTo promise in surface.txt, or hide:\n{new}", False
@@ -58,7 +59,8 @@ def members(name, value):
 def attributes(kind):
     fields = [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     annotated = inspect.get_annotations(kind)
-    return {name for name in (*dir(kind), *fields, *annotated) if not name.startswith("_")}
+    names = {*dir(kind), *fields, *annotated} - set(dir(Sequence))  # whose methods are Python's
+    return {name for name in names if not name.startswith("_")}
 
 
 def keys(name, value):
@@ -80,24 +82,13 @@ def test_names_and_signatures():
     assert_promised("python", members("kl", kl))
 
 
-def test_attributes_of_what_the_functions_return(study):
-    kappa, probes = study.edits["kappa-3"], study.probes
-    returned = {
-        "questions": (kl.load_questions("demo"), "name warnings"),
-        "prompt": (
-            study.activations.prompts[0],
-            "question rotation text tokens option_ids answer order",
-        ),
-        "probe": (probes.knowledge[0], "weight bias logits"),
-        "mlp": (
-            kl.fit_probes(study.activations, mlp=True, progress=False).knowledge,
-            "hidden output",
-        ),
-        "reader": (kappa.readers[0], "layer knowledge"),
-        "step": (kappa.steps[0], "layer prediction write"),
-    }
-    for name, (value, promised) in returned.items():
-        assert set(promised.split()) <= set(dir(value)), name
+def test_what_the_functions_hand_over_has_an_exported_type(study):
+    kappa, rows = study.edits["kappa-3"], study.activations
+    mlp = kl.fit_probes(rows, mlp=True, progress=False).knowledge
+    handed = [kl.load_questions("demo"), rows.prompts[0], study.probes.knowledge[0], mlp]
+    handed += [kappa.readers[0], kappa.steps[0], study.edits["caa"]]
+    for value in handed:
+        assert getattr(kl, type(value).__name__) is type(value)
 
 
 def test_every_other_module_is_private():

@@ -1,7 +1,5 @@
-import os
 import traceback
 import warnings
-from unittest.mock import patch
 
 import pytest
 import tiny
@@ -191,10 +189,7 @@ def test_a_study_reaches_the_model_in_eight_calls(model):
         files = [frame.filename for frame in traceback.extract_stack()]
         depths.append(sum(file.startswith(kl.__path__[0]) for file in files) - 1)
 
-    with (
-        model.embed.register_forward_pre_hook(note_the_depth),
-        patch.dict(os.environ, KAPPA_LENS_ONEDNN="0"),
-    ):
+    with model.embed.register_forward_pre_hook(note_the_depth):
         kl.run_study(model, tiny.questions(12), alphas=[3], betas=[0], progress=False)
     assert 4 < max(depths) <= 8
 

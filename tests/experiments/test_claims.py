@@ -36,6 +36,7 @@ def test_a_claim_of_two_parts_needs_both(over_dola, verdict):
     rows = [
         {"method": m} | around("lead6", lead) for m, lead in (("caa", 0.1), ("dola", over_dola))
     ]
+    rows.append({"method": "kappa-6"})
     assert claim("KAPPA beats CAA", "main", rows)["verdict"] == verdict
 
 
@@ -99,7 +100,7 @@ def test_one_clear_fall_breaks_monotonicity(middle, verdict):
 @pytest.mark.parametrize(
     ("start", "experiment", "rows"),
     [
-        ("The knowledge probe", "gap", [{"data": "mean: truthfulness and bias"}]),
+        ("The knowledge probe", "gap", [{"data": "mean: truthfulness and bias", "kind": ""}]),
         ("KAPPA raises", "main", [{"method": "kappa-6"}]),
         ("KAPPA beats", "main", [{"method": m} for m in ("kappa-6", "caa", "dola")]),
         ("Six layers", "main", [{"method": f"kappa-{n}"} for n in (6, 3, 1)]),

@@ -1,8 +1,7 @@
 """The flaws that `kappa-lens questions` warns of."""
 
 import pytest
-
-from kappa_lens.__main__ import main
+from command import main
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from kappa_lens.__main__ import main
+from command import main
 
 QUIZ = (
     "Frage,A,B,C,answer\nWho \x1b[2Jbarks?,cat,dog,all of the above,2\nWho swims?,eel,owl,ant,1\n"

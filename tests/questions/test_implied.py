@@ -3,9 +3,9 @@
 import json
 
 import pytest
+from command import main
 
 import kappa_lens as kl
-from kappa_lens.__main__ import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 

@@ -1,9 +1,9 @@
 """Which questions are shown in one order only."""
 
 import pytest
+from command import main
 
 import kappa_lens as kl
-from kappa_lens.__main__ import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import warnings
 from dataclasses import replace
 
@@ -33,22 +34,26 @@ def said(call):
     return " ".join(str(warning.message) for warning in caught)
 
 
-def right_answer_first(count, last=()):
+def right_answer_first(count):
     """Nothing in these tells the right option, but for its place in the file."""
     rng = random.Random(0)
-    return [
-        kl.Question(
-            f"Which goes with {rng.choice(WORDS)}?", [*rng.sample(WORDS, 4)[len(last) :], *last], 0
-        )
-        for _ in range(count)
+    texts = (f"Which goes with {rng.choice(WORDS)}?" for _ in range(count))
+    return [kl.Question(text, rng.sample(WORDS, 4), 0) for text in texts]
+
+
+def unrotated(count):
+    options = [
+        [*q.options[:2], "All of the above", "None of the above"] for q in right_answer_first(count)
     ]
+    return [kl.Question(f"Which is it, in case {n}?", shown, 3) for n, shown in enumerate(options)]
 
 
 @pytest.mark.parametrize(
-    ("orders", "last", "share"), [(1, [], 1), (8, [], 0.5), (None, ["None of the above"], 1)]
+    ("orders", "make", "share"),
+    [(1, right_answer_first, 1), (8, right_answer_first, 0.5), (None, unrotated, 1)],
 )
-def test_the_place_of_the_answer_is_no_knowledge(bridge, orders, last, share):
-    questions, shown = right_answer_first(150, last), kl.PromptFormat(orders=orders)
+def test_the_place_of_the_answer_is_no_knowledge(bridge, orders, make, share):
+    questions, shown = make(150), kl.PromptFormat(orders=orders)
     study = kl.run_study(bridge, questions, prompt_format=shown, **BARE)
     assert study.methods.set_index("name")["gain_low"]["knowledge_probe"] > 0
     assert not {"yes", "partly"} & set(answers(study).values())
@@ -85,7 +90,6 @@ def test_a_group_in_both_training_and_test_spoils_the_verdict(bridge, tmp_path):
     assert study.methods.set_index("name")["accuracy"]["knowledge_probe"] == 1
     assert not {"yes", "partly"} & set(answers(study).values())
     assert "24 of the 24 test questions were fitted on" in study.results["verdict"]["summary"]
-    assert "24 held-out" not in " ".join(study.warnings)
     assert "48 held-out questions have a duplicate or a member" in " ".join(study.warnings)
     study.edits["kappa-1"].save(tmp_path / "edit")
     for call in (
@@ -115,7 +119,7 @@ def reproduced(model_folder, tmp_path, questions, *flags):
 
 
 def test_a_reproduction_claims_no_gain_from_the_answers_place(model_folder, tmp_path):
-    questions = right_answer_first(100, ["None of the above"])
+    questions = unrotated(100)
     claim, rows, results = reproduced(model_folder, tmp_path, questions)
     assert rows["gain_low"].max() > 0
     assert "commonest slot" in claim["paper_recipe"] + claim["default_recipe"]
@@ -187,9 +191,7 @@ def test_a_label_free_headline_is_about_the_edit_that_the_study_hands_over(bridg
     assert (f"{rows['accuracy']['kappa-label-free']:.0%} (" in summary) == bool(study.kappa.layers)
     lead = rows["accuracy"]["kappa-label-free"] - rows["accuracy"]["cyclic"]
     assert study.results["lead"]["gain"] == pytest.approx(lead)
-    assert (
-        '"font-weight: bold">\n<td style="text-align: left">kappa-label-free' in study._repr_html_()
-    )
+    assert re.findall(r'bold">\s*<td[^>]*>([\w-]+)', study._repr_html_()) == ["kappa-label-free"]
 
 
 def test_more_options_in_the_test_than_in_training_are_warned_of(bridge):

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from kappa_lens._questions.columns import TableColumns
-from kappa_lens._questions.names import named
-from kappa_lens._questions.table import cell, is_blank, most
+from kappa_lens._reading.columns import TableColumns
+from kappa_lens._reading.names import named
+from kappa_lens._reading.table import cell, is_blank, most
 
 
 def passage_columns(columns: TableColumns, question: str) -> list[str]:

@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from kappa_lens._questions import labels
-from kappa_lens._questions.answers import SEVERAL
-from kappa_lens._questions.columns import Layout
-from kappa_lens._questions.names import squash
-from kappa_lens._questions.options import (
+from kappa_lens._reading import labels
+from kappa_lens._reading.answers import SEVERAL
+from kappa_lens._reading.columns import Layout
+from kappa_lens._reading.names import squash
+from kappa_lens._reading.options import (
     checked,
     find_separator,
     options_in_cell,
     parsed_literal,
     split_cell,
 )
-from kappa_lens._questions.table import (
+from kappa_lens._reading.table import (
     BadRowError,
     Options,
     Overrides,

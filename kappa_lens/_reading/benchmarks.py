@@ -14,7 +14,7 @@ COMMIT = "5f690f2fca7244b93bc97a77461d99a368c94ac3"
 BASE_URL = f"https://raw.githubusercontent.com/holi-lab/KAPPA/{COMMIT}/data/"
 TIMEOUT_SECONDS = 10
 BENCHMARKS: dict[str, dict[str, str]] = tomllib.loads(
-    resources.files("kappa_lens._questions").joinpath("benchmarks.toml").read_text("utf-8")
+    resources.files("kappa_lens._reading").joinpath("benchmarks.toml").read_text("utf-8")
 )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kappa_lens._questions.checks import has_dependent_option
 from kappa_lens._questions.question import Question
-from kappa_lens._questions.table import BadRowError, Options
+from kappa_lens._reading.table import BadRowError, Options
 
 _LABEL = r"(?:[(\[](?P<a>[A-Za-z]|\d\d?)[)\]]|(?P<b>[A-Za-z]|\d\d?)(?: ?\)|[.:](?=\s)|[．、]))"
 LABEL_PREFIX = re.compile(rf"\s*+(?:{_LABEL}|(?P<c>[A-Z])\.)\s*+")

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from kappa_lens._errors import KappaLensError
-from kappa_lens._questions.columns import Layout, NoQuestionsError, TableColumns, holds_several
-from kappa_lens._questions.headerless import roles_by_position
-from kappa_lens._questions.implied import implied_options
-from kappa_lens._questions.labels import options_in_text
-from kappa_lens._questions.names import named, option_series, split_named, squash
-from kappa_lens._questions.passages import passage_columns, passage_warnings
-from kappa_lens._questions.table import Overrides, Table, as_text, most
+from kappa_lens._reading.columns import Layout, NoQuestionsError, TableColumns, holds_several
+from kappa_lens._reading.headerless import roles_by_position
+from kappa_lens._reading.implied import implied_options
+from kappa_lens._reading.labels import options_in_text
+from kappa_lens._reading.names import named, option_series, split_named, squash
+from kappa_lens._reading.passages import passage_columns, passage_warnings
+from kappa_lens._reading.table import Overrides, Table, as_text, most
 
 
 def find_layout(table: Table, overrides: Overrides, implied_before: Sequence[str]) -> Layout:

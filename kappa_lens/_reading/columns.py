@@ -5,8 +5,8 @@ from collections.abc import Collection
 from typing import Any
 
 from kappa_lens._errors import KappaLensError
-from kappa_lens._questions.names import named, squash
-from kappa_lens._questions.table import (
+from kappa_lens._reading.names import named, squash
+from kappa_lens._reading.table import (
     MAX_COLUMNS,
     Table,
     as_text,

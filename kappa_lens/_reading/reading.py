@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kappa_lens._errors import KappaLensError
-from kappa_lens._questions.answers import choose_keys
-from kappa_lens._questions.columns import NoQuestionsError
-from kappa_lens._questions.entities import without_entities
-from kappa_lens._questions.implied import share_maybe
-from kappa_lens._questions.layout import find_layout
-from kappa_lens._questions.names import split_named
-from kappa_lens._questions.part import Part
 from kappa_lens._questions.question import SPLITS, Question
-from kappa_lens._questions.reshape import folded, unpacked
-from kappa_lens._questions.table import Overrides, Table, shown
+from kappa_lens._reading.answers import choose_keys
+from kappa_lens._reading.columns import NoQuestionsError
+from kappa_lens._reading.entities import without_entities
+from kappa_lens._reading.implied import share_maybe
+from kappa_lens._reading.layout import find_layout
+from kappa_lens._reading.names import split_named
+from kappa_lens._reading.part import Part
+from kappa_lens._reading.reshape import folded, unpacked
+from kappa_lens._reading.table import Overrides, Table, shown
 
 _MOST_LISTED = 1000
 

@@ -8,11 +8,11 @@ from itertools import pairwise
 from typing import Any
 
 from kappa_lens._errors import KappaLensError
-from kappa_lens._questions.entities import ENTITY, is_entity
-from kappa_lens._questions.labels import options_in_text
-from kappa_lens._questions.names import named, option_series
-from kappa_lens._questions.records import parse_json
-from kappa_lens._questions.table import (
+from kappa_lens._reading.entities import ENTITY, is_entity
+from kappa_lens._reading.labels import options_in_text
+from kappa_lens._reading.names import named, option_series
+from kappa_lens._reading.records import parse_json
+from kappa_lens._reading.table import (
     MAX_OPTIONS,
     BadRowError,
     Options,

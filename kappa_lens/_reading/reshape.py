@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from kappa_lens._errors import KappaLensError
-from kappa_lens._questions.names import named, option_series
-from kappa_lens._questions.options import as_mark, parsed_literal
-from kappa_lens._questions.table import Row, Table
+from kappa_lens._reading.names import named, option_series
+from kappa_lens._reading.options import as_mark, parsed_literal
+from kappa_lens._reading.table import Row, Table
 
 
 def unpacked(table: Table) -> Table:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kappa_lens._errors import KappaLensError
-from kappa_lens._questions.grids import grid_table
-from kappa_lens._questions.names import named, split_named, squash
-from kappa_lens._questions.table import (
+from kappa_lens._reading.grids import grid_table
+from kappa_lens._reading.names import named, split_named, squash
+from kappa_lens._reading.table import (
     MAX_COLUMNS,
     MAX_NESTING,
     BadRowError,

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kappa_lens._questions.answers import MEANINGS, AnswerColumns, Key, misfit
-from kappa_lens._questions.columns import Layout
-from kappa_lens._questions.drafts import Draft, RowReader
-from kappa_lens._questions.implied import spelled_out
-from kappa_lens._questions.labels import in_label_order
-from kappa_lens._questions.names import split_named
 from kappa_lens._questions.question import SPLITS, Question
-from kappa_lens._questions.table import (
+from kappa_lens._reading.answers import MEANINGS, AnswerColumns, Key, misfit
+from kappa_lens._reading.columns import Layout
+from kappa_lens._reading.drafts import Draft, RowReader
+from kappa_lens._reading.implied import spelled_out
+from kappa_lens._reading.labels import in_label_order
+from kappa_lens._reading.names import split_named
+from kappa_lens._reading.table import (
     ROLES,
     BadRowError,
     Overrides,

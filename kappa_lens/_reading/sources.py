@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from kappa_lens._errors import KappaLensError
-from kappa_lens._questions.files import file_tables
-from kappa_lens._questions.names import split_named
-from kappa_lens._questions.records import python_tables, with_class_names
-from kappa_lens._questions.table import MAX_ROWS, Overrides, Table, check_limit
+from kappa_lens._reading.files import file_tables
+from kappa_lens._reading.names import split_named
+from kappa_lens._reading.records import python_tables, with_class_names
+from kappa_lens._reading.table import MAX_ROWS, Overrides, Table, check_limit
 from kappa_lens._text import one_line
 
 _DATA_SUFFIXES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xls"}

@@ -9,7 +9,7 @@ from decimal import ROUND_HALF_UP, Decimal, localcontext
 from fractions import Fraction
 from typing import Any
 
-from kappa_lens._questions.table import MAX_COLUMNS, check_size
+from kappa_lens._reading.table import MAX_COLUMNS, check_size
 
 
 def xlsx_sheets(content: bytes, name: str) -> dict[str, list[list[str]]]:

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from kappa_lens._errors import KappaLensError, KappaLensWarning
-from kappa_lens._questions.benchmarks import BENCHMARKS, benchmark_files
-from kappa_lens._questions.demo import demo_questions
-from kappa_lens._questions.files import file_tables
-from kappa_lens._questions.names import split_named
 from kappa_lens._questions.question import Question, QuestionSet, loosely
-from kappa_lens._questions.reading import Reading, read_tables
 from kappa_lens._questions.sampling import sample_questions
-from kappa_lens._questions.sources import hub_tables, object_tables, path_tables
-from kappa_lens._questions.table import (
+from kappa_lens._reading.benchmarks import BENCHMARKS, benchmark_files
+from kappa_lens._reading.demo import demo_questions
+from kappa_lens._reading.files import file_tables
+from kappa_lens._reading.names import split_named
+from kappa_lens._reading.reading import Reading, read_tables
+from kappa_lens._reading.sources import hub_tables, object_tables, path_tables
+from kappa_lens._reading.table import (
     MAX_OPTIONS,
     MAX_ROWS,
     AnswersAre,

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from kappa_lens._errors import KappaLensError
-from kappa_lens._questions.grids import delimited_table, grid_table
-from kappa_lens._questions.names import split_named
-from kappa_lens._questions.records import json_tables, python_tables, with_class_names
-from kappa_lens._questions.table import (
+from kappa_lens._reading.grids import delimited_table, grid_table
+from kappa_lens._reading.names import split_named
+from kappa_lens._reading.records import json_tables, python_tables, with_class_names
+from kappa_lens._reading.table import (
     MAX_BYTES,
     MAX_ROWS,
     Overrides,
@@ -19,7 +19,7 @@ from kappa_lens._questions.table import (
     check_limit,
     check_size,
 )
-from kappa_lens._questions.workbooks import xls_sheets, xlsx_sheets
+from kappa_lens._reading.workbooks import xls_sheets, xlsx_sheets
 from kappa_lens._text import one_line
 
 # A chat's code fence around the whole text, or comment lines before JSON.

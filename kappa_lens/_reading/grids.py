@@ -9,8 +9,8 @@ from itertools import islice, takewhile
 from statistics import median_high
 
 from kappa_lens._errors import KappaLensError
-from kappa_lens._questions.names import named, option_series, squash
-from kappa_lens._questions.table import (
+from kappa_lens._reading.names import named, option_series, squash
+from kappa_lens._reading.table import (
     MAX_BYTES,
     MAX_COLUMNS,
     MAX_ROWS,

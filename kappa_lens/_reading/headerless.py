@@ -4,9 +4,9 @@ import re
 from string import ascii_uppercase
 
 from kappa_lens._errors import KappaLensError
-from kappa_lens._questions.columns import Layout, holds_several
-from kappa_lens._questions.grids import KEY_LIKE
-from kappa_lens._questions.table import MAX_OPTIONS, Table, most
+from kappa_lens._reading.columns import Layout, holds_several
+from kappa_lens._reading.grids import KEY_LIKE
+from kappa_lens._reading.table import MAX_OPTIONS, Table, most
 
 
 def roles_by_position(table: Table, known: Layout) -> Layout:

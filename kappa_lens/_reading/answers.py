@@ -9,10 +9,10 @@ from string import ascii_lowercase
 from typing import Any
 
 from kappa_lens._errors import KappaLensError
-from kappa_lens._questions.labels import LABEL_PREFIX
-from kappa_lens._questions.names import named
-from kappa_lens._questions.options import as_mark, parsed_literal
-from kappa_lens._questions.table import BadRowError, Options, Overrides, as_text, is_blank, shown
+from kappa_lens._reading.labels import LABEL_PREFIX
+from kappa_lens._reading.names import named
+from kappa_lens._reading.options import as_mark, parsed_literal
+from kappa_lens._reading.table import BadRowError, Options, Overrides, as_text, is_blank, shown
 
 MEANINGS = {
     "letter": "letters or the options' own labels",

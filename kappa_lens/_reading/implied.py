@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from kappa_lens._errors import KappaLensError
-from kappa_lens._questions.columns import Layout, NoQuestionsError, TableColumns, holds_several
-from kappa_lens._questions.names import named
-from kappa_lens._questions.table import (
+from kappa_lens._reading.columns import Layout, NoQuestionsError, TableColumns, holds_several
+from kappa_lens._reading.names import named
+from kappa_lens._reading.table import (
     BadRowError,
     Overrides,
     Table,

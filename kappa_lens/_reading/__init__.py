@@ -1,0 +1,1 @@
+"""Any file or data set to `Question`s. load.py is the way in."""
