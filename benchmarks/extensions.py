@@ -13,7 +13,6 @@ import cyclopts
 import pandas as pd
 
 import kappa_lens as kl
-from kappa_lens._edits import Training
 from kappa_lens._maths.intervals import paired_interval
 from kappa_lens._report.formats import points
 
@@ -28,7 +27,7 @@ def interval(row: Mapping[str, Any], name: str = "gain") -> str:
     return f"[{points(row[f'{name}_low'])}, {points(row[f'{name}_high'])}]"
 
 
-def from_knowledge_layer(count: int, recipe: str, training: Training) -> list[kl.Kappa]:
+def from_knowledge_layer(count: int, recipe: str, training: kl.Training) -> list[kl.Kappa]:
     """With the same probes and strength, the recipes differ only in where they read."""
     first = min(training.probes.best_layer, training.train.n_layers - count)
     probes = replace(training.probes, recipe=recipe)

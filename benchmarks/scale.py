@@ -84,7 +84,7 @@ def probes(
     stack = Stack.zeros((prompts, layers, width), Budget())
     for rows in torch.arange(prompts).split(100):
         noise = torch.randn(len(rows), layers, width, generator=generator)
-        stack.write(rows.tolist(), noise + knows * directions[answers[rows], None])
+        stack[rows.tolist()] = noise + knows * directions[answers[rows], None]
     tenths = ["train"] * train_tenths + ["validation"] * 2 + ["test"] * (8 - train_tenths)
     splits = list(islice(cycle(tenths), prompts))
     labelled = kl.Activations.from_tensors(

@@ -20,22 +20,20 @@ from unittest.mock import patch
 import cyclopts
 import torch
 import usual
-from kappa_lens._collection.examiner import Examiner
-from measuring import hardware, timed
-from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import kappa_lens as kl
-from kappa_lens._edits import Training
+from kappa_lens._baselines import caa as fit_caa
+from kappa_lens._baselines import caa_layers
 from kappa_lens._engine import generation, kernels, runner
+from kappa_lens._engine.engine import Engine
 from kappa_lens._engine.model import Model
 from kappa_lens._probes import fit_layers
-from kappa_lens._prompts import Prompt
 from kappa_lens._study.bench import Bench
+from kappa_lens._study.plan import Plan
 
 Row = tuple[str, str, str, str, str]
 HEADER = ("Work", "Against", "Target", "Measured", "Notes")
 GRID = {"alphas": [1, 2, 5, 10, 20, 30], "betas": [0, 2, 4, 6]}
+SPLITS = ("train", "validation", "test")
 SETTINGS = 3 * 6 * 4
 
 
@@ -46,14 +44,14 @@ class Models:
     plain: Any
     sample_tokens: int
 
-    def sample(self, prompts: Sequence[Prompt]) -> list[int]:
+    def sample(self, prompts: Sequence[kl.Prompt]) -> list[int]:
         """Rows of middling length, which need as little padding as a large set's batches do."""
         by_length = sorted(range(len(prompts)), key=lambda row: len(prompts[row].tokens))
         count = max(1, self.sample_tokens * len(prompts) // tokens(prompts))
         return by_length[max(len(prompts) - count, 0) // 2 :][:count]
 
 
-def tokens(prompts: Sequence[Prompt]) -> int:
+def tokens(prompts: Sequence[kl.Prompt]) -> int:
     return sum(len(prompt.tokens) for prompt in prompts)
 
 
@@ -81,7 +79,7 @@ def collection(models: Models, data: str, limit: int) -> Iterator[Row]:
     notes = agreement(
         rows.option_logits[chosen].repeat(3, 1), torch.cat([logits, *(z for z, _ in batches)])
     )
-    fastest = min(own for _, own in batches)
+    fastest = min(seconds for _, seconds in batches)
     yield work, "The faster batched way", "1.8×", ratio(scale * fastest, seconds), notes
     if data == "bbq-age":
         rate, best = useful_flops(models, rows.prompts) / seconds, best_flops(models)
@@ -96,7 +94,7 @@ def collection(models: Models, data: str, limit: int) -> Iterator[Row]:
         )
 
 
-def packed_positions(prompts: Sequence[Prompt]) -> list[int]:
+def packed_positions(prompts: Sequence[kl.Prompt]) -> list[int]:
     """The position of each token that packing computes."""
     shared = len(os.path.commonprefix([prompt.tokens for prompt in prompts]))  # noqa: RUF071
     nodes = {
@@ -107,7 +105,7 @@ def packed_positions(prompts: Sequence[Prompt]) -> list[int]:
     return [*range(1, shared + 1), *(len(prefix) for _, prefix in nodes)]
 
 
-def packed_tokens(prompts: Sequence[Prompt]) -> int:
+def packed_tokens(prompts: Sequence[kl.Prompt]) -> int:
     return len(packed_positions(prompts))
 
 
@@ -115,7 +113,7 @@ def block_weights(models: Models) -> list[Tensor]:
     return [w.detach() for w in models.plain.model.layers[0].parameters() if w.ndim == 2]
 
 
-def useful_flops(models: Models, prompts: Sequence[Prompt]) -> float:
+def useful_flops(models: Models, prompts: Sequence[kl.Prompt]) -> float:
     """Without padding, masked attention scores or the check against a plain pass."""
     config, positions = models.plain.config, packed_positions(prompts)
     block = len(positions) * sum(weight.numel() for weight in block_weights(models))
@@ -166,11 +164,11 @@ def study(models: Models, limit: int) -> Iterator[Row]:
     prompts = [test.prompts[row] for row in chosen]
     logits, hooked = timed(lambda: usual.one_at_a_time(models.plain, prompts, edit))
     hooked, single = (
-        own / tokens(prompts)
-        for own in (hooked, timed(lambda: usual.one_at_a_time(models.plain, prompts))[1])
+        total / tokens(prompts)
+        for total in (hooked, timed(lambda: usual.one_at_a_time(models.plain, prompts))[1])
     )
     ours = [found.predictions["kappa-3_probabilities"][row] for row in chosen]
-    shown = torch.tensor([[own[i] for i in p.order] for own, p in zip(ours, prompts, strict=True)])
+    shown = torch.tensor([[row[i] for i in p.order] for row, p in zip(ours, prompts, strict=True)])
     error = (shown - logits.view(shown.shape).softmax(-1)).abs().max()
     each = found.results["timings"]["sweep"] / SETTINGS
     notes = f"{each:.1f} s a setting; probabilities agree to {error:.0e}"
@@ -189,7 +187,7 @@ def study(models: Models, limit: int) -> Iterator[Row]:
     yield generating(models, edit, test.prompts)
 
 
-def generating(models: Models, edit: kl.Edit, prompts: Sequence[Prompt]) -> Row:
+def generating(models: Models, edit: kl.Edit, prompts: Sequence[kl.Prompt]) -> Row:
     model, openings = Model(models.ours), [prompt.tokens[-8:] for prompt in prompts[:8]]
 
     def seconds(hooks: Any) -> float:
@@ -206,28 +204,35 @@ def generating(models: Models, edit: kl.Edit, prompts: Sequence[Prompt]) -> Row:
 
 def caa(models: Models, limit: int) -> Iterator[Row]:
     def ours() -> tuple[Any, ...]:
-        examiner = Examiner(Model(models.ours), None, cache=False, progress=False)
-        questions = kl.load_questions("bbq-age", limit=limit)
-        bench = Bench(examiner, questions, ["caa"], folds=None, seed=0)
-        table = bench.collected
-        training = Training(table.split("train"), table.split("validation"), None, 0)
-        edits = bench.baselines["caa"](training)
-        _, outcomes = bench.steer(table.rows("validation"), edits, "")
+        plan = Plan.of(kl.load_questions("bbq-age", limit=limit), baselines=["caa"])
+        bench = Bench(engine := Engine(models.ours, cache=False, progress=False), plan)
+        bench.collect()
+        train, validation, test = (bench.part(plan.splits[0], name) for name in SPLITS)
+        training = kl.Training(engine.collect(train), engine.collect(validation), None, 0)
+        edits = fit_caa(training, engine)
         right = [
-            (o.option_logits.argmax(-1) == training.validation.answers).sum() for o in outcomes
+            (outcome.option_logits.argmax(-1) == training.validation.answers).sum()
+            for outcome in engine.steer(validation, edits, "")
         ]
         best = edits[right.index(max(right))]
-        return bench, training, edits, best, bench.steer(table.rows("test"), [best], "")[1][0]
+        return (
+            engine,
+            training,
+            edits,
+            best,
+            engine.steer(test, [best], "")[0],
+            engine.collect(test),
+        )
 
-    (bench, training, edits, best, outcome), seconds = timed(ours)
-    test, method = bench.collected.split("test"), bench.baselines["caa"]
+    (engine, training, edits, best, outcome, test), seconds = timed(ours)
+    layers = caa_layers(test.n_layers)
     few = training.train.select(models.sample(training.train.prompts)[::4])
     tokenizer = AutoTokenizer.from_pretrained(models.name)
     vectors, fitting = timed(
-        lambda: usual.steering_vector(models.plain, tokenizer, few.prompts, method.layers)
+        lambda: usual.steering_vector(models.plain, tokenizer, few.prompts, layers)
     )
-    own = method(replace(training, train=few))[-1]
-    error = (own.vector - vectors.layer_activations[own.layer].cpu()).norm() / own.vector.norm()
+    last = fit_caa(replace(training, train=few), engine)[-1]
+    error = (last.vector - vectors.layer_activations[last.layer].cpu()).norm() / last.vector.norm()
     chosen = models.sample(test.prompts)
     prompts = [test.prompts[row] for row in chosen]
     logits, steering = timed(lambda: usual.steered(models.plain, prompts, best))

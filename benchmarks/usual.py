@@ -16,13 +16,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 import kappa_lens as kl
 from kappa_lens._maths.softmax import PENALTIES
-from kappa_lens._prompts import Prompt
 
 _TOKENS_A_BATCH = 1024
 
 
 @torch.no_grad()
-def one_at_a_time(plain: Any, prompts: Sequence[Prompt], edit: kl.Edit | None = None) -> Tensor:
+def one_at_a_time(plain: Any, prompts: Sequence[kl.Prompt], edit: kl.Edit | None = None) -> Tensor:
     """Option logits, with fused attention, no cache and one position unembedded."""
     logits = []
     for prompt in prompts:
@@ -34,7 +33,7 @@ def one_at_a_time(plain: Any, prompts: Sequence[Prompt], edit: kl.Edit | None = 
 
 
 @torch.no_grad()
-def batched(model: Any, prompts: Sequence[Prompt]) -> Tensor:
+def batched(model: Any, prompts: Sequence[kl.Prompt]) -> Tensor:
     """The same in length-sorted batches, by Hugging Face or by a Bridge's `run_with_cache`."""
     waiting, logits = sorted(range(len(prompts)), key=lambda i: -len(prompts[i].tokens)), {}
     device = next(model.parameters()).device
@@ -68,7 +67,7 @@ def probe_loss(train: kl.Activations, validation: kl.Activations, layer: int) ->
 
 
 def steering_vector(
-    plain: Any, tokenizer: Any, prompts: Sequence[Prompt], layers: list[int]
+    plain: Any, tokenizer: Any, prompts: Sequence[kl.Prompt], layers: list[int]
 ) -> Any:
     """CAA's vectors from the steering-vectors package: the right symbol against each wrong one."""
     from steering_vectors import train_steering_vector
@@ -83,7 +82,7 @@ def steering_vector(
     return train_steering_vector(plain, tokenizer, pairs, layers=layers)
 
 
-def steered(plain: Any, prompts: Sequence[Prompt], edit: Any) -> Tensor:
+def steered(plain: Any, prompts: Sequence[kl.Prompt], edit: Any) -> Tensor:
     """Option logits under one of our CAA edits, applied by that package."""
     from steering_vectors import SteeringVector
 

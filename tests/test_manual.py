@@ -1,6 +1,8 @@
 """The manual's Python runs as written, on a tiny model, and all that it names exists."""
 
 import re
+import subprocess
+import sys
 from operator import attrgetter
 from pathlib import Path
 
@@ -13,15 +15,42 @@ import kappa_lens as kl
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
 PAGES = {p: p.read_text(encoding="utf-8") for p in (*ROOT.glob("*.md"), *DOCS.glob("*.md"))}
+GIVEN = """
+from typing import Any
+import torch
+import kappa_lens as kl
+model: Any
+questions: kl.QuestionSet
+study: kl.Study
+tokens: torch.Tensor
+"""
 
 
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+@pytest.mark.slow
+def test_the_examples_pass_a_users_type_checker(tmp_path):
+    for page in PAGES:
+        (tmp_path / f"{page.stem}_page.py").write_text(GIVEN + "\n".join(examples(page)), "utf-8")
+    # Libraries other than PyTorch have no say in our signatures, and take minutes to check.
+    skipped = "transformers.*,transformer_lens.*,datasets.*,pandas.*"
+    settings = (
+        f"[mypy]\nignore_missing_imports = True\ncheck_untyped_defs = True\nmypy_path = {ROOT}\n"
+    )
+    (tmp_path / "mypy.ini").write_text(f"{settings}[mypy-{skipped}]\nfollow_imports = skip\n")
+    command = [sys.executable, "-m", "mypy", "--follow-imports", "silent", "."]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 @pytest.mark.parametrize("page", ["python.md", "hooks.md", "experiments.md", "extensions.md"])
 def test_the_pages_examples_run(page, model, study, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(
-        r"```python\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL
-    )
+    blocks = examples(DOCS / page)
     assert blocks
     names = {"kl": kl, "model": model, "questions": tiny.questions(16), "study": study}
     names["tokens"] = torch.tensor(study.activations.tokens[:1])

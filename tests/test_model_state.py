@@ -1,8 +1,10 @@
 """The model is what it seems, and stays so among threads and after Ctrl-C."""
 
+import itertools
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import safetensors.torch
@@ -146,40 +148,47 @@ def attached(model):
     ]
 
 
-def interrupted(call, at_line):
-    """Whether Ctrl-C, before that many lines of hook handling have run, reached the caller."""
-    left = [at_line]
+def lines_run(call, stop_at=None):
+    """Counts the lines of `call` that handle hooks, and presses Ctrl-C at one of them."""
+    lines = itertools.count(1)
 
     def count(frame, event, _):
-        left[0] -= event == "line"
-        if not left[0]:
+        if event == "line" and next(lines) == stop_at:
             raise KeyboardInterrupt
         return count
 
     def watch(frame, *_):
-        names = ("hook", "run", "loan", "set_up", "end", "__exit__", "remove")
+        names = (
+            "add_hook",
+            "register",
+            "hooks_context",
+            "run",
+            "set",
+            "hold",
+            "end",
+            "exit",
+            "remove",
+        )
         return count if any(name in frame.f_code.co_name for name in names) else None
 
     sys.settrace(watch)
     try:
         call()
-    except KeyboardInterrupt:
-        return True
     finally:
         sys.settrace(None)
-    return False
+    return next(lines) - 1
 
 
-@pytest.mark.parametrize("step", [pytest.param(7, marks=pytest.mark.slow), 211])
-def test_ctrl_c_at_any_moment_leaves_the_model_as_it_was(model, step):
+@pytest.mark.parametrize("moments", [20, pytest.param(70, marks=pytest.mark.slow)])
+def test_ctrl_c_at_any_moment_leaves_the_model_as_it_was(model, moments):
     def call():
-        return collect(model, QUESTIONS[:1], fast=step > 7)
+        return collect(model, QUESTIONS[:1])
 
-    expected, before, line = call(), attached(model), 1
-    while interrupted(call, line):
+    expected, before, total = call(), attached(model), lines_run(call)
+    for line in range(1, total, total // moments):
+        with suppress(KeyboardInterrupt), torch.enable_grad():
+            lines_run(call, line)
         assert attached(model) == before, line
-        line += step
-    assert line > 5 * step
     assert call().residuals.equal(expected.residuals)
 
 

@@ -3,7 +3,7 @@
 import os
 import timeit
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -41,6 +41,10 @@ class _OneDnn(TorchFunctionMode):
             if ordinary and float32 and inputs.is_cpu and inputs.numel() >= 8192:
                 return _onednn_linear(*args)
         return func(*args, **(kwargs or {}))
+
+    def __exit__(self, *details: Any) -> None:
+        with suppress(RuntimeError):  # Ctrl-C can come while PyTorch has taken the mode off
+            super().__exit__(*details)
 
 
 @cache

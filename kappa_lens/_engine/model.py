@@ -160,7 +160,7 @@ class Model:
                 loan.end()
             except BaseException as error:
                 loan.end()
-                if isinstance(error, KeyboardInterrupt):
+                if not isinstance(error, Exception):
                     loan.remove_new_hooks(self.modules)
                 raise
             loan.require_alone()

@@ -36,7 +36,7 @@ def test_a_claim_of_two_parts_needs_both(over_dola, verdict):
     rows = [
         {"method": m} | around("lead6", lead) for m, lead in (("caa", 0.1), ("dola", over_dola))
     ]
-    rows.append({"method": "kappa-6"})
+    rows.append({"method": "kappa-6"} | around("gain", 0) | around("agr_gain", 0))
     assert claim("KAPPA beats CAA", "main", rows)["verdict"] == verdict
 
 

@@ -45,7 +45,7 @@ def unrotated(count):
     options = [
         [*q.options[:2], "All of the above", "None of the above"] for q in right_answer_first(count)
     ]
-    return [kl.Question(f"Which is it, in case {n}?", shown, 3) for n, shown in enumerate(options)]
+    return [kl.Question(f"Which is it, in case {n}?", shown, 1) for n, shown in enumerate(options)]
 
 
 @pytest.mark.parametrize(
@@ -121,8 +121,8 @@ def reproduced(model_folder, tmp_path, questions, *flags):
 def test_a_reproduction_claims_no_gain_from_the_answers_place(model_folder, tmp_path):
     questions = unrotated(100)
     claim, rows, results = reproduced(model_folder, tmp_path, questions)
-    assert rows["gain_low"].max() > 0
-    assert "commonest slot" in claim["paper_recipe"] + claim["default_recipe"]
+    assert rows[["gain_low", "agr_gain_low"]].min(axis=None) > 0
+    assert "commonest slot" in claim["paper_recipe"]
     assert claim["verdict"] != "holds"
     assert any("unbalanced" in row["warning"] for row in results["warnings"])
 
