@@ -8,11 +8,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from kappa_lens._activations import Activations, question_rows
 from kappa_lens._edits import Candidate, Edit, Rescoring, Training
+from kappa_lens._engine.steering import Counts, Residual, State
 from kappa_lens._maths.options import centered, masked, slot_mask
 from kappa_lens._maths.softmax import Examples, fit_softmax
 
@@ -45,13 +46,7 @@ class SteeringVector(Edit):
     def settings(self) -> dict[str, Any]:  # type: ignore[override]
         return {"layers": self.layers, "multiplier": self.multiplier}
 
-    def shift(
-        self,
-        layer: int,
-        residual: Float[Tensor, "batch position d_model"],
-        n_options: Int[Tensor, " batch"],
-        state: dict[str, Tensor],
-    ) -> Float[Tensor, "batch position d_model"]:
+    def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
         return (self.multiplier * self.vector.to(residual)).expand_as(residual)
 
 

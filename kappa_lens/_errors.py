@@ -11,9 +11,10 @@ class KappaLensWarning(UserWarning):
     """Something that changes how a result should be read."""
 
 
-def warn(*notes: str) -> None:
+def warn(*notes: str, depth: int = 1) -> None:
+    """`depth` counts our calls back to the user's line. Python shows a warning once a line."""
     for note in notes:
-        warnings.warn(note, KappaLensWarning, stacklevel=3)
+        warnings.warn(note, KappaLensWarning, stacklevel=depth + 2)
 
 
 def require_kind(value: object, kind: type, example: str) -> None:

@@ -100,7 +100,10 @@ def _named_bases(
                 f"[direction, {width}] or [{rows.n_layers}, direction, {width}]."
             )
         if directions.shape[:-1] == (rows.n_layers,) != (1,):
-            warn(f"{name!r} is read as one subspace; for a direction a layer, pass it [:, None].")
+            warn(
+                f"{name!r} is read as one subspace; for a direction a layer, pass it [:, None].",
+                depth=3,
+            )
         bases[name] = [orthonormal(layer.T) for layer in directions.expand(rows.n_layers, -1, -1)]
     return bases
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kappa_lens._display import ShowsFrame
 from kappa_lens._edits import Edit, Training
+from kappa_lens._engine.steering import Counts, Residual, State
 from kappa_lens._errors import KappaLensError, require_kind
 from kappa_lens._maths.edit import target_logits, write_matrices
 from kappa_lens._maths.mlp import MlpProbe
@@ -94,13 +95,7 @@ class Kappa(Edit, ShowsFrame):
     def _reader(self, layer: int) -> Reader:
         return next(reader for reader in reversed(self.readers) if reader.layer <= layer)
 
-    def shift(
-        self,
-        layer: int,
-        residual: Float[Tensor, "batch position d_model"],
-        n_options: Int[Tensor, " batch"],
-        state: dict[str, Tensor],
-    ) -> Float[Tensor, "batch position d_model"]:
+    def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
         reader = self._reader(layer)
         width, most = reader.knowledge.shape
         if residual.shape[-1] != width:

@@ -108,12 +108,13 @@ def measured_rows(probes: Probes, activations: Activations, split: str | None) -
     if "position" in fitted and "position" in given and fitted["position"] != given["position"]:
         warn(
             f"The probes were fitted at position {fitted['position']}, but these activations are "
-            f"from {given['position']}."
+            f"from {given['position']}.",
+            depth=2,
         )
     rows = activations.split(split) if split else activations
-    warn(*about_options(int(rows.n_answers.max()), [fitted]))
+    warn(*about_options(int(rows.n_answers.max()), [fitted]), depth=2)
     if split == "test":
-        warn(*about_overlap(questions_of(rows.prompts), [fitted]))
+        warn(*about_overlap(questions_of(rows.prompts), [fitted]), depth=2)
     return rows
 
 

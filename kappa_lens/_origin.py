@@ -89,8 +89,11 @@ def select_split(
         used = _fitted_on(origins)
         chosen = [question for question in marked or questions if _content(question) not in used]
         if len(chosen) < len(marked):
-            warn(f"{len(marked) - len(chosen)} test questions were fitted on, so are left out.")
-        warn(*about_overlap(chosen, origins))
+            warn(
+                f"{len(marked) - len(chosen)} test questions were fitted on, so are left out.",
+                depth=2,
+            )
+        warn(*about_overlap(chosen, origins), depth=2)
     elif used := _fitted_on(origins, [split]):
         chosen = [question for question in questions if _content(question) in used]
     else:
@@ -117,4 +120,4 @@ def require_same_stream(origin: Origin, here: Origin) -> None:
         )
     names = [str(d["model"]).rstrip("/").rpartition("/")[2].casefold() for d in (origin, here)]
     if names[0] != names[1]:
-        warn(f"This was fitted on {origin['model']}, but is applied to {here['model']}.")
+        warn(f"This was fitted on {origin['model']}, but is applied to {here['model']}.", depth=2)

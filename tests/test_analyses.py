@@ -28,9 +28,9 @@ def test_evaluate_gives_paired_differences_with_nothing_refitted(model, probes, 
     found = kl.evaluate(model, fitted, QUESTIONS, fwd_hooks=hooks, split=None, progress=False)
     hooked = kl.collect(model, QUESTIONS, fwd_hooks=hooks, progress=False)
 
-    def accuracies(rows, own_hooks):
+    def accuracies(rows, active):
         gap = kl.measure_gap(probes, rows, split=None).iloc[probes.best_layer]
-        with model.hooks(fwd_hooks=own_hooks):
+        with model.hooks(fwd_hooks=active):
             right = [tiny.option_logits(model, p, kappa).argmax() == p.answer for p in rows.prompts]
         return torch.tensor(
             [gap["model_accuracy"], gap["knowledge_accuracy"], sum(right) / len(right)]
@@ -46,8 +46,8 @@ def test_evaluate_gives_paired_differences_with_nothing_refitted(model, probes, 
 def test_a_heads_share_is_what_silencing_it_takes_from_its_layers_attention(model, probes):
     def shares(hooks):
         frame = kl.attribute_gap(model, probes, QUESTIONS, layer=2, fwd_hooks=hooks, progress=False)
-        own = frame[frame["layer"] == 2]
-        return own.query("component == 'attention'")["gap"].item(), own.query(
+        layer = frame[frame["layer"] == 2]
+        return layer.query("component == 'attention'")["gap"].item(), layer.query(
             "component == 'head'"
         )["gap"].tolist()
 
@@ -63,10 +63,10 @@ def test_what_a_hook_adds_is_attributed_to_it(model, probes, activations):
 
     hooks = [("blocks.1.hook_resid_post", push)]
     plain, pushed = (
-        kl.attribute_gap(model, probes, QUESTIONS, layer=1, fwd_hooks=own, progress=False).query(
+        kl.attribute_gap(model, probes, QUESTIONS, layer=1, fwd_hooks=given, progress=False).query(
             "component != 'head'"
         )
-        for own in ([], hooks)
+        for given in ([], hooks)
     )
     added = pushed.query("component == 'edit'")["knowledge"].sum()
     assert added > 0

@@ -32,8 +32,8 @@ def slowly(model, question, edit, steps=6):
 def test_batched_generation_equals_one_prompt_at_a_time(model, kappa):
     edit = replace(kappa, alpha=20)
     frame = generate(model, edit)
-    for side, own in (("base", None), ("edited", edit)):
-        texts, perplexities = zip(*(slowly(model, q, own) for q in QUESTIONS), strict=True)
+    for side, acting in (("base", None), ("edited", edit)):
+        texts, perplexities = zip(*(slowly(model, q, acting) for q in QUESTIONS), strict=True)
         assert frame[f"{side}_text"].tolist() == list(texts)
         assert frame[f"{side}_perplexity"].tolist() == pytest.approx(perplexities, rel=1e-3)
     assert (frame["base_text"] != frame["edited_text"]).any()

@@ -111,7 +111,7 @@ def test_a_users_own_cache_gives_what_collect_gives(model):
     last = torch.tensor([len(row) - 1 for row in collected.tokens])
     _, cache = model.run_with_cache(tokens)
     groups = [prompt.question.id for prompt in collected.prompts]
-    own = kl.Activations.from_cache(
+    cached = kl.Activations.from_cache(
         cache,
         collected.answers,
         collected.option_logits,
@@ -119,9 +119,9 @@ def test_a_users_own_cache_gives_what_collect_gives(model):
         position=last,
         groups=groups,
     )
-    assert_close(own.residuals, collected.residuals, atol=1e-4, rtol=1e-4)
-    assert own.clusters == collected.clusters
-    assert own.n_options.tolist() == collected.n_options.tolist()
+    assert_close(cached.residuals, collected.residuals, atol=1e-4, rtol=1e-4)
+    assert cached.clusters == collected.clusters
+    assert cached.n_options.tolist() == collected.n_options.tolist()
 
 
 @pytest.mark.parametrize(

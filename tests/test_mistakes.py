@@ -16,7 +16,7 @@ hooked_only = pytest.mark.skipif(not tiny.HAS_HOOKED_TRANSFORMER, reason="needs 
 
 class Edit(kl.Edit):
     def __init__(self, shift, layer=1):
-        self.layers, self.own = [layer], shift
+        self.layers, self.function = [layer], shift
 
     def shift(self, layer, residual, n_options, state):
         return self.own(residual)
@@ -140,3 +140,16 @@ def test_rows_are_selected_alike_by_a_mask_and_by_numbers(activations):
         chosen = activations.select(rows)
         assert chosen.prompts == expected
         assert chosen.residuals.equal(activations.residuals[mask])
+
+
+def test_a_warning_points_at_the_users_own_line_so_that_a_second_cell_shows_it_too(model, probes):
+    rows = kl.collect(model, tiny.questions(), seed=1, progress=False)
+    marked = [replace(question, split="test") for question in tiny.questions()]
+    for call in (
+        lambda: kl.run_study(model, QUESTIONS, **BARE),
+        lambda: kl.measure_gap(probes, rows),
+        lambda: kl.evaluate(model, probes, marked, progress=False),
+    ):
+        with pytest.warns(kl.KappaLensWarning) as caught:
+            call()
+        assert {w.filename for w in caught if w.category is kl.KappaLensWarning} == {__file__}

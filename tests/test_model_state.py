@@ -36,7 +36,7 @@ def rewrite(folder, rename):
         (lambda name: f"module.{name}", r"lacks 39 of .* such as module\."),
     ],
 )
-def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path, kappa, capsys, rename, message):
+def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path, rename, message):
     folder = rewrite(tiny.save(tmp_path), rename)
     with pytest.raises(kl.KappaLensError, match=message):
         kl.load_model(folder)
@@ -65,9 +65,11 @@ def test_dropout_is_off_while_collecting_and_then_as_it_was(tmp_path, part):
 def test_threads_inside_one_applied_each_get_their_own_edit(model, probes, activations, start):
     kappa, prompts = kl.fit_kappa(probes, layers=[1, 2, 3], alpha=5), activations.tokens[:40:20]
     meeting = threading.Barrier(2, timeout=30)
-    in_step = [
-        ("blocks.2.hook_resid_mid", lambda residual, hook: (meeting.wait() and None) or None)
-    ]
+
+    def wait_for_the_other(residual, hook):
+        meeting.wait()
+
+    in_step = [("blocks.2.hook_resid_mid", wait_for_the_other)]
 
     def logits(tokens):
         with torch.no_grad():

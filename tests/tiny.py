@@ -156,7 +156,7 @@ def option_logits(model, prompt, edit=None):
 
 def findings(results):
     """A study's results without its timings, as text, in which NaN equals NaN."""
-    return repr({key: own for key, own in results.items() if key not in ("seconds", "timings")})
+    return repr({key: value for key, value in results.items() if key not in ("seconds", "timings")})
 
 
 def content(edit):

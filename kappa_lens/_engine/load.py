@@ -156,7 +156,10 @@ def _loading(name: str) -> Iterator[None]:
 def _faster_dtype(device: str) -> torch.dtype:
     if (speedup := min(processes.gathered(bfloat16_speedup(device)))) < _WORTH_THE_PRECISION:
         return torch.float32
-    warn(f"Using bfloat16, which multiplies {speedup:.1f}× as fast here but is less precise.")
+    warn(
+        f"Using bfloat16, which multiplies {speedup:.1f}× as fast here but is less precise.",
+        depth=3,
+    )
     return torch.bfloat16
 
 

@@ -43,7 +43,7 @@ _TAGS = {kind: tag for tag, kind in _RECORDS.items()}
 def save(path: str | Path, edits: Mapping[str, Edit], **parts: Any) -> None:
     ours = {name: edit for name, edit in edits.items() if type(edit) in _TAGS}
     if theirs := [name for name in edits if name not in ours]:
-        warn(f"The edits {theirs} are your own classes, so only their results are saved.")
+        warn(f"The edits {theirs} are your own classes, so only their results are saved.", depth=2)
     tensors: dict[str, Tensor] = {}
     contents = {name: _encode(part, tensors) for name, part in (parts | {"edits": ours}).items()}
     # As a tensor, because a large study's prompts would overflow the header.

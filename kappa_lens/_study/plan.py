@@ -172,6 +172,7 @@ def _check_questions(
 
 def _numbers(name: str, values: Sequence[float] | None) -> list[float] | None:
     given = list(values) if isinstance(values, Iterable) else []
-    if values is not None and not (given and all(map(math.isfinite, given))):
+    are_finite = all(hasattr(value, "__float__") and math.isfinite(value) for value in given)
+    if values is not None and not (given and are_finite):
         raise KappaLensError(f"{name} is {values!r}; give a list of finite numbers.")
     return given or None

@@ -81,7 +81,7 @@ def summarise(
         "timings": dict(bench.timings),
         "seconds": time.perf_counter() - bench.started,
     }
-    warn(*notes)
+    warn(*notes, depth=2)
     edits = {name: edit for name, edit in first.edits.items() if name != "base"}
     frames = tables.predictions(scores, names), tables.coordinates(first, plan.edit), doubt
     return Study(results, *frames, first.probes, edits, first.activations)

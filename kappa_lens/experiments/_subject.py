@@ -9,6 +9,7 @@ import pandas as pd
 from kappa_lens._edits import Edit, Method
 from kappa_lens._engine.engine import Engine
 from kappa_lens._engine.identity import model_fingerprint
+from kappa_lens._engine.model import Model
 from kappa_lens._errors import KappaLensError, warn
 from kappa_lens._kappa import Kappa, KappaSweep, fit_kappa
 from kappa_lens._maths.options import Logits
@@ -122,7 +123,8 @@ def unchanged(subjects: Subjects) -> list[Subject]:
         raise KappaLensError("Pass kl.experiments.Subject(model, questions), or a list of them.")
     for subject in found:
         model = subject._bench.engine.model
-        if not model.has_same_hooks() or model_fingerprint(model) != subject._fingerprint:
+        now = model_fingerprint(Model(model.raw))
+        if not model.has_same_hooks() or now != subject._fingerprint:
             raise KappaLensError(
                 "The model's weights or hooks have changed since this Subject was made; make a "
                 "new one."

@@ -34,17 +34,17 @@ def assert_promised(section, found):
 def parameters(name, function):
     """Positional ones with their place, since that is part of the promise."""
     given = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    for place, own in enumerate(given):
-        where = "*" if own.kind is own.KEYWORD_ONLY else place
-        default = "" if own.default is own.empty else f"={own.default!r}"
-        yield f"{name}({where}: {own.name}{default})"
+    for place, parameter in enumerate(given):
+        where = "*" if parameter.kind is parameter.KEYWORD_ONLY else place
+        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        yield f"{name}({where}: {parameter.name}{default})"
 
 
 def members(name, value):
     yield name
     if inspect.ismodule(value):
-        for own in value.__all__:
-            yield from members(f"{name}.{own}", getattr(value, own))
+        for member in value.__all__:
+            yield from members(f"{name}.{member}", getattr(value, member))
     elif inspect.isroutine(value):
         yield from parameters(name, value)
     elif inspect.isclass(value) and issubclass(value, Exception):
@@ -52,8 +52,8 @@ def members(name, value):
     elif inspect.isclass(value):
         if value in CONSTRUCTED:
             yield from parameters(name, value)
-        for own in attributes(value):
-            yield from members(f"{name}.{own}", getattr(value, own, None))
+        for member in attributes(value):
+            yield from members(f"{name}.{member}", getattr(value, member, None))
 
 
 def attributes(kind):

@@ -62,15 +62,17 @@ def start(flags, tmp_path, cache_folder, monkeypatch):
     (script := tmp_path / "script.py").write_text(SCRIPT)
 
     def launch(name, launcher=(), fatal_shard=0):
-        own = [script, tmp_path / f"{name}.log", fatal_shard, *flags, "--out", tmp_path / name]
-        command = [sys.executable, *launcher, *map(str, own)]
+        rest = [script, tmp_path / f"{name}.log", fatal_shard, *flags, "--out", tmp_path / name]
+        command = [sys.executable, *launcher, *map(str, rest)]
         return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
     return launch
 
 
 def assert_same(out: Path, expected: Path):
-    found, wanted = (json.loads((own / "results.json").read_text()) for own in (out, expected))
+    found, wanted = (
+        json.loads((folder / "results.json").read_text()) for folder in (out, expected)
+    )
     assert tiny.findings(found) == tiny.findings(wanted)
     assert pd.read_csv(out / "predictions.csv").equals(pd.read_csv(expected / "predictions.csv"))
 

@@ -30,8 +30,8 @@ def evaluated(model, edit, questions=MIXED, **settings):
 
 def test_the_main_table_is_what_a_study_reports(model, study, table):
     paper = kl.run_study(model, MIXED, recipe="paper", baselines=[], controls=False, progress=False)
-    for recipe, own in (("default", study), ("paper", paper)):
-        expected = own.methods.set_index("name")
+    for recipe, whole in (("default", study), ("paper", paper)):
+        expected = whole.methods.set_index("name")
         names = expected.index.intersection(table.loc[recipe].index)
         assert len(names) >= 5
         for column in ("accuracy", "agr", "gain_low"):

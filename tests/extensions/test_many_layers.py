@@ -27,8 +27,8 @@ def test_rereading_an_edited_stream_undoes_the_edit_and_holding_does_not():
     )
     probes = kl.fit_probes(rows, progress=False)
 
-    def scores(own):
-        edits = (kl.fit_kappa(own, layers=range(count), alpha=3) for count in (1, 3, 6))
+    def scores(fitted):
+        edits = (kl.fit_kappa(fitted, layers=range(count), alpha=3) for count in (1, 3, 6))
         return [accuracy_after(edit, residuals, answers, readout) for edit in edits]
 
     assert min(scores(probes)) > 0.98

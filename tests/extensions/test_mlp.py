@@ -20,7 +20,7 @@ def crossed():
 
 
 def test_it_finds_what_no_linear_probe_can_and_the_edit_writes_it(crossed):
-    linear, mlp = (kl.fit_probes(crossed, mlp=own, progress=False) for own in (False, True))
+    linear, mlp = (kl.fit_probes(crossed, mlp=is_mlp, progress=False) for is_mlp in (False, True))
     assert kl.measure_gap(linear, crossed)["knowledge_accuracy"].max() < 0.62
     noise, found = kl.measure_gap(mlp, crossed)["knowledge_accuracy"]
     assert noise < 0.62 < 0.95 < found

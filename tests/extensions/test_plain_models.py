@@ -38,8 +38,8 @@ def test_logits_equal_those_under_hooks_in_a_padded_batch(family, tmp_path):
     before = plain(**inputs).logits
     with kappa.applied(plain, n_options=rows.n_options[:8]):
         logits = plain(**inputs).logits
-    for prompt, own in zip(prompts, logits, strict=True):
-        found = own[len(prompt.tokens) - 1, list(prompt.option_ids)]
+    for prompt, row in zip(prompts, logits, strict=True):
+        found = row[len(prompt.tokens) - 1, list(prompt.option_ids)]
         assert_close(found, tiny.option_logits(bridge, prompt, kappa), **CLOSE)
     assert not torch.allclose(logits, before)
     assert plain(**inputs).logits.equal(before)

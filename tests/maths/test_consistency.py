@@ -21,7 +21,9 @@ def test_the_marked_option_is_found_and_shuffling_settles_the_shift(k):
     keys = keys[200:]
     orders = torch.rand(100, k, generator=generator).argsort(-1)
     moved = (orders == keys[:, None]).int().argmax(-1)
-    found, again = (marker.options(planted(own, k, generator, signal=8)) for own in (keys, moved))
+    found, again = (
+        marker.options(planted(marked, k, generator, signal=8)) for marked in (keys, moved)
+    )
     assert ((found + true_shift(found, again, orders)) % k == keys).double().mean() > 0.95
 
 

@@ -38,9 +38,11 @@ def test_agrees_with_scikit_learn_at_every_site(rows, width, penalty):
     features, labels = sample(rows + 50, width, sites=2)
     train = examples(features[:, :rows], labels[:rows])
     probes, _, _ = fit_softmax(train, train, [penalty])
-    for site, own in enumerate(features):
-        expected = referee(penalty, rows).fit(own[:rows], labels[:rows]).predict_proba(own[rows:])
-        found = probes[site, 0].logits(torch.tensor(own[rows:])).softmax(-1)
+    for site, at_site in enumerate(features):
+        expected = (
+            referee(penalty, rows).fit(at_site[:rows], labels[:rows]).predict_proba(at_site[rows:])
+        )
+        found = probes[site, 0].logits(torch.tensor(at_site[rows:])).softmax(-1)
         np.testing.assert_allclose(found, expected, atol=0.02)
         assert np.abs(found.numpy() - expected).mean() < 0.003
 

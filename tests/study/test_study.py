@@ -153,8 +153,10 @@ def test_no_edit_starts_before_the_layers_asked_for(model):
 @pytest.mark.parametrize("settings", [{"seed": np.int64(1)}, {"folds": 3}])
 def test_later_scoring_finds_the_studys_own_test_questions(model, settings):
     study = kl.run_study(model, tiny.questions(24), **BARE | settings)
-    given, own = (kl.evaluate(model, study, q, progress=False) for q in (tiny.questions(24), None))
-    pd.testing.assert_frame_equal(given, own)
+    given, default = (
+        kl.evaluate(model, study, q, progress=False) for q in (tiny.questions(24), None)
+    )
+    pd.testing.assert_frame_equal(given, default)
     assert kl.evaluate(model, study, tiny.questions(40)[24:], progress=False)["questions"][0] == 16
 
 
@@ -206,7 +208,7 @@ def test_a_saved_study_opens_whole(study, tmp_path):
     pd.testing.assert_frame_equal(loaded.predictions, study.predictions)
     pd.testing.assert_frame_equal(loaded.coordinates, study.coordinates)
     assert loaded.activations.prompts == study.activations.prompts
-    gaps = (kl.measure_gap(own.probes, own.activations) for own in (loaded, study))
+    gaps = (kl.measure_gap(each.probes, each.activations) for each in (loaded, study))
     pd.testing.assert_frame_equal(*gaps)
     assert torch.equal(loaded.edits["caa"].vector, study.edits["caa"].vector)
     assert tiny.content(loaded.edits["kappa-3"]) == tiny.content(study.edits["kappa-3"])
@@ -234,6 +236,7 @@ def test_results_show_themselves_with_users_text_as_text(model):
         ({"baselines": ["kaa"]}, "Unknown baselines"),
         ({"methods": {"kappa": print}}, "is taken"),
         ({"first_layers": [4]}, "layers from 0 to 3"),
+        ({"first_layers": ["a"]}, "list of finite numbers"),
         ({"alphas": 3}, "list of finite numbers"),
     ],
 )
