@@ -11,6 +11,7 @@ from ._edits import Method as Method
 from ._edits import Rescoring as Rescoring
 from ._edits import Training as Training
 from ._engine.collect import collect as collect
+from ._engine.jacobian import measure_jacobian as measure_jacobian
 from ._engine.load import load_model as load_model
 from ._errors import KappaLensError as KappaLensError
 from ._errors import KappaLensWarning as KappaLensWarning
@@ -23,6 +24,8 @@ from ._maths.mlp import MlpProbe as MlpProbe
 from ._maths.softmax import LinearProbe as LinearProbe
 from ._measures import measure_doubt as measure_doubt
 from ._measures import measure_gap as measure_gap
+from ._portable import PortableKappa as PortableKappa
+from ._portable import load_edit as load_edit
 from ._probes import Probes as Probes
 from ._probes import fit_probes as fit_probes
 from ._prompts import Prompt as Prompt
@@ -30,6 +33,7 @@ from ._prompts import PromptFormat as PromptFormat
 from ._questions.question import Question as Question
 from ._questions.question import QuestionSet as QuestionSet
 from ._reading.load import load_questions as load_questions
+from ._study.fit_portable import fit_portable as fit_portable
 from ._study.result import Study as Study
 from ._study.run import run_study as run_study
 

@@ -62,6 +62,7 @@ class Activations(ShowsFrame):
     option_directions: Float[Tensor, "d_model option"] | None = None
     origin: Mapping[str, Any] = field(default_factory=dict)
     warnings: Sequence[str] = ()
+    _option_stack: Stack | None = None
 
     def __len__(self) -> int:
         return len(self.answers)
@@ -92,6 +93,17 @@ class Activations(ShowsFrame):
     def layer(self, layer: int) -> Float[Tensor, "prompt *head d"]:
         """One layer's residuals, in float32."""
         return self._stack.layer(layer).float()
+
+    @property
+    def has_options(self) -> bool:
+        """Whether `option_layer` can be read, as after `collect(options=True)`."""
+        return self._option_stack is not None
+
+    def option_layer(self, layer: int) -> Float[Tensor, "prompt option d"]:
+        """One layer's residuals at each option's last token, and zeros past the last option."""
+        if self._option_stack is None:
+            raise KappaLensError("The options were not read; collect with options=True.")
+        return self._option_stack.layer(layer).float()
 
     def rows(self, split: str) -> list[int]:
         """The numbers of a split's rows."""
@@ -230,7 +242,16 @@ def hook_name(hook_point: str, layer: int) -> str:
 
 def only_layers(activations: Activations, start: int, stop: int) -> Activations:
     """The residuals of that range of layers, renumbered from 0."""
-    return replace(activations, _stack=activations._stack.only(slice(start, stop)))
+    layers, options = slice(start, stop), activations._option_stack
+    return replace(
+        activations,
+        _stack=activations._stack.only(layers),
+        _option_stack=options and options.only(layers),
+    )
+
+
+def without_options(activations: Activations) -> Activations:
+    return replace(activations, _option_stack=None)
 
 
 def question_rows(activations: Activations) -> list[slice]:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Protocol
 
@@ -49,16 +50,19 @@ class Edit(ABC):
         self,
         *,
         attention_mask: Int[Tensor, "batch position"] | None = None,
+        at: int | None = None,
         start: int | None = None,
         n_options: int | Sequence[int] | Int[Tensor, " batch"] | None = None,
     ) -> list[Hook]:
         """(name, function) pairs that edit the end of the input.
 
-        `attention_mask` finds each row's own last token in a padded batch. `start` instead edits
-        every position from there on, which generation needs. `n_options` is one count or one a
-        row, by default the commonest in training.
+        `attention_mask` finds each row's own last token in a padded batch. To generate, pass
+        instead `at=tokens.shape[1] - 1`, which edits the answer's token and leaves the rest of the
+        reply alone. `start` edits every position from there on, which garbles most replies.
+        `n_options` is one count or one a row, by default the commonest in training.
         """
-        return EditHooks(self, self.origin, self._counts(n_options), attention_mask, start).pairs()
+        counts = self._counts(n_options)
+        return EditHooks(self, self.origin, counts, attention_mask, start, at).pairs()
 
     @contextmanager
     def applied(
@@ -66,6 +70,7 @@ class Edit(ABC):
         model: Any,
         *,
         attention_mask: Int[Tensor, "batch position"] | None = None,
+        at: int | None = None,
         start: int | None = None,
         n_options: int | Sequence[int] | Int[Tensor, " batch"] | None = None,
     ) -> Iterator[Any]:
@@ -74,13 +79,13 @@ class Edit(ABC):
         `model` may also be a plain Hugging Face model, whose calls bring their own masks.
         """
         if is_plain(model):
-            counts = self._counts(n_options)
-            attached = EditHooks(self, self.origin, counts, attention_mask, start).on_plain_model(
-                model
-            )
+            plain = EditHooks(self, self.origin, self._counts(n_options), attention_mask, start, at)
+            attached = plain.on_plain_model(model)
         else:
-            hooks = self.hooks(attention_mask=attention_mask, start=start, n_options=n_options)
-            attached = on_lens_model(model, self.origin, hooks)
+            # A subclass's `hooks` may know nothing of `at`.
+            hooks = self.hooks if at is None else partial(self.hooks, at=at)
+            pairs = hooks(attention_mask=attention_mask, start=start, n_options=n_options)
+            attached = on_lens_model(model, self.origin, pairs)
         with attached:
             yield model
 

@@ -25,6 +25,7 @@ def measure_geometry(
     activations: Activations,
     *,
     against: Float[Tensor, "*direction d"] | Mapping[str, Tensor] | None = None,
+    jacobian: Float[Tensor, "layer d label"] | None = None,
     bands: bool = False,
     split: str | None = "test",
     seed: int = 0,
@@ -33,11 +34,17 @@ def measure_geometry(
 
     Each subspace is also compared with the option tokens' unembedding, and with the span of your
     own directions in `against`: [d], [direction, d] or [layer, direction, d], alone or by name.
+    `jacobian`, from `measure_jacobian`, is compared with both probes and with the unembedding.
     `bands` adds what random subspaces score, and what two knowledge probes from disjoint halves
     of the training questions score.
     """
     rows = measured_rows(probes, activations, split)
-    return geometry_by_layer(probes, rows, against, activations if bands else None, seed)
+    if jacobian is not None and jacobian.shape[:-1] != rows.shape[1:]:
+        raise KappaLensError(
+            f"The Jacobian has shape {list(jacobian.shape)}, but these activations have "
+            f"{list(rows.shape[1:])} a prompt; measure both on one model's residual stream."
+        )
+    return geometry_by_layer(probes, rows, against, activations if bands else None, seed, jacobian)
 
 
 def geometry_by_layer(
@@ -46,6 +53,7 @@ def geometry_by_layer(
     against: Tensor | Mapping[str, Tensor] | None = None,
     bands_from: Activations | None = None,
     seed: int = 0,
+    jacobian: Float[Tensor, "layer d label"] | None = None,
 ) -> pd.DataFrame:
     n_answers, n_options = (
         int(counts.mode().values) for counts in (rows.n_answers, rows.n_options)
@@ -53,6 +61,8 @@ def geometry_by_layer(
     others = _named_bases(against, rows)
     if rows.option_directions is not None:
         others["unembedding"] = [readout_basis(rows.option_directions, n_options)] * rows.n_layers
+    if jacobian is not None:
+        others["jacobian"] = [readout_basis(layer, n_options) for layer in jacobian]
     halves = list(_half_probes(bands_from, seed)) if bands_from else []
     generator = torch.Generator().manual_seed(int(seed))
     records = []
@@ -64,6 +74,9 @@ def geometry_by_layer(
             for probe, basis in (("knowledge", knowledge), ("prediction", prediction)):
                 angle, cka = compare(basis, bases[site[0]], seen)
                 record |= {f"{probe}_{name}_angle": angle, f"{probe}_{name}_cka": cka}
+        if jacobian is not None and "unembedding" in others:
+            angle, cka = compare(others["jacobian"][site[0]], others["unembedding"][0], seen)
+            record |= {"jacobian_unembedding_angle": angle, "jacobian_unembedding_cka": cka}
         if bands_from:
             draws = torch.randn(_NULL_DRAWS, len(knowledge), n_options - 1, generator=generator)
             null = [compare(knowledge, draw, seen) for draw in torch.linalg.qr(draws.double()).Q]

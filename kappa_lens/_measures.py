@@ -30,7 +30,8 @@ def measure_gap(
     """One row a layer, on `split` (None for every row).
 
     `prediction_accuracy` and `agr` are how often the prediction probe and the knowledge probe
-    match the model's choice, and `kld` is KL(model ‖ knowledge probe) in nats.
+    match the model's choice, and `kld` is KL(model ‖ knowledge probe) in nats. `option_accuracy`
+    is the option probe's, where there is one.
     Accuracies are over the prompts whose answer is known.
     """
     rows = measured_rows(probes, activations, split)
@@ -53,6 +54,8 @@ def gap_by_layer(probes: Probes, rows: Activations) -> pd.DataFrame:
             }
             if rows.lens_logits is not None:
                 record["lens_accuracy"] = accuracy(rows.lens_logits[:, layer], rows.answers)
+            if probes.option is not None and rows.has_options:
+                record["option_accuracy"] = accuracy(probes.read_options(rows, layer), rows.answers)
             records.append(record)
     frame = site_frame(rows).join(pd.DataFrame(records))
     chance = rows.n_answers.double().reciprocal().mean().item()

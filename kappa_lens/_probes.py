@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -18,6 +18,7 @@ from kappa_lens._errors import KappaLensError, require_kind
 from kappa_lens._maths.mlp import PENALTY, MlpProbe, fit_mlp
 from kappa_lens._maths.options import accuracy, slot_mask
 from kappa_lens._maths.softmax import PENALTIES, Examples, LinearProbe, fit_softmax
+from kappa_lens._option_probe import best_option_layer, fit_option_probe, score_options
 from kappa_lens._origin import record_of
 from kappa_lens._prompts import questions_of
 
@@ -39,6 +40,7 @@ class Probes(ShowsFrame):
         recipe: "default" or "paper".
         hook_point: Where they read.
         origin: The model, the prompt format and the questions that they were fitted on.
+        option: The option probe's vector at each layer, if the activations had the options.
     """
 
     knowledge: LinearProbe | MlpProbe
@@ -47,6 +49,7 @@ class Probes(ShowsFrame):
     recipe: str
     hook_point: str
     origin: Mapping[str, Any]
+    option: Float[Tensor, "layer d"] | None = None
 
     def __repr__(self) -> str:
         return f"<Probes on {self.hook_point}: knowledge is best read at layer {self.best_layer}>"
@@ -55,6 +58,20 @@ class Probes(ShowsFrame):
     def best_layer(self) -> int:
         """The layer whose knowledge probe is most accurate on validation; ties go by loss."""
         return best_site(self)[0]
+
+    @property
+    def option_layer(self) -> int:
+        """The layer whose option probe has the lowest loss on validation."""
+        option_vectors(self)
+        return best_option_layer(self.validation)
+
+    def read_options(
+        self, activations: Activations, layer: int | None = None
+    ) -> Float[Tensor, "prompt option"]:
+        """The option probe's logits, by default at `option_layer`, for any number of options."""
+        _require_same_sites(self, activations)
+        layer = self.option_layer if layer is None else layer
+        return score_options(option_vectors(self)[layer], activations, layer)
 
     def to_frame(self) -> pd.DataFrame:
         """Each probe's accuracy, loss and chosen penalty on the validation split."""
@@ -93,6 +110,12 @@ def linear_knowledge(probes: Probes, use: str) -> LinearProbe:
     return probes.knowledge
 
 
+def option_vectors(probes: Probes) -> Float[Tensor, "layer d"]:
+    if probes.option is None:
+        raise KappaLensError("These probes have no option probe; collect with options=True.")
+    return probes.option
+
+
 def fitted_position(probes: Probes, use: str) -> int:
     """The token that the probes read."""
     if (position := probes.origin.get("position", -1)) is None:
@@ -113,7 +136,7 @@ def require_last_residual(probes: Probes, use: str) -> None:
         raise KappaLensError(f"{use} works on resid_post at the last token; fit the probes there.")
 
 
-def require_match(probes: Probes, activations: Activations) -> None:
+def _require_same_sites(probes: Probes, activations: Activations) -> None:
     fitted = probes.hook_point, list(probes.knowledge.shape[:-1])
     given = activations.hook_point, list(activations.shape[1:])
     if fitted != given:
@@ -121,6 +144,10 @@ def require_match(probes: Probes, activations: Activations) -> None:
             "The probes read {} with shape {}, but these activations are {} with shape {}; "
             "collect them from the same model and hook point.".format(*fitted, *given)
         )
+
+
+def require_match(probes: Probes, activations: Activations) -> None:
+    _require_same_sites(probes, activations)
     if (most := activations.option_logits.shape[1]) > probes.knowledge.shape[-1]:
         raise KappaLensError(
             f"The probes know {probes.knowledge.shape[-1]} options, but a question has "
@@ -148,7 +175,8 @@ def fit_probes(
 
     The prediction probe learns the model's distribution over the options, because a model that
     nearly always picks one symbol leaves hard labels nothing to teach. `recipe="paper"` uses them.
-    With `mlp`, the knowledge probe has a hidden layer.
+    With `mlp`, the knowledge probe has a hidden layer. Activations that have the options also
+    give the option probe.
     """
     require_kind(activations, Activations, "kl.collect(model, questions)")
     require_recipe(recipe)
@@ -178,7 +206,10 @@ def fit_probes(
         ]
         frame[f"{name}_loss"] = losses[:, i].tolist()
         frame[f"{name}_penalty"] = [float(f"{p:.3g}") for p in penalties[:, i].tolist()]
-    return probes
+    if not activations.has_options:
+        return probes
+    vectors, by_layer = fit_option_probe(train, validation, progress)
+    return replace(probes, validation=frame.join(by_layer), option=vectors)
 
 
 def fit_layers(

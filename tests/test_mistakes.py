@@ -19,7 +19,7 @@ class Edit(kl.Edit):
         self.layers, self.function = [layer], shift
 
     def shift(self, layer, residual, n_options, state):
-        return self.own(residual)
+        return self.function(residual)
 
 
 @pytest.mark.parametrize(

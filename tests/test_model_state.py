@@ -191,6 +191,7 @@ def test_ctrl_c_at_any_moment_leaves_the_model_as_it_was(model, moments):
         with suppress(KeyboardInterrupt), torch.enable_grad():
             lines_run(call, line)
         assert attached(model) == before, line
+        assert not torch._C._is_torch_function_mode_enabled(), line
     assert call().residuals.equal(expected.residuals)
 
 

@@ -13,11 +13,13 @@ from kappa_lens._errors import KappaLensError, warn
 from kappa_lens._maths.options import Logits
 from kappa_lens._measures import about_slots
 from kappa_lens._origin import about_options, about_overlap, require_same_stream, select_split
+from kappa_lens._portable import PortableKappa
 from kappa_lens._probes import Probes, fitted_position, read_knowledge
-from kappa_lens._prompts import PromptFormat, fitted_format, questions_of
+from kappa_lens._prompts import PromptFormat, fitted_format, questions_of, shown_as_examples
+from kappa_lens._questions.checks import some_of
 from kappa_lens._questions.question import Question
 from kappa_lens._resources.budget import DEFAULT_MEMORY
-from kappa_lens._study.cautions import about_overflow
+from kappa_lens._study.cautions import about_finding, about_overflow
 from kappa_lens._study.result import Study
 from kappa_lens._study.scores import Scores
 
@@ -53,6 +55,9 @@ def evaluate(
         raise KappaLensError("Only a Study brings its own questions; pass questions too.")
     if unknown := sum(question.answer is None for question in chosen):
         raise KappaLensError(f"{unknown} questions have no answer; evaluate needs the answer key.")
+    prompt_format = prompt_format or fitted_format(parts.values())
+    if shown := shown_as_examples(prompt_format, chosen):
+        warn(f"The prompt's examples give away the answer to {some_of(shown)}.")
     probes = {name: part for name, part in parts.items() if isinstance(part, Probes)}
     edits = {name: part for name, part in parts.items() if isinstance(part, Edit)}
     points = {(part.hook_point, fitted_position(part, "evaluate")) for part in probes.values()}
@@ -61,16 +66,19 @@ def evaluate(
             "evaluate needs probes that share one hook point and position; call it once for each."
         )
     hook_point, position = points.pop() if points else ("resid_post", -1)
+    has_option_probe = isinstance(fitted, Study) and fitted.probes.option is not None
+    reads_options = has_option_probe or any(isinstance(e, PortableKappa) for e in edits.values())
     for origin in origins:
         require_same_stream(origin, describe(model))
 
     def run(hooks: Sequence[Hook]) -> tuple[Activations, dict[str, Logits]]:
         engine = Engine(
             model,
-            prompt_format or fitted_format(parts.values()),
+            prompt_format,
             fwd_hooks=hooks,
             hook_point=hook_point,
             position=position,
+            options=reads_options,
             fast=not fwd_hooks,  # hooks take the plain path, so the run without them must too
             cache=cache,
             memory=memory,
@@ -81,7 +89,10 @@ def evaluate(
         rows = engine.collect(prompts, "Evaluating")
         read = {name: read_knowledge(part, rows) for name, part in probes.items()}
         edited = {name: o.option_logits for name, o in zip(edits, outcomes, strict=True)}
-        return rows, {"base": rows.option_logits} | read | edited
+        logits = {"base": rows.option_logits} | read | edited
+        if has_option_probe:
+            logits["option_probe"] = probes["knowledge_probe"].read_options(rows)
+        return rows, logits
 
     rows, logits = run(fwd_hooks)
     unhooked = run([])[1] if fwd_hooks else logits
@@ -89,6 +100,9 @@ def evaluate(
     scores = Scores(rows, logits | twins, seed, reference=next(iter(probes), "base"))
     warn(*about_options(int(rows.n_options.max()), origins), *about_slots(rows))
     warn(*about_overflow(scores, logits))
+    for edit in edits.values():
+        if isinstance(edit, PortableKappa):
+            warn(*about_finding(edit.locator, rows.prompts))
     return pd.DataFrame(
         {"name": name, "questions": len(chosen), "accuracy": scores.accuracy(name)}
         | {"unhooked_accuracy": scores.accuracy((name, "unhooked"))}
@@ -104,6 +118,8 @@ def _named(fitted: Any) -> dict[str, Probes | Edit]:
         return {"knowledge_probe": fitted.probes, **fitted.edits}
     if isinstance(fitted, Probes):
         return {"knowledge_probe": fitted}
+    if isinstance(fitted, PortableKappa):
+        return {"kappa-portable": fitted}
     if isinstance(fitted, Edit):
         return {type(fitted).__name__.lower(): fitted}
     usable = isinstance(fitted, Mapping) and "base" not in fitted

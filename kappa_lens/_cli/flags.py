@@ -1,6 +1,8 @@
 """Flags that several commands share."""
 
+import random
 import runpy
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib import import_module
 from pathlib import Path
@@ -9,8 +11,9 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from kappa_lens._errors import KappaLensError
-from kappa_lens._prompts import PromptFormat
-from kappa_lens._questions.question import QuestionSet
+from kappa_lens._prompts import PromptFormat, with_answer_at
+from kappa_lens._questions.question import Question, QuestionSet
+from kappa_lens._questions.splits import assign_splits
 from kappa_lens._reading.load import load_with_layout, warn_about
 from kappa_lens._reading.table import AnswersAre, Overrides
 
@@ -51,11 +54,36 @@ class PromptFlags:
     reasoning: int = 0
     """Let the model reason for up to this many tokens before it answers."""
 
-    def format(self) -> PromptFormat:
+    system: str | None = None
+    """A system prompt."""
+    examples: str | None = None
+    """Answered questions to show first: a file of them, or how many to take from training."""
+
+    def format(self, questions: Sequence[Question] = (), seed: int = 0) -> PromptFormat:
         given = {name: value for name, value in vars(self).items() if value is not None}
+        if self.examples is not None:
+            given["examples"] = _examples(self.examples, questions, seed)
         if self.symbols and "," in self.symbols:
             given["symbols"] = [symbol.strip() for symbol in self.symbols.split(",")]
         return PromptFormat(chat=not given.pop("no_chat"), **given)
+
+
+def _examples(source: str, questions: Sequence[Question], seed: int) -> Sequence[Question]:
+    if not source.isdecimal():
+        return ReadingFlags().load(source)
+    if not questions:
+        raise KappaLensError("Here --examples serves every question set, so name a file of them.")
+    train = [
+        q for q in assign_splits(questions, seed) if q.split == "train" and q.answer is not None
+    ]
+    if int(source) >= len(train):
+        raise KappaLensError(
+            f"--examples is {source}, but only {len(train)} training questions have an answer; "
+            "ask for fewer, or name a file of examples."
+        )
+    # The answers take turns among the slots, so that the examples teach no favourite label.
+    chosen = random.Random(seed).sample(train, int(source))
+    return [with_answer_at(question, slot) for slot, question in enumerate(chosen)]
 
 
 @Parameter(name="*", group="Free answers", negative=())

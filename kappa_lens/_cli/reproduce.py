@@ -72,7 +72,8 @@ def reproduce(
     Budget(memory or 0)
     out = out.expanduser()
     check_writable(out, ["report.html", "results.json", *(f"{name}.csv" for name in chosen)])
-    settings = loading.dtype, protocol, prompt.format(), seed, generation.load_judge()
+    prompt_format = prompt.format()
+    settings = loading.dtype, protocol, prompt_format, seed, generation.load_judge()
 
     from kappa_lens.experiments._reproduction import Reproduction
 
@@ -82,7 +83,7 @@ def reproduce(
     for source in dict.fromkeys(data):
         with run.attempt(source):
             questions = reading.load(source, limit=limit, seed=seed)
-            Plan.of(questions, seed=seed, protocol=protocol, prompt_format=prompt.format())
+            Plan.of(questions, seed=seed, protocol=protocol, prompt_format=prompt_format)
             if sets.setdefault(questions.name, questions) is not questions:
                 raise KappaLensError(f"Two sets are named {questions.name}; rename one file.")
     for name in dict.fromkeys(model):

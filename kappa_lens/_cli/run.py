@@ -23,6 +23,7 @@ def run(
     protocol: str | None = None,
     label_free: Annotated[bool, Parameter(negative=())] = False,
     mlp: Annotated[bool, Parameter(negative=())] = False,
+    portable: Annotated[bool, Parameter(show_default=False)] = True,
     folds: int | None = None,
     baselines: str = "all",
     controls: Annotated[bool, Parameter(show_default=False)] = True,
@@ -37,7 +38,7 @@ def run(
     Args:
         data: A file, a folder, a benchmark's name, hf:NAME[:CONFIG] or demo.
         model: A Hugging Face model's name, or a folder.
-        out: Where report.html, the result files and kappa.safetensors go.
+        out: Where report.html, the result files and the edits go.
         limit: Keep this many questions, sampled in proportion to the splits.
         seed: Seeds the sample, any splits that the source lacks, and the intervals.
         recipe: default, or paper for the published probes, layer rule and strengths.
@@ -45,6 +46,7 @@ def run(
         label_free: Also fit an edit without the answer key, and save that one. The questions
             then need no answers.
         mlp: Also fit a non-linear knowledge probe, and its edit.
+        portable: Also fit the option probe and portable KAPPA, as is the default.
         folds: Test every question, by cross-validation with this many folds.
         baselines: all, none, or a list such as caa,dola,cyclic,pride,recalibration.
         controls: Run the controls and measure side effects, as is the default.
@@ -62,9 +64,10 @@ def run(
     settings: dict[str, Any] = {
         "recipe": recipe,
         "protocol": protocol,
-        "prompt_format": prompt.format(),
+        "prompt_format": prompt.format(questions, seed),
         "label_free": label_free,
         "mlp": mlp,
+        "portable": portable,
         "baselines": {"all": list(BASELINES), "none": []}.get(baselines, listed),
         "controls": controls,
         "folds": folds,

@@ -9,19 +9,19 @@ from kappa_lens._questions.question import Question
 from kappa_lens._questions.sampling import sample_questions
 
 if TYPE_CHECKING:
-    from kappa_lens._kappa import Kappa
+    from kappa_lens._edits import Edit
 
 
-def load_edit(path: Path) -> "Kappa":
-    from kappa_lens._kappa import Kappa
+def load_edit(path: Path) -> "Edit":
+    from kappa_lens import _portable
 
-    if not (edit := Kappa.load(path)).steps:
+    if not (edit := _portable.load_edit(path)).layers:
         raise KappaLensError(f"{path} makes no edit, because none helped in its study.")
     return edit
 
 
 def held_out(
-    questions: Sequence[Question], edit: "Kappa", limit: int | None, seed: int
+    questions: Sequence[Question], edit: "Edit", limit: int | None, seed: int
 ) -> list[Question]:
     from kappa_lens._origin import select_split
 

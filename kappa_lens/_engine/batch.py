@@ -17,7 +17,16 @@ from torch import Tensor
 
 from kappa_lens._activations import hook_name
 from kappa_lens._engine.model import Hook, Model
-from kappa_lens._engine.steering import FollowUp, Outcome, Place, Steering, apply_edit, visited
+from kappa_lens._engine.steering import (
+    FollowUp,
+    Outcome,
+    Place,
+    ReadsOptions,
+    State,
+    Steering,
+    apply_edit,
+    visited,
+)
 from kappa_lens._maths.options import padded_ids
 from kappa_lens._prompts import Prompt
 
@@ -103,13 +112,23 @@ class Batch(ABC):
         positions = self.lengths[:, None] + torch.arange(-span, 0)
         return self.read(hook_name("resid_post", layer), positions)
 
+    def option_residuals(self, layer: int) -> Float[Tensor, "prompt option d_model"]:
+        """At each option's last token, and zero past the last option."""
+        if self._trimmed_for:
+            return self.cache[f"options {layer}"]
+        ends = padded_ids([prompt.option_ends for prompt in self.prompts], self.option_ids.shape[1])
+        read = self.read(hook_name("resid_post", layer), ends.where(ends >= 0, ends[:, :1]))
+        return read * (ends >= 0)[..., None].to(read)
+
     def trim(self, reuse: Reuse) -> int:
         """Drop what those edits will not need, and return the bytes that remain."""
-        self.cache = {
-            hook_name("resid_post", layer): self._last_residuals(layer, reuse.spans.get(layer, 1))
-            for layer in range(self.model.n_layers)
-        }
-        self._trimmed_for = reuse
+        kept = {}
+        for layer in range(self.model.n_layers):
+            span = reuse.spans.get(layer, 1)
+            kept[hook_name("resid_post", layer)] = self._last_residuals(layer, span)
+            if self.prompts[0].option_ends:
+                kept[f"options {layer}"] = self.option_residuals(layer)
+        self.cache, self._trimmed_for = kept, reuse
         return sum(tensor.nbytes for tensor in self.cache.values())
 
     def serves(self, edits: Sequence[Steering]) -> bool:
@@ -152,6 +171,25 @@ class Batch(ABC):
             follow_up = None
         return Outcome.stack(outcomes)
 
+    def gradients(
+        self, tokens: Sequence[Sequence[int]], layers: Sequence[int]
+    ) -> Float[Tensor, "prompt layer target d_model"]:
+        """Of the mean logit of each set of `tokens`, by the last token's residual after `layers`.
+
+        Each set gets its own copy of that token, so that one backward pass serves many.
+        """
+        shape, found = (len(self.prompts), len(layers), self.model.description["d_model"]), []
+        for start in range(0, len(tokens), step := self._copies(1)):
+            targets = tokens[start : start + step]
+            with torch.enable_grad():
+                taps = [
+                    _Tap(layers, offsets=torch.zeros(shape, requires_grad=True)) for _ in targets
+                ]
+                logits, _ = self.replay(taps, gradients=True)
+                means = [logits[copy][:, ids].float().mean(-1) for copy, ids in enumerate(targets)]
+                found += torch.autograd.grad(torch.stack(means).sum(), [t.offsets for t in taps])
+        return torch.stack(found, dim=2)
+
     def _calls(self, edits: Sequence[Steering]) -> Iterator[list[int]]:
         """Edits that start at the same layer and token share a call."""
         alike = defaultdict(list)
@@ -163,7 +201,7 @@ class Batch(ABC):
                 yield indices[start : start + step]
 
     def replay(
-        self, edits: Sequence[Steering]
+        self, edits: Sequence[Steering], gradients: bool = False
     ) -> tuple[Float[Tensor, "edit prompt vocabulary"], list[Float[Tensor, "prompt layer"]]]:
         """One call's logits, and each edit's norms."""
         span, first = edits[0].span, min(edits[0].layers)
@@ -171,7 +209,7 @@ class Batch(ABC):
         suffix = suffix[:, None].expand(-1, len(edits), -1)
         tokens, inputs = self._lay_out_suffixes(suffix, overlap=span)
         width = suffix.numel() // len(tokens)
-        states: list[dict[str, Tensor]] = [{} for _ in edits]
+        states = list(map(self._first_state, edits))
         norms: list[list[Tensor]] = [[] for _ in edits]
 
         def edit_layer(residual: Tensor, hook: Any, layer: int) -> Tensor:
@@ -196,9 +234,17 @@ class Batch(ABC):
             (hook_name("resid_post", layer), partial(edit_layer, layer=layer)) for layer in layers
         ]
         last = torch.arange(span - 1 - width, 0, span).expand(len(tokens), -1)
-        logits, _ = self.model.run(tokens, last, prompts=self.prompts, hooks=hooks, **inputs)
+        inputs |= {"prompts": self.prompts, "hooks": hooks, "gradients": gradients}
+        logits, _ = self.model.run(tokens, last, **inputs)
         by_edit = logits.reshape(len(self.prompts), len(edits), -1).transpose(0, 1)
         return by_edit, [torch.stack(by_layer, 1) for by_layer in norms]
+
+    def _first_state(self, edit: Steering) -> State:
+        if not isinstance(edit, ReadsOptions):
+            return {}
+        residuals = self.option_residuals(edit.read_layer)
+        labels = [edit.locator.labels_due(prompt.tokens) for prompt in self.prompts]
+        return edit.first_state(labels, residuals @ edit.reader.to(residuals))
 
     def _residual_at(self, layer: int, tokens: Tensor, suffix: Suffix) -> Tensor:
         """The first pass's residuals after `layer`, laid out like `tokens`."""
@@ -218,6 +264,16 @@ class Batch(ABC):
         options = self._options(logits).masked_fill(~total.isfinite()[:, None], torch.nan)
         mass = (options.logsumexp(-1) - total).exp()
         return Outcome(options, unedited, mass, options.amax(-1) >= top, norms)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Tap(Place):
+    """Adds zeros, whose gradient is the residual's."""
+
+    offsets: Float[Tensor, "prompt layer d_model"]
+
+    def shift(self, layer: int, residual: Tensor, n_options: Tensor, state: State) -> Tensor:
+        return self.offsets[:, self.layers.index(layer), None].to(residual)
 
 
 def _tail(residual: Float[Tensor, "batch position d_model"], suffix: Suffix) -> Tail:

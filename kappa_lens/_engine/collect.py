@@ -21,6 +21,7 @@ def collect(
     prompt_format: PromptFormat | None = None,
     hook_point: str = "resid_post",
     position: Position = -1,
+    options: bool = False,
     fwd_hooks: Sequence[Hook] = (),
     seed: int = 0,
     fast: bool = True,
@@ -37,6 +38,8 @@ def collect(
         hook_point: "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", or "z" for heads.
         position: The token that is read: an index, or a function from a prompt to an index into
             its `.tokens`.
+        options: Also read each option's last token, for the option probe. That takes as much
+            room again for every option.
         fwd_hooks: Your hooks, which apply as do those already on the model. They see one prompt a
             row, listed in `hook.ctx["prompts"]`.
         seed: Seeds the splits.
@@ -51,6 +54,7 @@ def collect(
         fwd_hooks=fwd_hooks,
         hook_point=hook_point,
         position=position,
+        options=options,
         fast=fast,
         cache=cache,
         memory=memory,

@@ -1,11 +1,14 @@
 """The one way to run a model."""
 
+import copy
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
+import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from kappa_lens._activations import Activations, hook_name
@@ -19,14 +22,17 @@ from kappa_lens._engine.readouts import (
     blank_activations,
     read_activations,
     read_after_answer,
+    read_options,
     token_at,
 )
 from kappa_lens._engine.results import Results, distinct_keys
 from kappa_lens._engine.runner import Readout, Runner
-from kappa_lens._engine.steering import FollowUp, Outcome, Steering, visited
+from kappa_lens._engine.steering import FollowUp, Outcome, Place, Steering, visited
 from kappa_lens._errors import KappaLensError
+from kappa_lens._locating.locator import Locator
 from kappa_lens._maths.options import masked
-from kappa_lens._prompts import Prompt, Prompter, PromptFormat
+from kappa_lens._prompter import Prompter
+from kappa_lens._prompts import Prompt, PromptFormat
 from kappa_lens._questions.question import Question
 from kappa_lens._resources import processes
 from kappa_lens._resources.budget import DEFAULT_MEMORY, Budget
@@ -64,6 +70,7 @@ class Engine:
         fwd_hooks: Sequence[Hook] = (),
         hook_point: str = "resid_post",
         position: Position = -1,
+        options: bool = False,
         fast: bool = True,
         cache: bool = True,
         memory: float = DEFAULT_MEMORY,
@@ -74,14 +81,23 @@ class Engine:
             raise KappaLensError("The model has no tokenizer; load it with one.")
         context, prepend_bos = model.cfg.n_ctx, model.cfg.default_prepend_bos
         prompt_format = prompt_format or PromptFormat()
-        self.prompter = Prompter(model.tokenizer, prompt_format, context, prepend_bos)
+        self.prompter = Prompter(model.tokenizer, prompt_format, context, prepend_bos, options)
         self.uses_cache, self.progress = cache and fast and not cache_is_off(), progress
         self.notes: list[str] = []
         self._hook_point, self._position = hook_point.removeprefix("hook_"), position
+        if options and self._hook_point != "resid_post":
+            raise KappaLensError("The options are read at resid_post; leave hook_point as it is.")
         self._runner = partial(
             Runner, self.model, budget=self.budget, notes=self.notes, fast=fast, progress=progress
         )
         self._homes: dict[int, tuple[_Prepared, int]] = {}  # each prompt's list and row, by `id`
+
+    def asking(self, **changes: Any) -> "Engine":
+        """The same model and resources, with those changes to the prompt format."""
+        other = copy.copy(self)
+        other.prompter = replace(self.prompter, format=replace(self.prompter.format, **changes))
+        other._homes = {}
+        return other
 
     def prompts(self, questions: Sequence[Question]) -> Sequence[Prompt]:
         """Every rotation of every question, ready to be answered."""
@@ -105,8 +121,9 @@ class Engine:
         """
         positions = {id(prompt): token_at(self._position, prompt) for prompt in prompts}
         names = [hook_name(self._hook_point, layer) for layer in range(self.model.n_layers)]
+        earliest = min([*positions.values(), *(end for p in prompts for end in p.option_ends)])
         prepared = _Prepared(
-            self._runner(prompts, names, min(positions.values()), expected),
+            self._runner(prompts, names, earliest, expected),
             blank_activations(self.model, self.prompter, prompts, self._hook_point, self._position),
             positions,
         )
@@ -125,7 +142,10 @@ class Engine:
         stop = None if last_layer is None else last_layer + 1
         readouts = self._collecting(prepared, stop)
         prepared.runner.fill(rows, readouts, description, stop_at_layer=stop, keep=keep)
-        values = dict(next(iter(readouts)).values)
+        at_position, *at_options = readouts
+        values = dict(at_position.values)
+        if at_options:
+            values["_option_stack"] = at_options[0].values["residuals"]
         notes = tuple(dict.fromkeys([*prepared.blank.warnings, *self.notes]))
         whole = replace(prepared.blank, _stack=values.pop("residuals"), warnings=notes, **values)
         return whole.select(rows)
@@ -178,6 +198,18 @@ class Engine:
         readouts = self._collecting(prepared) | {results: partial(read_after_answer, layers=layers)}
         prepared.runner.fill(rows, readouts, "Collecting")
         return results.values["residuals"].select(rows)
+
+    @torch.inference_mode(False)  # whose tensors take no gradients
+    def gradients(
+        self, prompts: Sequence[Prompt], tokens: Sequence[Sequence[int]], layers: Sequence[int]
+    ) -> Float[Tensor, "prompt layer target d_model"]:
+        """`Batch.gradients` of each prompt, in a pass of its own."""
+        runner = self._runner(prompts, [], min(len(p.tokens) for p in prompts) - 1, [Place(layers)])
+        shards = self._shards(("gradients", tokens, layers))
+        results = Results(shards, dict(enumerate(runner.keys)), self.budget)
+        readouts = {results: lambda batch: {"gradients": batch.gradients(tokens, layers)}}
+        runner.fill(range(len(prompts)), readouts, "Gradients")
+        return results.values["gradients"]
 
     def read(
         self,
@@ -245,6 +277,12 @@ class Engine:
         """Of the model's weights and settings, when first asked."""
         return model_fingerprint(self.model)
 
+    @cached_property
+    def locator(self) -> Locator:
+        prompter = self.prompter
+        symbols, prefix = prompter.format.symbols, prompter.format.answer_prefix
+        return Locator.of(prompter.tokenizer, prompter.reply_header, symbols, prefix)
+
     def _find(self, prompts: Sequence[Prompt]) -> tuple[_Prepared, list[int]]:
         if id(prompts[0]) not in self._homes:
             self.prepare(prompts)
@@ -252,9 +290,15 @@ class Engine:
 
     def _collecting(self, prepared: _Prepared, stop: int | None = None) -> dict[Results, Readout]:
         point, positions = self._hook_point, prepared.positions
-        about = "activations", point, stop, prepared.blank.option_logits.shape[1]
-        results = self._results(prepared, about, lambda prompt: positions[id(prompt)])
-        return {results: lambda batch: read_activations(batch, point, positions, stop)}
+        about = point, stop, prepared.blank.option_logits.shape[1]
+        results = self._results(prepared, ("activations", *about), lambda p: positions[id(p)])
+        readouts: dict[Results, Readout] = {
+            results: lambda batch: read_activations(batch, point, positions, stop)
+        }
+        if self.prompter.finds_options:
+            results = self._results(prepared, ("options", *about), lambda p: p.option_ends)
+            readouts[results] = lambda batch: read_options(batch, stop)
+        return readouts
 
     def _results(
         self, prepared: _Prepared, about: Hashable, detail: Callable[[Prompt], Any]

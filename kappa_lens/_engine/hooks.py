@@ -1,6 +1,6 @@
 """The hooks that apply an edit in a user's own calls, and how they are attached to a model."""
 
-import inspect
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,8 +14,9 @@ from jaxtyping import Int
 from torch import Tensor
 
 from kappa_lens._activations import hook_name
+from kappa_lens._engine.calls import current_call
 from kappa_lens._engine.loan import lock_of
-from kappa_lens._engine.model import Hook, describe, is_lens_model, require_hooks
+from kappa_lens._engine.model import Hook, describe, require_hooks
 from kappa_lens._engine.plain import block_hooks, describe_plain
 from kappa_lens._engine.steering import Counts, Residual, State, Steering, apply_edit, visited
 from kappa_lens._errors import KappaLensError
@@ -43,18 +44,23 @@ class EditHooks:
         n_options: Counts,
         mask: Mask | None,
         start: int | None,
+        at: int | None,
     ) -> None:
-        if start is not None and (mask is not None or start < 0):
+        positions = [position for position in (start, at) if position is not None]
+        if len(positions) + (mask is not None) > 1 or min(positions, default=0) < 0:
             raise KappaLensError(
-                "start counts from 0 and replaces attention_mask; to generate, pad on the left and "
-                "pass only start=tokens.shape[1] - 1."
+                "at or start counts from 0 and replaces attention_mask; to generate, pad on the "
+                "left and pass only at=tokens.shape[1] - 1."
             )
         if mask is not None:
             mask = torch.as_tensor(mask)
             if mask.ndim != 2 or not mask.any(-1).all():
                 raise KappaLensError("attention_mask must be [batch, position], with no empty row.")
         self._edit, self._origin, self._n_options = edit, origin, n_options
-        self._mask, self._start, self._layers = mask, start, visited(edit)
+        self._mask, self._layers = mask, visited(edit)
+        self._start, self._stop = (
+            (start, sys.maxsize) if at is None else (at + 1 - edit.span, at + 1)
+        )
         self._threads: dict[int, _Progress] = defaultdict(_Progress)
         self._checked_point: Any = None
 
@@ -71,7 +77,7 @@ class EditHooks:
     def _apply(self, layer: int, residual: Residual, hook: Any = None) -> Residual:
         point = getattr(hook, "ctx", None)  # lasts, unlike the wrappers that the Bridge passes
         if layer == self._layers[0] and self._checked_point is not point:
-            if (model := _calling_model()) is not None:
+            if (model := current_call().lens_model) is not None:
                 require_same_stream(self._origin, describe(model))
             self._checked_point = point
         batch, progress = len(residual), self._threads[threading.get_ident()]
@@ -95,7 +101,9 @@ class EditHooks:
             # With a key-value cache, single tokens arrive that follow those seen so far.
             offset = progress.tokens_seen.get(layer, 0) if length == 1 else 0
             progress.tokens_seen[layer] = offset + length
-            return torch.arange(length)[None, max(self._start - offset, 0) :]
+            return torch.arange(length)[
+                None, max(self._start - offset, 0) : max(self._stop - offset, 0)
+            ]
         ends, mask = torch.tensor([[length - 1]]), self._mask
         if mask is None and getattr(progress.mask, "shape", None) == (batch, length):
             mask = progress.mask
@@ -103,24 +111,10 @@ class EditHooks:
             if mask.shape != (batch, length):
                 raise KappaLensError(
                     f"attention_mask has shape {list(mask.shape)} but the input has "
-                    f"{[batch, length]}; to generate, use start= in its place."
+                    f"{[batch, length]}; to generate, use at= in its place."
                 )
             ends = (mask.cpu().bool() * torch.arange(length)).amax(-1, keepdim=True)
         return (ends + torch.arange(1 - min(self._edit.span, length), 1)).clamp(min=0)
-
-
-def _calling_model() -> Any:
-    """The model whose forward pass is calling a hook, or None.
-
-    Only the call stack can tell: `hooks()` is given no model, and a hook point does not know its
-    owner. Without it, an edit from a differently processed model would run without a word.
-    """
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        is_forward = frame.f_code.co_name.endswith(("forward", "generate"))
-        if is_forward and is_lens_model(owner := frame.f_locals.get("self")):
-            return owner
-    return None
 
 
 @contextmanager

@@ -47,6 +47,12 @@ class _OneDnn(TorchFunctionMode):
             super().__exit__(*details)
 
 
+def end_fast_linear_layers() -> None:
+    """For after Ctrl-C, which can come between entering the mode and noting that."""
+    while isinstance(mode := torch.overrides._get_current_function_mode(), _OneDnn):
+        mode.__exit__(None, None, None)
+
+
 @cache
 def _onednn_wins() -> bool:
     if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):

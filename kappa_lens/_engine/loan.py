@@ -11,6 +11,8 @@ from torch.utils.hooks import RemovableHandle
 
 from kappa_lens._errors import KappaLensError
 
+# These wire up hooks and patches for themselves, some at a model's first call.
+_LIBRARIES = ("transformers.", "transformer_lens.model_bridge.")
 _LOCKS: WeakKeyDictionary[Any, threading.RLock] = WeakKeyDictionary()
 
 
@@ -21,17 +23,19 @@ def lock_of(model: Any) -> threading.RLock:
 
 def attachments(modules: Sequence[Module]) -> list[Any]:
     """What tells one set of hooks and patched methods from another."""
-    forwards = (vars(module).get("forward", type(module).forward) for module in modules)
-    return [key for _, key in _hooks(modules)] + [getattr(f, "__func__", f) for f in forwards]
+    patches = [vars(module)["forward"] for module in modules if "forward" in vars(module)]
+    # By where it was written, since `functools.wraps` copies `__module__`.
+    homes = [getattr(patch, "__globals__", {}).get("__name__", "") for patch in patches]
+    users = [p for p, home in zip(patches, homes, strict=True) if not home.startswith(_LIBRARIES)]
+    return [key for _, key in _hooks(modules)] + users
 
 
 def _hooks(modules: Sequence[Module]) -> Iterator[tuple[dict[int, Any], int]]:
-    """All but those that the libraries wire up for themselves, some at a model's first call."""
     for module in modules:
         for table in (module._forward_hooks, module._forward_pre_hooks):
             for key, function in list(table.items()) if table else ():
                 home = getattr(function, "__module__", None) or ""
-                if not home.startswith(("transformers.", "transformer_lens.model_bridge.")):
+                if not home.startswith(_LIBRARIES):
                     yield table, key
 
 

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from kappa_lens._engine.kernels import fast_linear_layers
+from kappa_lens._engine.kernels import end_fast_linear_layers, fast_linear_layers
 from kappa_lens._engine.lens import Lens, measure_lens
 from kappa_lens._engine.loan import Loan, attachments, lock_of
 from kappa_lens._errors import KappaLensError
@@ -127,7 +127,6 @@ class Model:
         with lock_of(self.raw):
             return attachments(self.modules) == self._attachments
 
-    @torch.no_grad()
     def run(
         self,
         tokens: Int[Tensor, "batch position"],
@@ -138,6 +137,7 @@ class Model:
         hooks: Sequence[Hook] = (),
         resume: Resume | None = None,
         fused: bool = False,
+        gradients: bool = False,
         **inputs: Any,
     ) -> tuple[Float[Tensor, "batch kept vocabulary"], dict[str, Tensor]]:
         """One pass, which caches `names` and unembeds only the positions in `unembed`.
@@ -150,7 +150,7 @@ class Model:
         if names:
             inputs |= {"names_filter": list(names), "return_cache_object": False}
         forward = self.raw.run_with_cache if names else self.raw
-        with lock_of(self.raw):
+        with lock_of(self.raw), torch.set_grad_enabled(gradients):
             self._require_same_hooks()
             loan = Loan()
             try:
@@ -162,6 +162,7 @@ class Model:
                 loan.end()
                 if not isinstance(error, Exception):
                     loan.remove_new_hooks(self.modules)
+                    end_fast_linear_layers()
                 raise
             loan.require_alone()
             self._require_same_hooks()

@@ -1,7 +1,6 @@
 """What is read from a batch's pass, and the table of activations that it goes into."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
 
 import torch
 from torch import Tensor
@@ -11,7 +10,8 @@ from kappa_lens._engine.batch import Batch
 from kappa_lens._engine.model import Model
 from kappa_lens._errors import KappaLensError
 from kappa_lens._maths.options import padded_ids
-from kappa_lens._prompts import Prompt, Prompter
+from kappa_lens._prompter import Prompter
+from kappa_lens._prompts import Prompt, format_record
 from kappa_lens._questions.splits import clusters
 from kappa_lens._resources.shards import Values
 from kappa_lens._resources.stack import Stack
@@ -48,6 +48,12 @@ def read_activations(
         if hook_point.startswith(STREAM_POINTS):
             values["lens_logits"] = batch.model.lens.option_logits(residuals, batch.option_ids)
     return values
+
+
+def read_options(batch: Batch, stop_at_layer: int | None) -> Values:
+    layers = range(stop_at_layer or batch.model.n_layers)
+    residuals = torch.stack([batch.option_residuals(layer).cpu() for layer in layers], 1)
+    return {"residuals": require_finite(residuals, batch.model)}
 
 
 def read_after_answer(batch: Batch, layers: Sequence[int]) -> Values:
@@ -90,7 +96,7 @@ def blank_activations(
         warnings=tuple(prompter.notes(prompts)),
         origin=model.description
         | {
-            "prompt_format": asdict(prompter.format),
+            "prompt_format": format_record(prompter.format),
             "prepend_bos": prompter.prepend_bos,
             "position": None if callable(position) else position,
         },

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from kappa_lens._errors import KappaLensError
+from kappa_lens._locating.locator import Locator
 from kappa_lens._prompts import Prompt
 
 Residual = Float[Tensor, "prompt position d_model"]
@@ -27,6 +28,22 @@ class Steering(Protocol):
     @property
     def span(self) -> int: ...
     def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Tensor: ...
+
+
+@runtime_checkable
+class ReadsOptions(Steering, Protocol):
+    """An edit whose `state` starts with the options' scores: their residuals times `reader`."""
+
+    @property
+    def read_layer(self) -> int: ...
+    @property
+    def reader(self) -> Float[Tensor, " d_model"]: ...
+    @property
+    def locator(self) -> Locator: ...
+    def first_state(
+        self, labels: Sequence[Sequence[str]], scores: Float[Tensor, "prompt option"]
+    ) -> State:
+        """A prompt with no labels is left as it is."""
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,18 @@ from torch import Tensor
 from kappa_lens._maths.options import centered, contrasts
 
 
+def write_matrix(weight: Float[Tensor, "d option"]) -> Float[Tensor, "option d"]:
+    """The map from wanted logit changes to the edit, in float64."""
+    basis = contrasts(weight.shape[1])
+    return basis @ torch.linalg.pinv(weight.double() @ basis, rtol=1e-5)
+
+
 def write_matrices(weight: Float[Tensor, "d option"]) -> Float[Tensor, "n_options option d"]:
-    """For each option count k, at index k − 2, the map from wanted logit changes to the edit."""
+    """For each option count k, at index k − 2."""
     width, n_slots = weight.shape
     writes = torch.zeros(n_slots - 1, n_slots, width, dtype=torch.float64)
     for k in range(2, n_slots + 1):
-        basis = contrasts(k)
-        writes[k - 2, :k] = basis @ torch.linalg.pinv(weight[:, :k].double() @ basis, rtol=1e-5)
+        writes[k - 2, :k] = write_matrix(weight[:, :k])
     return writes
 
 

@@ -18,6 +18,7 @@ from kappa_lens._maths.options import masked
 
 PENALTIES = (100.0, 10.0, 1.0, 0.1, 0.01, 1e-3, 1e-4)
 _MAX_STEPS = 500
+_TOLERANCE = 1e-6
 _NEGLIGIBLE = -1e4  # the logit of an empty slot; −inf would give NaN where it meets zero
 
 
@@ -57,7 +58,7 @@ def fit_softmax(
     train: Examples,
     validation: Examples,
     penalties: Sequence[float] = PENALTIES,
-    tolerance: float = 1e-6,
+    tolerance: float = _TOLERANCE,
 ) -> tuple[LinearProbe, Float[Tensor, "site target"], Float[Tensor, "site target"]]:
     """A probe for each site and target, with its validation loss and the penalty that gave it."""
     features = train.features
@@ -74,6 +75,27 @@ def fit_softmax(
     bias = bias.take_along_dim(best[..., None, None], 2)[:, :, 0]
     bias = bias - (weight.double() * mean[:, None]).sum(-1).to(bias.dtype)
     return LinearProbe(weight.mT.contiguous(), bias), loss, strengths[best]
+
+
+def fit_shared(
+    train: Examples, validation: Examples, penalties: Sequence[float] = PENALTIES
+) -> tuple[Float[Tensor, "site d"], Float[Tensor, " site"], Float[Tensor, " site"]]:
+    """A conditional logit: one vector scores each option's own features, with no bias.
+
+    Features are [site, (option row), d], centred over each row's options and zero in empty slots.
+    There is one target. The result is as `fit_softmax`'s.
+    """
+    _, scale = standardiser(train.features)
+    standard = train.features * scale
+    axes, variances = _principal_axes(standard)
+    strengths = standard.new_tensor(penalties)
+    solution = _minimise(standard @ axes, variances, train, strengths, _TOLERANCE)
+
+    weight = _apply(solution[..., :-1], axes.mT) * scale[:, None, None]
+    logits = _apply(weight, validation.features.mT)
+    by_option = logits.reshape(*weight.shape[:3], *validation.targets.mT.shape[1:])
+    loss, best = cross_entropy(by_option, validation)[:, 0].min(-1)
+    return weight[torch.arange(len(weight)), 0, best, 0], loss, strengths[best]
 
 
 def standardiser(
@@ -126,21 +148,25 @@ def _minimise(
     penalties: Float[Tensor, " penalty"],
     tolerance: float,
 ) -> Float[Tensor, "site target penalty option axis_and_bias"]:
-    """Preconditioned Polak–Ribière steps, until no problem expects to gain `tolerance`."""
+    """Preconditioned Polak–Ribière steps, until no problem expects to gain `tolerance`.
+
+    Where each option has coordinates of its own, they share one row of weights.
+    """
     design = torch.nn.functional.pad(coordinates, (0, 1), value=1)
     variances = rearrange(torch.nn.functional.pad(variances, (0, 1), value=1), "s a -> s 1 1 1 a")
-    sites, rows, width = design.shape
+    (sites, points, width), (_, rows, n_slots) = design.shape, train.targets.shape
     ridge = penalties[:, None, None] * (torch.arange(width, device=design.device) < width - 1)
     targets = train.targets.mT[:, None].to(design.dtype).contiguous()
-    shape = (sites, len(targets), len(penalties), targets.shape[2])
-    solution = design.new_zeros(*shape, width)
+    shape = (sites, len(targets), len(penalties), n_slots)
+    solution = design.new_zeros(*shape[:-1], n_slots * rows // points, width)
     logits = _floor(train).expand(*shape, rows).clone()
     direction, old_gradient = torch.zeros_like(solution), torch.zeros_like(solution)
     old_gain = torch.ones_like(solution[..., :1, :1])
     for _ in range(_MAX_STEPS):
         probabilities = logits.softmax(-2)
-        gradient = _apply(probabilities - targets, design) / rows + ridge * solution
-        curvature = _dot(probabilities, 1 - probabilities) / (rows * (shape[-1] - 1))
+        errors = (probabilities - targets).reshape(*shape[:-1], -1, points)
+        gradient = _apply(errors, design) / rows + ridge * solution
+        curvature = _dot(probabilities, 1 - probabilities) / (rows * max(errors.shape[-2] - 1, 1))
         descent = -gradient / (curvature.clamp(min=1e-6) * variances + ridge)
         gain = -_dot(gradient, descent)
         moving = gain > tolerance
@@ -149,7 +175,7 @@ def _minimise(
         momentum = (_dot(old_gradient - gradient, descent) / old_gain).clamp(min=0)
         direction = descent + momentum * direction
         direction = torch.where(_dot(direction, gradient) < 0, direction, descent) * moving
-        change = _apply(direction, design.mT)
+        change = _apply(direction, design.mT).view_as(logits)
         offset = _dot(ridge * solution, direction) - _dot(targets, change) / rows
         step = _line_search(logits, change, offset, _dot(ridge * direction, direction))
         solution += step * direction

@@ -15,7 +15,14 @@ from kappa_lens._report.formats import plain
 from kappa_lens._resources import processes
 from kappa_lens._resources.atomic import replace_files
 
-NAMES = ("report.html", "results.json", "predictions.csv", "doubt.csv", "kappa.safetensors")
+NAMES = (
+    "report.html",
+    "results.json",
+    "predictions.csv",
+    "doubt.csv",
+    "kappa.safetensors",
+    "kappa-portable.safetensors",
+)
 _UNFINISHED = (
     b"These results are incomplete, because the run was stopped while it wrote them. "
     b"Repeat the command.\n"
@@ -31,8 +38,11 @@ def check_writable(folder: Path, names: Iterable[str] = NAMES) -> None:
             file.write(b"0")
 
 
-def write_files(folder: Path, contents: Mapping[str, str | bytes]) -> None:
-    """Name the report first: should the run be killed, it says that the folder is not whole."""
+def write_files(folder: Path, contents: Mapping[str, str | bytes | None]) -> None:
+    """Name the report first: should the run be killed, it says that the folder is not whole.
+
+    Where the content is None, an earlier file of that name is removed.
+    """
     # A lone surrogate in a source file must not cost a study its results.
     encoded = {
         folder / name: text.encode(errors="backslashreplace") if isinstance(text, str) else text

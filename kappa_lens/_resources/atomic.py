@@ -24,25 +24,27 @@ def write_file(path: str | Path, content: bytes) -> None:
         ) from error
 
 
-def replace_files(contents: Mapping[Path, bytes], notice: bytes) -> None:
+def replace_files(contents: Mapping[Path, bytes | None], notice: bytes) -> None:
     """An error or Ctrl-C leaves the earlier files. A kill leaves some files of one set.
 
     All the earlier files leave before a new one arrives. The first file leaves first and arrives
-    last, and holds `notice` in between.
+    last, and holds `notice` in between. A file whose content is None only leaves.
     """
     paths = list(contents)
     drafts = {path: _draft_name(path) for path in paths}
     backups = {path: _draft_name(path) for path in paths if path.exists()}
     try:
         for path, content in contents.items():
-            drafts[path].write_bytes(content)
+            if content is not None:
+                drafts[path].write_bytes(content)
         for path in paths:
             if path in backups:
                 path.replace(backups[path])
             if path == paths[0]:
                 path.write_bytes(notice)
         for path in reversed(paths):
-            drafts[path].replace(path)
+            if contents[path] is not None:
+                drafts[path].replace(path)
     except BaseException:
         _put_back(paths, backups)
         _remove_drafts(*paths)

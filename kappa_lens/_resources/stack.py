@@ -120,5 +120,6 @@ class _Scratch:
             raise KappaLensError(
                 f"{4 * math.prod(self.shape) / 2**30:.1f} GiB of activations fit neither the "
                 f"memory budget nor {self._folder} ({error.strerror}); raise the budget with "
-                "--memory or memory=, or set KAPPA_LENS_CACHE to a larger disk."
+                "--memory or memory=, or set KAPPA_LENS_CACHE to a larger disk. A study needs "
+                "far less with --no-portable or portable=False."
             ) from error

@@ -15,7 +15,7 @@ from kappa_lens import __version__
 from kappa_lens._errors import KappaLensError
 from kappa_lens._resources.fingerprint import raw_bytes
 
-FORMATS = {"kappa": 2, "study": 2, "table": 2, "shard": 2}
+FORMATS = {"kappa": 2, "portable": 1, "study": 2, "table": 2, "shard": 2}
 
 
 def serialise(kind: str, description: dict[str, Any], tensors: dict[str, Tensor]) -> bytes:
@@ -28,7 +28,7 @@ def serialise(kind: str, description: dict[str, Any], tensors: dict[str, Tensor]
         "format": str(FORMATS[kind]),
         "version": __version__,
         "description": text,
-        "checksum": _checksum(FORMATS[kind], text, copies),
+        "checksum": _checksum(kind, FORMATS[kind], text, copies),
     }
     return safetensors.torch.save(copies, metadata)
 
@@ -37,12 +37,12 @@ def to_json(value: Any) -> str:
     return json.dumps(value, default=_plain)
 
 
-def _checksum(version: int, description: str, tensors: dict[str, Tensor]) -> str:
+def _checksum(kind: str, version: int, description: str, tensors: dict[str, Tensor]) -> str:
     """Part of the format: safetensors itself notices a cut file, but not a changed value."""
     digest = xxhash.xxh3_128(description.encode())
     for name in sorted(tensors):
         digest.update(name.encode())
-        if version > 1:
+        if version > 1 or kind == "portable":  # the first format of the others left these out
             digest.update(f"{tensors[name].dtype}{list(tensors[name].shape)}".encode())
         digest.update(raw_bytes(tensors[name]))
     return digest.hexdigest()
@@ -57,10 +57,19 @@ def read(path: str | Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]
         # Copied out of the mapped file, which may later be replaced or cut short.
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         metadata = file.metadata()
-        expected = _checksum(int(metadata["format"]), metadata["description"], tensors)
+        expected = _checksum(kind, int(metadata["format"]), metadata["description"], tensors)
         if metadata["checksum"] != expected:
             raise ValueError("its checksum does not match")
         return json.loads(metadata["description"]), tensors
+
+
+def kind_of(path: str | Path) -> str | None:
+    """None for a file that cannot be opened; `read` says why."""
+    try:
+        with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
+            return (file.metadata() or {}).get("kind")
+    except (safetensors.SafetensorError, OSError):
+        return None
 
 
 def describe(path: str | Path, kind: str) -> dict[str, Any]:
@@ -78,7 +87,8 @@ def _opened(path: str | Path, kind: str) -> Iterator[Any]:
             metadata = file.metadata() or {}
             if metadata.get("kind") != kind:
                 found = f"a saved {metadata['kind']}" if "kind" in metadata else "something else"
-                raise KappaLensError(f"{path} holds {found}, not a saved {kind}.")
+                advice = "; kl.load_edit opens it" if metadata.get("kind") == "portable" else ""
+                raise KappaLensError(f"{path} holds {found}, not a saved {kind}{advice}.")
             if int(metadata["format"]) > FORMATS[kind]:
                 raise KappaLensError(
                     f"{path} has format {metadata['format']}, and this version reads up to "
@@ -91,7 +101,7 @@ def _opened(path: str | Path, kind: str) -> Iterator[Any]:
         if path.is_dir() or path.name in ("results.json", "predictions.csv", "report.html"):
             raise KappaLensError(
                 f"{path} is not a saved {kind}; name a file that `save` wrote. Of a run's files, "
-                "kl.Kappa.load reads kappa.safetensors, and json.load reads results.json."
+                "kl.load_edit reads the .safetensors, and json.load reads results.json."
             ) from error
         raise KappaLensError(
             f"{path} is damaged or unreadable ({error}); restore a copy, or save it again."

@@ -15,8 +15,10 @@ from kappa_lens._baselines import SteeringVector
 from kappa_lens._edits import Edit
 from kappa_lens._errors import warn
 from kappa_lens._kappa import Kappa, Reader, Step
+from kappa_lens._locating.locator import Locator
 from kappa_lens._maths.mlp import MlpProbe
 from kappa_lens._maths.softmax import LinearProbe
+from kappa_lens._portable import PortableKappa
 from kappa_lens._probes import Probes
 from kappa_lens._prompts import Prompt
 from kappa_lens._questions.question import Question
@@ -28,7 +30,9 @@ from kappa_lens._resources.stack import Stack
 _RECORDS: dict[str, Any] = {
     "activations": Activations,
     "kappa": Kappa,
+    "locator": Locator,
     "mlp": MlpProbe,
+    "portable": PortableKappa,
     "probe": LinearProbe,
     "probes": Probes,
     "prompt": Prompt,

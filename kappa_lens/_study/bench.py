@@ -9,7 +9,10 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from kappa_lens._activations import Activations
+from jaxtyping import Float
+from torch import Tensor
+
+from kappa_lens._activations import Activations, without_options
 from kappa_lens._baselines import BASELINES, caa_layers
 from kappa_lens._edits import Edit, Method, Training
 from kappa_lens._engine.engine import Engine
@@ -21,8 +24,17 @@ from kappa_lens._prompts import Prompt
 from kappa_lens._resources import processes
 from kappa_lens._study.label_free import guess_answers
 from kappa_lens._study.plan import LAYER_COUNTS, Plan
+from kappa_lens._study.portable import PortableSweep
 from kappa_lens._study.random_edits import Imitations
-from kappa_lens._study.selection import Trial, edits_among, propose, read_probe, select, trials_of
+from kappa_lens._study.selection import (
+    Trial,
+    edits_among,
+    propose,
+    read_option_probe,
+    read_probe,
+    select,
+    trials_of,
+)
 
 _EARLY_DEPTH = 0.4  # edits seldom begin sooner, so earlier keys and values are not worth keeping
 
@@ -37,6 +49,7 @@ class Fold:
     tested: dict[str, Trial]  # each method's chosen candidate, on the test rows
     random_edits: list[Trial]
     notes: list[str]
+    jacobian: Float[Tensor, "layer d_model label"] | None
 
     @property
     def edits(self) -> dict[str, Edit]:
@@ -113,7 +126,9 @@ class Bench:
             )
 
         tested, probes = dict(zip(chosen, trials, strict=False)), trainings["base"].probes
-        return Fold(activations, probes, sweep, tested, trials[len(chosen) :], notes)
+        portable = methods.get("kappa-portable")
+        jacobian = portable.jacobian if isinstance(portable, PortableSweep) else None
+        return Fold(activations, probes, sweep, tested, trials[len(chosen) :], notes, jacobian)
 
     def part(self, splits: Sequence[str], *names: str) -> list[Prompt]:
         """The prompts of the questions that `splits` puts in one of `names`."""
@@ -136,6 +151,9 @@ class Bench:
             methods |= {"label_free_probe": read_probe} | label_free
         if plan.mlp:
             methods |= {"mlp_probe": read_probe, "kappa-mlp": sweep(count=1)}
+        if plan.portable:
+            methods["option_probe"] = read_option_probe
+            methods["kappa-portable"] = PortableSweep(self.engine)
         return methods
 
     def _fit(self, recipe: str, rows: Activations) -> tuple[dict[str, Training], list[str]]:
@@ -151,9 +169,10 @@ class Bench:
         trainings, notes = {}, list[str]()
         if plan.label_free:
             guessed, notes = guess_answers(self.engine, rows, plan.seed)
+            guessed = without_options(guessed)
             trainings["label_free_probe"] = trainings["kappa-label-free"] = training(guessed)
         if plan.mlp:
-            trainings["mlp_probe"] = trainings["kappa-mlp"] = training(rows, mlp=True)
+            trainings["mlp_probe"] = trainings["kappa-mlp"] = training(without_options(rows), True)
         trainings["base"] = training(rows) if plan.is_keyed else trainings["kappa-label-free"]
         return trainings, notes
 

@@ -6,12 +6,14 @@ import torch
 
 from kappa_lens._activations import Activations
 from kappa_lens._kappa import PAPER_THRESHOLD, paper_first_layer
+from kappa_lens._locating.locator import Locator
 from kappa_lens._maths.intervals import FEW_CLUSTERS
 from kappa_lens._measures import about_slots
 from kappa_lens._origin import about_options
+from kappa_lens._portable import PortableKappa
 from kappa_lens._probes import Probes
-from kappa_lens._prompts import questions_of
-from kappa_lens._questions.checks import content_warnings
+from kappa_lens._prompts import Prompt, questions_of
+from kappa_lens._questions.checks import content_warnings, some_of
 from kappa_lens._questions.question import Question
 from kappa_lens._questions.splits import FEW_TESTED, count_overlap
 from kappa_lens._study.bench import Fold
@@ -29,7 +31,9 @@ def about_folds(
     yield from about_overflow(scores, folds[0].tested)
     yield from _about_layers(folds[0].probes, LAYER_COUNTS)
     yield from _about_answers(plan.questions, plan.is_keyed)
-    notes = []
+    notes = [*plan.notes]
+    if isinstance(portable := folds[0].edits.get("kappa-portable"), PortableKappa):
+        notes += about_finding(portable.locator, scores.rows.prompts)
     for fold in folds:
         most = int(fold.activations.split("test").n_options.max())
         notes += [*about_options(most, [fold.probes.origin]), *fold.notes]
@@ -42,6 +46,21 @@ def about_overflow(scores: Scores, names: Iterable[str]) -> Iterator[str]:
             f"Under {name} the model gave NaN or infinite logits on {scores.overflows(name)} of "
             f"{len(scores.rows)} prompts, so it has no score; use float32 or bfloat16 in place of "
             "float16, or a weaker edit."
+        )
+
+
+def about_finding(locator: Locator, prompts: Sequence[Prompt]) -> Iterator[str]:
+    """A study knows where its options are, but an edit that is left on must find them."""
+    missed = {}
+    for prompt in prompts:
+        found = locator.find(prompt.tokens)
+        if not locator.labels_due(prompt.tokens) or not found or found.ends != prompt.option_ends:
+            missed[id(prompt.question)] = prompt.question
+    if missed:
+        yield (
+            "Left on, portable KAPPA would miss the options or the answer's token in "
+            f"{some_of(list(missed.values()))}; keep each option on one line, and use an answer "
+            "prefix such as 'Answer: ('."
         )
 
 
@@ -108,7 +127,7 @@ def about_side_effects(text_kl: float) -> Iterator[str]:
     if text_kl > 1:
         yield (
             "Applied to every token of ordinary text, the edit distorts it badly (KL "
-            f"{text_kl:.1f} nats a token); use it at the answer's token only."
+            f"{text_kl:.1f} nats a token); use it at the answer's token only, with at=."
         )
 
 

@@ -8,12 +8,13 @@ import torch
 from kappa_lens._activations import Activations, only_layers
 from kappa_lens._engine.engine import Engine
 from kappa_lens._maths.options import Logits, accuracy
+from kappa_lens._option_probe import best_option_layer, fit_option_probe, score_options
 from kappa_lens._probes import fit_layers, fit_mlp_layers
 from kappa_lens._study.bench import Fold
 from kappa_lens._study.wording import bag_of_words, longest_option
 
 _NO_QUESTION = "Which of these is correct?"
-_PROBES = {"knowledge_probe": "", "mlp_probe": "_mlp"}  # the suffix of each one's controls
+_PROBES = {"knowledge_probe": "", "mlp_probe": "_mlp", "option_probe": "_option"}  # and suffixes
 
 
 def run_controls(engine: Engine, folds: Sequence[Fold], seed: int) -> list[dict[str, Logits]]:
@@ -30,11 +31,11 @@ def run_controls(engine: Engine, folds: Sequence[Fold], seed: int) -> list[dict[
 def _controls(fold: Fold, choices_only: Activations, seed: int) -> dict[str, Logits]:
     activations, found = fold.activations, {}
     for probe, layer in _probed_layers(fold).items():
-        suffix, is_mlp = _PROBES[probe], probe == "mlp_probe"
+        suffix = _PROBES[probe]
         unasked = only_layers(replace(choices_only, splits=activations.splits), 0, layer + 1)
         at_layer = only_layers(activations, layer, layer + 1)
-        found[f"choices_only{suffix}"] = _refit(unasked, is_mlp)
-        found[f"shuffled_label{suffix}"] = _refit(_shuffled(at_layer, seed), is_mlp)
+        found[f"choices_only{suffix}"] = _refit(unasked, probe)
+        found[f"shuffled_label{suffix}"] = _refit(_shuffled(at_layer, seed), probe)
     found["longest_option"] = longest_option(activations.split("test"))
     return found | {"bag_of_words": bag_of_words(activations, "test")}
 
@@ -44,12 +45,16 @@ def _probed_layers(fold: Fold) -> dict[str, int]:
     return {probe: fold.tested[probe].candidate.settings["layers"][0] for probe in probes}
 
 
-def _refit(activations: Activations, mlp: bool) -> Logits:
-    """A knowledge probe with its layer and penalty chosen on validation, like the real one."""
+def _refit(activations: Activations, probe: str) -> Logits:
+    """That kind of probe, with its layer and penalty chosen on validation, like the real one."""
     train, validation, test = map(activations.split, ("train", "validation", "test"))
+    if probe == "option_probe":
+        vectors, by_layer = fit_option_probe(train, validation)
+        layer = best_option_layer(by_layer)
+        return score_options(vectors[layer], test, layer)
     probes = (
         fit_mlp_layers(train, validation)[0]
-        if mlp
+        if probe == "mlp_probe"
         else fit_layers(train, validation, ["knowledge"])[0][:, 0]
     )
 

@@ -9,11 +9,13 @@ from kappa_lens._baselines import BASELINES, NEED_ANSWERS
 from kappa_lens._edits import Method
 from kappa_lens._errors import KappaLensError
 from kappa_lens._probes import require_recipe
-from kappa_lens._prompts import PromptFormat
+from kappa_lens._prompts import PromptFormat, shown_as_examples
+from kappa_lens._questions.checks import some_of
 from kappa_lens._questions.question import Question
 from kappa_lens._questions.splits import assign_splits, cross_validation, require_enough, with_ids
 
 LAYER_COUNTS = (1, 3, 6)
+_PORTABLE_NAMES = {"option_probe", "kappa-portable", "choices_only_option", "shuffled_label_option"}
 _TAKEN = {
     *("base", "knowledge_probe", "kappa", *(f"kappa-{count}" for count in LAYER_COUNTS)),
     *("chance", "choices_only", "shuffled_label", "random_edit", "longest_option", "bag_of_words"),
@@ -30,6 +32,7 @@ class Plan:
     Attributes:
         questions: With the first fold's splits.
         splits: For each fold, each question's split.
+        notes: What was changed about the questions.
         is_keyed: Whether every question that is fitted or tuned on has an answer.
         sweep: `first_layers`, `alphas` and `betas`, or None where the recipe decides.
     """
@@ -38,11 +41,13 @@ class Plan:
     splits: Sequence[Sequence[str]] = field(repr=False)
     name: str
     source_warnings: Sequence[str]
+    notes: Sequence[str]
     is_keyed: bool
     prompt_format: PromptFormat
     recipe: str
     label_free: bool
     mlp: bool
+    portable: bool
     baselines: Sequence[str]
     methods: Mapping[str, Method]
     controls: bool
@@ -59,6 +64,7 @@ class Plan:
         prompt_format: PromptFormat | None = None,
         label_free: bool = False,
         mlp: bool = False,
+        portable: bool = False,
         baselines: Sequence[str] = (),
         methods: Mapping[str, Method] | None = None,
         controls: bool = False,
@@ -70,7 +76,7 @@ class Plan:
         prompt_format = protocol_format(protocol, name, prompt_format)
         require_recipe(recipe := recipe or protocol or "default")
         _check_methods(baselines, methods)
-        questions = with_ids(source)
+        questions, notes = _without_examples(with_ids(source), prompt_format)
         _check_questions(questions, prompt_format, label_free, mlp)
         splits = _splits(questions, folds, seed)
         is_keyed = all(
@@ -83,15 +89,17 @@ class Plan:
             splits=splits,
             name=name,
             source_warnings=getattr(source, "warnings", ()),
+            notes=notes,
             is_keyed=is_keyed,
             prompt_format=prompt_format,
             recipe=recipe,
             label_free=label_free,
             mlp=mlp,
+            portable=portable and is_keyed and _PORTABLE_NAMES.isdisjoint(methods),
             baselines=[name for name in possible if name in baselines],
             methods=dict(methods),
             controls=controls,
-            sweep={name: _numbers(name, values) for name, values in sweep.items()},
+            sweep={name: checked_numbers(name, values) for name, values in sweep.items()},
             seed=int(seed),
         )
 
@@ -123,6 +131,15 @@ def protocol_format(protocol: str | None, data: str, given: PromptFormat | None)
         symbols=symbols if given.symbols == default.symbols else given.symbols,
         orders=given.orders or (1 if data in ("arc-challenge", "gsm8k", "pubmedqa") else 8),
     )
+
+
+def _without_examples(
+    questions: list[Question], prompt_format: PromptFormat
+) -> tuple[list[Question], list[str]]:
+    if not (shown := shown_as_examples(prompt_format, questions)):
+        return questions, []
+    note = f"The prompt's examples give away the answer to {some_of(shown)}, so those are left out."
+    return with_ids(question for question in questions if question not in shown), [note]
 
 
 def _splits(questions: Sequence[Question], folds: int | None, seed: int) -> list[list[str]]:
@@ -170,7 +187,7 @@ def _check_questions(
     prompt_format.render(widest.text, widest.options)  # fails if there are too few symbols
 
 
-def _numbers(name: str, values: Sequence[float] | None) -> list[float] | None:
+def checked_numbers(name: str, values: Sequence[float] | None) -> list[float] | None:
     given = list(values) if isinstance(values, Iterable) else []
     are_finite = all(hasattr(value, "__float__") and math.isfinite(value) for value in given)
     if values is not None and not (given and are_finite):

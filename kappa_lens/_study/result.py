@@ -10,6 +10,7 @@ import pandas as pd
 from kappa_lens._activations import Activations
 from kappa_lens._edits import Edit
 from kappa_lens._kappa import Kappa, kappa_bytes
+from kappa_lens._portable import PortableKappa, portable_bytes
 from kappa_lens._probes import Probes
 from kappa_lens._report.files import NAMES, as_csv, as_json, write_files
 from kappa_lens._report.page import render_page, render_summary
@@ -34,7 +35,7 @@ class Study:
         coordinates: Both probes' logit for the right option, before and after the edit.
         doubt: What `measure_doubt` gives.
         probes: Both probes at every layer.
-        edits: Each editing method's chosen edit, by name: "kappa", "kappa-1", "caa" and so on.
+        edits: Each editing method's chosen edit, by name: "kappa", "kappa-portable" and so on.
         activations: Those of every split.
     """
 
@@ -92,14 +93,16 @@ class Study:
         return render_summary(self.results)
 
     def write_report(self, folder: str | Path) -> None:
-        """Write report.html, results.json, predictions.csv, doubt.csv and kappa.safetensors."""
+        """Write report.html, results.json, predictions.csv, doubt.csv and both edits' files."""
+        portable = self.edits.get("kappa-portable")
         choices = self.predictions[["id", "rotation", "text", "answer", *self.methods["name"]]]
-        contents: list[str | bytes] = [
+        contents: list[str | bytes | None] = [
             render_page(self.results, self.coordinates, self.doubt),
             as_json(self.results),
             as_csv(choices),
             as_csv(self.doubt),
             kappa_bytes(self.kappa),
+            portable_bytes(portable) if isinstance(portable, PortableKappa) else None,
         ]
         write_files(Path(folder).expanduser(), dict(zip(NAMES, contents, strict=True)))
 

@@ -15,9 +15,9 @@ from kappa_lens._resources import processes
 from kappa_lens._resources.budget import DEFAULT_MEMORY
 from kappa_lens._study.bench import Bench
 from kappa_lens._study.controls import run_controls
+from kappa_lens._study.elsewhere import Elsewhere, try_elsewhere
 from kappa_lens._study.plan import Plan
 from kappa_lens._study.result import Study
-from kappa_lens._study.side_effects import text_divergences
 from kappa_lens._study.summary import summarise
 from kappa_lens._text import say
 
@@ -31,6 +31,7 @@ def run_study(
     prompt_format: PromptFormat | None = None,
     label_free: bool = False,
     mlp: bool = False,
+    portable: bool = True,
     baselines: Sequence[str] = ("caa", "dola", "cyclic", "pride", "recalibration"),
     methods: Mapping[str, Method] | None = None,
     controls: bool = True,
@@ -55,10 +56,12 @@ def run_study(
         label_free: Also fit an edit without the answer key, which becomes `study.kappa`. The
             questions then need no answers.
         mlp: Also fit a non-linear knowledge probe, and its edit.
+        portable: Also fit the option probe and portable KAPPA. They need the answer key, and room
+            for one more activation an option.
         baselines: The rivals to run, by name.
         methods: Your own, by name. Each is given an object with `train` and `validation`
             activations, `probes` and `seed`, and returns a list of `Edit` or `Rescoring`.
-        controls: Run the controls, the geometry's bands and the side effect on text.
+        controls: Run the controls, the geometry's bands, and the edits on other prompts and text.
         folds: Test every question, by cross-validation with this many folds.
         first_layers: Where an edit may start, in place of the recipe's choice. A run of layers
             is cut short at the last one.
@@ -77,6 +80,7 @@ def run_study(
         prompt_format=prompt_format,
         label_free=label_free,
         mlp=mlp,
+        portable=portable,
         baselines=baselines,
         methods=methods,
         controls=controls,
@@ -89,6 +93,7 @@ def run_study(
     engine = Engine(
         model,
         plan.prompt_format,
+        options=plan.portable,
         fwd_hooks=fwd_hooks,
         cache=cache,
         memory=memory,
@@ -104,5 +109,5 @@ def run_study(
         finished.append(bench.fold(plan.recipe, splits))  # fit, tune, test
     with bench.timed("controls"):
         control_logits = run_controls(engine, finished, plan.seed) if plan.has_controls else []
-        text_kl = text_divergences(engine, finished[0].edits) if plan.controls else {}
-    return summarise(bench, finished, control_logits, text_kl)  # judge
+        elsewhere = try_elsewhere(engine, plan, finished[0]) if plan.controls else Elsewhere()
+    return summarise(bench, finished, control_logits, elsewhere)  # judge

@@ -18,6 +18,7 @@ from kappa_lens._kappa import KappaSweep, no_edit
 from kappa_lens._maths.intervals import standard_error
 from kappa_lens._maths.options import agreement, divergence, has_choice, is_right, masked
 from kappa_lens._probes import read_knowledge
+from kappa_lens._study.portable import PortableSweep
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,11 @@ def read_probe(training: Training) -> list[Rescoring]:
     """The method that answers with the knowledge probe itself."""
     probes = training.probes
     return [Rescoring(partial(read_knowledge, probes), {"layers": [probes.best_layer]})]
+
+
+def read_option_probe(training: Training) -> list[Rescoring]:
+    probes = training.probes
+    return [Rescoring(probes.read_options, {"layers": [probes.option_layer]})]
 
 
 def propose(
@@ -120,6 +126,9 @@ def select(
             kappas += trials[name]
     pools = {"base": [base], "knowledge_probe": [probe], "kappa": kappas} | trials
     best = {name: choose(pool, base, usual.validation.clusters) for name, pool in pools.items()}
+    for name, method in methods.items():
+        if isinstance(method, PortableSweep):
+            best[name] = most_accurate(trials[name], base, usual.validation)
     sweep = [
         {"method": name}
         | _flat_settings(trial.candidate.settings)
@@ -128,7 +137,7 @@ def select(
         | trial.side_effects()
         | {"eligible": trial.stays_on_options(base), "chosen": trial is best[name]}
         for name in ("base", *methods)
-        if methods.get(name) is not read_probe
+        if methods.get(name) not in (read_probe, read_option_probe)
         for trial in trials[name]
     ]
     return {name: trial.candidate for name, trial in best.items()}, sweep
@@ -154,6 +163,18 @@ def _rescored(candidate: Rescoring, rows: Activations) -> Float[Tensor, "prompt 
     if not has_choice(logits).all():
         raise KappaLensError("A method scored NaN or infinity; return finite logits.")
     return logits
+
+
+def most_accurate(trials: Sequence[Trial], base: Trial, rows: Activations) -> Trial:
+    """Among those that stay on the options, with ties settled by loss.
+
+    The smallest edit that does as well here would be too weak for other prompts.
+    """
+
+    def merit(trial: Trial) -> tuple[float, float]:
+        return trial.accuracy, -torch.nn.functional.cross_entropy(trial.logits, rows.answers).item()
+
+    return max((trial for trial in trials if trial.stays_on_options(base)), key=merit)
 
 
 def choose(trials: Sequence[Trial], base: Trial, clusters: Sequence[int]) -> Trial:

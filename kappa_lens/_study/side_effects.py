@@ -20,14 +20,29 @@ _PASSAGES = (
     "The council voted on Tuesday to extend the library's opening hours. The change will cost "
     "less than expected, since the building is already heated for the evening classes upstairs.",
 )
+_CODE = (
+    "def tally(rows):\n    counts = {}\n    for a, b in rows:\n        counts[a] = counts.get(a, 0)"
+    " + b\n    answer = (max(counts), len(counts))\n    return answer",
+    "SELECT a.name, COUNT(b.id) AS total\nFROM authors a\nJOIN books b ON b.author = a.id\n"
+    "WHERE b.year > 1990\nGROUP BY a.name\nORDER BY total DESC;",
+)
+_LISTS = (
+    "Pack these for the walk:\n(A) a warm coat\n(B) two bottles of water\n(C) a paper map\n"
+    "The coat (A) matters most, since the ridge is cold even in July.",
+    "Agenda\na. Minutes of the last meeting\nb. Repairs to the roof\nc. The spring fair\n"
+    "Members who cannot come may send their notes on item b by Friday.",
+)
+TEXTS = {"prose": _PASSAGES, "code": _CODE, "lists": _LISTS}
 
 
-def text_divergences(engine: Engine, edits: Mapping[str, Edit]) -> dict[str, float]:
-    """KL(unedited ‖ edited) a token, with the edit at every position but the first."""
+def text_divergences(
+    engine: Engine, edits: Mapping[str, Edit], kind: str = "prose"
+) -> dict[str, float]:
+    """KL(unedited ‖ edited) a token, with the edit left on at every position but the first."""
     model, prompter = engine.model, engine.prompter
     if model.user_points:  # a user's hooks may rely on seeing prompts
         return {}
-    encoded = [prompter.encode_plain(passage)[: prompter.context] for passage in _PASSAGES]
+    encoded = [prompter.encode_plain(passage)[: prompter.context] for passage in TEXTS[kind]]
     length = min(map(len, encoded))
     tokens = torch.tensor([passage[:length] for passage in encoded])
     edited_positions = torch.arange(1, length).expand(len(tokens), -1)

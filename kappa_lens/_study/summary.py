@@ -16,6 +16,7 @@ from kappa_lens._prompts import questions_of
 from kappa_lens._questions.question import SPLITS
 from kappa_lens._study import cautions, tables
 from kappa_lens._study.bench import Bench, Fold
+from kappa_lens._study.elsewhere import Elsewhere
 from kappa_lens._study.result import RESULTS_FORMAT, Study
 from kappa_lens._study.scores import Guess, Scores
 from kappa_lens._study.verdict import verdict
@@ -25,7 +26,7 @@ def summarise(
     bench: Bench,
     folds: Sequence[Fold],
     controls: Sequence[Mapping[str, Logits]],
-    text_kl: Mapping[str, float],
+    elsewhere: Elsewhere,
 ) -> Study:
     """`controls` has each fold's logits by control, or nothing where they were not run."""
     plan, first, folded = bench.plan, folds[0], len(folds) > 1
@@ -35,7 +36,7 @@ def summarise(
     names, test, origin = list(first.tested), scores.rows, first.activations.origin
     notes = [
         *cautions.about_folds(plan, folds, scores, may_fold=not folded),
-        *cautions.about_side_effects(text_kl.get(plan.edit, 0)),
+        *cautions.about_side_effects(elsewhere.text_kl.get(plan.edit, 0)),
     ]
     if bench.engine.model.user_points:
         notes.append("Your hooks were active, so every number describes the hooked model.")
@@ -60,7 +61,7 @@ def summarise(
         "origin": dict(origin),
         "folds": len(folds) if folded else None,
         "warnings": [*plan.source_warnings, *notes],
-        "verdict": verdict(scores, plan.edit, is_edited, rivals, layer),
+        "verdict": verdict(scores, plan.edit, is_edited, rivals, layer, elsewhere),
         "questions": {split: counts[split] for split in SPLITS},
         "splits": {name: [q.id for q in plan.questions if q.split == name] for name in SPLITS},
         "test_prompts": len(test),
@@ -69,10 +70,12 @@ def summarise(
         "commonest_slot": scores.accuracy(Guess.SLOT),
         "prompt": test.prompts[0].text,
         "knowledge_layer": first.probes.best_layer,
-        "methods": tables.methods(scores, folds, text_kl),
+        "methods": tables.methods(scores, folds, elsewhere.text_kl),
         "lead": rival and {"baseline": rival} | scores.gain(plan.edit, rival).columns(),
         "controls": {f"{name}_accuracy": scores.accuracy(name) for name in control_names},
         "comparisons": tables.comparisons(scores),
+        "formats": elsewhere.formats,
+        "texts": elsewhere.texts,
         "doubt": compare_signals(doubt, test.clusters, plan.seed),
         "categories": tables.categories(scores, names),
         "examples": tables.examples(scores),

@@ -22,6 +22,8 @@ _COMPARISONS = {
     "kappa-label-free": ("cyclic", "pride"),
     "mlp_probe": ("knowledge_probe", "choices_only_mlp"),
     "kappa-mlp": ("kappa",),
+    "option_probe": ("knowledge_probe", "choices_only_option"),
+    "kappa-portable": ("kappa", "option_probe"),
 }
 
 
@@ -132,7 +134,9 @@ def layers(scores: Scores, folds: Sequence[Fold], bands: bool) -> list[Row]:
     keys, frames, weights = ["layer", "hook_point"], [], []
     for fold in folds:
         test, bands_from = fold.activations.split("test"), fold.activations if bands else None
-        geometry = geometry_by_layer(fold.probes, test, None, bands_from, scores.seed)
+        geometry = geometry_by_layer(
+            fold.probes, test, None, bands_from, scores.seed, fold.jacobian
+        )
         frames.append(gap_by_layer(fold.probes, test).merge(geometry, on=keys).set_index(keys))
         weights.append(int((test.answers >= 0).sum()) if scores.has_answers else len(test))
     shares = [frame * (n / sum(weights)) for frame, n in zip(frames, weights, strict=True) if n]

@@ -3,6 +3,7 @@
 from typing import Any
 
 from kappa_lens._maths.options import agreement
+from kappa_lens._study.elsewhere import Elsewhere
 from kappa_lens._study.scores import TOO_MANY_SEEN, Guess, Scores
 
 Answer = tuple[str, str]  # yes, partly, no, unclear or not checked; and the reason
@@ -17,21 +18,34 @@ _QUESTIONS = {
     "needs_question": "Does it need the question?",
     "closed": "Does KAPPA close it?",
     "beats_baselines": "Does KAPPA beat the cheaper fixes?",
+    "harm": "Does the edit harm anything else?",
 }
-_TITLES = {"knowledge_probe": "the probe", "kappa": "KAPPA", "kappa-label-free": "label-free KAPPA"}
+_TITLES = {
+    "knowledge_probe": "the probe",
+    "kappa": "KAPPA",
+    "kappa-label-free": "label-free KAPPA",
+    "kappa-portable": "portable KAPPA",
+}
 _NEGLIGIBLE = 0.05  # "no" needs an interval that rules out this much
 # The best of three floors passes chance by luck now and then, so it must do so by a margin.
 _LEAK_MARGIN = 0.05
 _CLOSED = 0.75
+_HARMLESS_KL = 0.01  # nats a token
 
 
 def verdict(
-    scores: Scores, edit: str, is_edited: bool, rivals: list[str], layer: int | None
+    scores: Scores,
+    edit: str,
+    is_edited: bool,
+    rivals: list[str],
+    layer: int | None,
+    elsewhere: Elsewhere,
 ) -> dict[str, Any]:
     """`edit` names the method that is judged. `layer` is None where folds have chosen their own."""
+    harm = {"harm": _harm(edit, elsewhere)}
     if not scores.has_answers:
         answers = dict.fromkeys(_QUESTIONS, ("not checked", "No answers."))
-        return _verdict(_summary_without_answers(scores), answers)
+        return _verdict(_summary_without_answers(scores), answers | harm)
     answers = {
         "gap": _above_guessing(scores, "knowledge_probe", _gap(scores)),
         "needs_question": _above_guessing(scores, "knowledge_probe", _needs_question(scores)),
@@ -39,12 +53,14 @@ def verdict(
         "beats_baselines": _above_guessing(scores, edit, _beats_baselines(scores, edit, rivals)),
     }
     summary = f"{_about_probe(scores, answers, layer)} {_about_edit(scores, edit, is_edited)}"
+    if "kappa-portable" in scores.logits:
+        summary += f" {_about_portable(scores)}"
     if scores.seen_share >= TOO_MANY_SEEN:
         leak = f"But {scores.n_seen} of the {scores.n_questions} test questions were fitted on, "
         leak += "themselves or through their group"
         summary += f" {leak}, so this may be memory; --folds makes splits without overlap."
         answers = {key: _doubted(answer, f"{leak}.") for key, answer in answers.items()}
-    return _verdict(summary, answers)
+    return _verdict(summary, answers | harm)
 
 
 def _verdict(summary: str, answers: dict[str, Answer]) -> dict[str, Any]:
@@ -129,6 +145,34 @@ def _beats_baselines(scores: Scores, edit: str, rivals: list[str]) -> Answer:
             doubt = f"But its lead over {name} is within noise ({margin.in_points()})."
             return _doubted(answer, doubt)
     return answer
+
+
+def _harm(edit: str, elsewhere: Elsewhere) -> Answer:
+    """Of the portable edit where there is one, since that is the one to leave on."""
+    if edit not in elsewhere.text_kl:
+        return "not checked", "That needs the controls, on a model without hooks of your own."
+    worst = dict(elsewhere.text_kl)
+    for row in elsewhere.texts:
+        worst[row["name"]] = max(worst[row["name"]], row["kl"])
+    judged = "kappa-portable" if elsewhere.texts else edit
+    texts = "prose, code and lists by at most" if elsewhere.texts else "prose by"
+    reason = f"Left on, {_TITLES[judged]} changes {texts} {worst[judged]:.3f} nats a token"
+    reason += "." if judged == edit else f", where {_TITLES[edit]} reaches {worst[edit]:.3f}."
+    formats = [row for row in elsewhere.formats if row["name"] == judged]
+    hurt = [row["format"] for row in formats if row["gain_high"] < 0]
+    if hurt:
+        reason += f" It lowers accuracy in these prompt formats: {', '.join(hurt)}."
+    elif formats:
+        reason += f" It clearly lowers accuracy in none of {len(formats)} other prompt formats."
+    return "no" if worst[judged] <= _HARMLESS_KL and not hurt else "yes", reason
+
+
+def _about_portable(scores: Scores) -> str:
+    finding = f"A probe at each option gets {scores.accuracy('option_probe'):.0%}"
+    if "choices_only_option" in scores.logits:
+        finding += f" ({scores.accuracy('choices_only_option'):.0%} without the question)"
+    is_edited = not scores.logits["kappa-portable"].equal(scores.logits["base"])
+    return f"{finding}. {_about_edit(scores, 'kappa-portable', is_edited)}"
 
 
 def _about_probe(scores: Scores, answers: dict[str, Answer], layer: int | None) -> str:

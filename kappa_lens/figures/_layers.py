@@ -22,12 +22,14 @@ _CKA = Unit("CKA (0 to 1)", ".3f", limit=1)
 _UNITS = {
     "knowledge_accuracy": share("Knowledge probe's accuracy"),
     "prediction_accuracy": share("Prediction probe's accuracy"),
+    "option_accuracy": share("Option probe's accuracy"),
     "lens_accuracy": share("Logit lens's accuracy"),
     "agr": share("Agreement, AGR"),
     "kld": Unit("Divergence, KLD (nats)", ".3f", suffix=" nats"),
     "mean_angle": _ANGLE,
     "cka": _CKA,
 }
+_READERS = {"knowledge": theme.KNOWLEDGE, "prediction": theme.PREDICTION, "jacobian": theme.KAPPA}
 _BANDS = {
     "null": ("Random subspaces", theme.NEUTRAL),
     "ceiling": ("Split-half ceiling", theme.CEILING),
@@ -43,11 +45,12 @@ class _Series:
 
 
 def accuracy(frame: pd.DataFrame) -> go.Figure:
-    """The knowledge probe's and the logit lens's accuracy, against the model's and chance."""
-    optional = ["lens_accuracy", "model_accuracy", "chance"]
+    """The probes' and the logit lens's accuracy, against the model's and chance."""
+    optional = ["option_accuracy", "lens_accuracy", "model_accuracy", "chance"]
     layers = _read(frame, _GAP, ["knowledge_accuracy"], optional)
     series = [
         _Series("knowledge_accuracy", "Knowledge probe", theme.KNOWLEDGE),
+        _Series("option_accuracy", "Option probe", theme.OPTION),
         _Series("lens_accuracy", "Logit lens", theme.LENS),
     ]
     figure = _draw(layers, {share("Accuracy"): series})
@@ -70,7 +73,7 @@ def gap(frame: pd.DataFrame) -> go.Figure:
 
 def geometry(frame: pd.DataFrame) -> go.Figure:
     """Angles and CKA between the probes' subspaces, and of each against other directions."""
-    pattern = re.compile("(knowledge|prediction)_(.+)_(angle|cka)", re.DOTALL)
+    pattern = re.compile("(knowledge|prediction|jacobian)_(.+)_(angle|cka)", re.DOTALL)
     found = [m for c in getattr(frame, "columns", ()) if (m := pattern.fullmatch(str(c)))]
     bands = [f"{b}_{m}_{end}" for b in _BANDS for m in ("angle", "cka") for end in ("low", "high")]
     layers = _read(frame, _GEOMETRY, ["mean_angle", "cka"], [m[0] for m in found] + bands)
@@ -80,9 +83,11 @@ def geometry(frame: pd.DataFrame) -> go.Figure:
     others = list(dict.fromkeys(match[2] for match in found))
     for match in found:
         probe, other, measure = match.groups()
-        colour = theme.KNOWLEDGE if probe == "knowledge" else theme.PREDICTION
+        colour = _READERS[probe]
         dash = theme.DASHES[1 + others.index(other) % (len(theme.DASHES) - 1)]
-        name = f"{probe.capitalize()} vs {literal(other, 40)}"
+        name = (
+            f"{probe.capitalize()} vs {'Jacobian' if other == 'jacobian' else literal(other, 40)}"
+        )
         series[measure].append(_Series(match[0], name, colour, dash))
 
     figure = _draw(layers, {_ANGLE: series["angle"], _CKA: series["cka"]})

@@ -18,6 +18,7 @@ WRONG = "#D55E00"
 CEILING = "#56B4E9"
 MODEL = "#222222"
 NEUTRAL = "#8A8A8A"
+OPTION = "#332288"
 # Paul Tol's muted colours, for things without a fixed one: studies, options, hook points.
 OTHERS = ("#332288", "#44AA99", "#999933", "#882255", "#88CCEE", "#AA4499", "#117733", "#CC6677")
 SEQUENTIAL = ((0, "#F6F4FC"), (1, "#7263CF"))

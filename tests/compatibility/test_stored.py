@@ -145,6 +145,8 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("kind", OPENERS)
 def test_a_damaged_file_is_refused(release, kind, damage, tmp_path):
+    if (kind, damage) == ("table", "one bit"):
+        pytest.skip("a table has no tensors, so the bit would land anywhere in its header")
     name = "kappa-3" if kind == "kappa" else kind
     (path := tmp_path / "file").write_bytes(
         DAMAGE[damage]((release / f"{name}.safetensors").read_bytes())

@@ -17,7 +17,7 @@ from kappa_lens._engine.heads import head_outputs
 from kappa_lens._engine.identity import model_fingerprint, runs_foreign_code
 from kappa_lens._engine.load import load_plain_model
 from kappa_lens._engine.model import Model
-from kappa_lens._prompts import Prompter
+from kappa_lens._prompter import Prompter
 
 TOKENS = torch.arange(5, 25)[None]
 SMALL = {"num_key_value_heads": 2, "intermediate_size": 48}

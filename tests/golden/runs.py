@@ -30,19 +30,20 @@ _COLUMNS = ["accuracy", "gain_low", "gain_high", "agr", "kld", "edit_norm", "tex
 
 
 def record(name, model_folder, scratch):
-    embedding = torch.nn.functional.embedding
+    embed = torch.nn.Embedding.forward
     with (
-        patch("torch.nn.functional.embedding", side_effect=embedding) as embedded,
+        patch.object(torch.nn.Embedding, "forward", autospec=True, side_effect=embed) as embedded,
         warnings.catch_warnings(action="ignore", category=kl.KappaLensWarning),
     ):
         numbers = _study(name, model_folder) if name in STUDIES else _tables(model_folder, scratch)
-    tokens = [call.args[0].numel() for call in embedded.call_args_list]
+    tokens = [call.args[1].numel() for call in embedded.call_args_list]
     return {"passes": len(tokens), "tokens": sum(tokens), "numbers": numbers}
 
 
 def _study(name, model_folder):
     model = kl.load_model(model_folder, device="cpu")
-    study = kl.run_study(model, tiny.questions(40), progress=False, **STUDIES[name])
+    settings = {"portable": False} | STUDIES[name]
+    study = kl.run_study(model, tiny.questions(40), progress=False, **settings)
     methods = study.methods.set_index("name")[_COLUMNS].astype(float)
     return (
         {method: row.tolist() for method, row in methods.iterrows()}

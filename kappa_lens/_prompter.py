@@ -1,0 +1,214 @@
+"""From questions to one model's token ids: its chat template, and the options' tokens."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from itertools import takewhile
+from typing import Any
+
+from jinja2 import TemplateError
+
+from kappa_lens._errors import KappaLensError
+from kappa_lens._locating.lists import option_length
+from kappa_lens._prompts import (
+    Prompt,
+    PromptFormat,
+    is_pinned,
+    questions_of,
+    shown_as_examples,
+    space_after,
+)
+from kappa_lens._questions.checks import some_of
+from kappa_lens._questions.question import Question
+
+# Some chat templates print today's date, which would change every result daily.
+_TEMPLATE_DATE = datetime(2024, 7, 26)
+_THINK = "Let's think step by step."
+_MARK = "\U0010fffd"  # a private-use character, which shows where a template puts our text
+
+
+def _undated(template: str) -> str:
+    call = r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""
+    return re.sub(call, lambda found: repr(_TEMPLATE_DATE.strftime(found[2])), template)
+
+
+@dataclass(frozen=True)
+class Prompter:
+    """Turns questions into prompts for one model."""
+
+    tokenizer: Any
+    format: PromptFormat
+    context: int
+    prepend_bos: bool
+    finds_options: bool = False  # whether prompts get their `option_ends`
+
+    def prompts(self, questions: Sequence[Question]) -> list[Prompt]:
+        """Every rotation of every question, by question and then by rotation."""
+        return [self.prompt(q, r) for q in questions for r in range(len(self.format._orders(q)))]
+
+    def prompt(
+        self, question: Question, rotation: int = 0, thought: Sequence[int] | None = None
+    ) -> Prompt:
+        """`thought` is what the model wrote after `before_reasoning`."""
+        if rotation not in range(len(orders := self.format._orders(question))):
+            raise KappaLensError(f"The rotation must lie in 0 to {len(orders) - 1}.")
+        order = list(orders[rotation])
+        text = self._asking(question, order) + self._reasoning(thought) + self.format.answer_prefix
+        tokens, option_ids = self._encode(text, self.format.symbols[: len(question.options)])
+        self._require_room(question.id, len(tokens) + 1)
+        ends = self._option_ends(question, order, tokens) if self.finds_options else ()
+        return Prompt(question, rotation, order, tokens, option_ids, text, ends)
+
+    def can_show(self, question: Question) -> bool:
+        """Whether it fits the context, and each of its labels has a token of its own."""
+        try:
+            return bool(self.prompt(question))
+        except KappaLensError:
+            return False
+
+    def _option_ends(
+        self, question: Question, order: Sequence[int], tokens: Sequence[int]
+    ) -> tuple[int, ...]:
+        """The token in which each option ends, found by encoding the prompt up to there."""
+        marked = [
+            f"{o[: option_length(o)]}{_MARK}{o[option_length(o) :]}" for o in question.options
+        ]
+        parts = self._asking(replace(question, options=marked), order).rsplit(_MARK, len(order))
+        beginnings = ["".join(parts[: slot + 1]) for slot in range(len(order))]
+        ends = []
+        for encoded in self._encode_each(beginnings):
+            pairs = zip(begun := [*self._start(), *encoded], tokens, strict=False)
+            shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+            # Where they part, a token has joined the option's end to what follows it.
+            ends.append(min(shared, len(begun) - 1, len(tokens) - 1))
+        return tuple(ends)
+
+    def before_reasoning(self, prompt: Prompt) -> Prompt:
+        text = self._asking(prompt.question, prompt.order) + _THINK
+        tokens = self._start() + self.tokenizer.encode(text, add_special_tokens=False)
+        cue = len(self.tokenizer.encode(f"{_THINK}\n", add_special_tokens=False))
+        self._require_room(prompt.question.id, len(prompt.tokens) + cue + self.format.reasoning + 1)
+        return replace(prompt, tokens=tuple(tokens), text=text)
+
+    def _asking(self, question: Question, order: Sequence[int]) -> str:
+        options = [question.options[index] for index in order]
+        return self._opening(self.format._turns(self.format._request(question.text, options)))
+
+    def _reasoning(self, thought: Sequence[int] | None) -> str:
+        if thought is None:
+            return ""
+        text = self.tokenizer.decode(thought, skip_special_tokens=True)
+        # Once the model begins its answer, the rest is no longer reasoning.
+        if marker := self.format.answer_prefix.rstrip(" (["):
+            text = text.partition(marker)[0]
+        return f"{_THINK}{text.rstrip()}\n"
+
+    def open_prompt(self, name: str | None, request: str, reply_tokens: int) -> list[int]:
+        """A prompt for a free answer, with no options."""
+        text = self._opening([request]) + ("" if self.uses_chat else "Answer:")
+        tokens = self._start() + self.tokenizer.encode(text, add_special_tokens=False)
+        self._require_room(name, len(tokens) + reply_tokens)
+        return tokens
+
+    def _require_room(self, name: str | None, tokens: int) -> None:
+        if tokens > self.context:
+            raise KappaLensError(
+                f"With its answer, question {name} has {tokens} tokens, but the model's context "
+                f"holds {self.context}; shorten it, or raise n_ctx where TransformerLens has "
+                "capped it."
+            )
+
+    def notes(self, prompts: Sequence[Prompt]) -> Iterator[str]:
+        """Where questions are not shown in the usual way."""
+        questions = questions_of(prompts)
+        if pinned := list(filter(is_pinned, questions)):
+            yield (
+                f"Options were not rotated in {some_of(pinned)}, because one refers to others "
+                "or is pinned."
+            )
+        if given_away := shown_as_examples(self.format, questions):
+            yield f"The prompt's examples give away the answer to {some_of(given_away)}."
+        controls = [t.content for t in self.tokenizer.added_tokens_decoder.values() if t.special]
+        texts = ((q, "\n".join([q.text, *q.options])) for q in questions)
+        if marked := [q for q, text in texts if any(token in text for token in controls)]:
+            yield f"The tokenizer reads text in {some_of(marked)} as the model's control tokens."
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Text outside any chat template, begun as `model.to_tokens` would begin it."""
+        return self._bos() + self.tokenizer.encode(text, add_special_tokens=False)
+
+    @property
+    def reply_length(self) -> int:
+        """How many of a prompt's last tokens follow the user's turn."""
+        sample = self.prompt(Question("?", ["0", "987"]))
+        request = sample.text[: sample.text.rindex("987") + 3]
+        asked = self._start() + self.tokenizer.encode(request, add_special_tokens=False)
+        return max(1, len(sample.tokens) - len(asked))
+
+    @property
+    def reply_header(self) -> list[int]:
+        """What the chat template puts between a user's turn and the reply; empty without one."""
+        if not getattr(self.tokenizer, "chat_template", None):
+            return []
+        header = self._in_template([_MARK], None).rpartition(_MARK)[2].partition("<think>")[0]
+        return self.tokenizer.encode(header, add_special_tokens=False)
+
+    @property
+    def uses_chat(self) -> bool:
+        return self.format.chat and bool(getattr(self.tokenizer, "chat_template", None))
+
+    def _bos(self) -> list[int]:
+        bos = self.tokenizer.bos_token_id
+        return [bos] if self.prepend_bos and bos is not None else []
+
+    def _start(self) -> list[int]:
+        return [] if self.uses_chat else self._bos()  # a template brings its own
+
+    def _opening(self, turns: Sequence[str]) -> str:
+        """Everything before the model's reply."""
+        if not self.uses_chat:
+            return self.format._without_chat(turns)
+        if not (system := self.format.system):
+            return self._in_template(turns, None)
+        with suppress(TemplateError):  # some templates reject a system role, and some ignore it
+            if _MARK in self._in_template(["?"], _MARK):
+                return self._in_template(turns, system)
+        return self._in_template([f"{system}\n\n{turns[0]}", *turns[1:]], None)
+
+    def _in_template(self, turns: Sequence[str], system: str | None) -> str:
+        messages = [{"role": "system", "content": system}] if system else []
+        for number, turn in enumerate(turns):
+            messages.append({"role": "assistant" if number % 2 else "user", "content": turn})
+        opening = self.tokenizer.apply_chat_template(
+            messages,
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,
+            date_string=_TEMPLATE_DATE.strftime("%d %b %Y"),
+            chat_template=_undated(self.tokenizer.get_chat_template()),
+        )
+        if opening.rstrip().endswith("<think>"):  # opened whatever `enable_thinking` says
+            opening += "\n</think>\n\n"
+        return opening
+
+    def _encode_each(self, texts: list[str]) -> list[list[int]]:
+        return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _encode(self, text: str, symbols: Sequence[str]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The tokens that all the answered prompts share, and the one where each departs.
+
+        Encoding in context matters: "A" and " A" are different tokens, and a tokenizer may
+        merge the symbol with the end of the prefix.
+        """
+        answered = self._encode_each([text + space_after(text) + symbol for symbol in symbols])
+        for length, option_ids in enumerate(zip(*answered, strict=False)):
+            if len(set(option_ids)) == len(symbols):
+                return (*self._start(), *answered[0][:length]), option_ids
+            if len(set(option_ids)) > 1:
+                break
+        raise KappaLensError(
+            f"The option symbols {list(symbols)} do not each start with a token of their own after "
+            f"{self.format.answer_prefix!r}; choose other symbols or another answer prefix."
+        )
