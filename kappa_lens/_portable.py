@@ -147,4 +147,6 @@ def load_edit(path: str | Path) -> Kappa | PortableKappa:
     if storage.kind_of(path) != "portable":
         return Kappa.load(path)
     about, tensors = storage.read(path, "portable")
-    return PortableKappa(**about | tensors | {"locator": Locator(**about["locator"])})
+    about |= tensors
+    about["locator"] = Locator(**about["locator"])
+    return PortableKappa(**about)

@@ -90,12 +90,13 @@ class PromptFormat:
 
 
 def _checked_examples(given: Any) -> tuple[Question, ...]:
-    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [None]
-    # A stored format holds its examples as mappings.
-    examples = tuple(Question(**e) if isinstance(e, Mapping) else e for e in listed)
-    if not all(isinstance(e, Question) and e.answer is not None for e in examples):
-        raise KappaLensError("examples must be a list of kl.Question, each with its answer.")
-    return examples
+    examples = []
+    for item in given if isinstance(given, Iterable) else [given]:
+        example = Question(**item) if isinstance(item, Mapping) else item  # as an origin holds it
+        if not isinstance(example, Question) or example.answer is None:
+            raise KappaLensError("examples must be a list of kl.Question, each with its answer.")
+        examples.append(example)
+    return tuple(examples)
 
 
 def space_after(text: str) -> str:

@@ -1,5 +1,6 @@
 import os
 import warnings
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -82,3 +83,9 @@ def kappa(probes, activations):
 def study(model):
     with warnings.catch_warnings(action="ignore", category=kl.KappaLensWarning):
         return kl.run_study(model, tiny.questions(40), progress=False)
+
+
+@pytest.fixture(scope="session")
+def portable(study):
+    """At a fixed strength, since on a random model validation may choose no edit."""
+    return replace(study.edits["kappa-portable"], alpha=3.0)

@@ -178,7 +178,8 @@ class Batch(ABC):
 
         Each set gets its own copy of that token, so that one backward pass serves many.
         """
-        shape, found = (len(self.prompts), len(layers), self.model.description["d_model"]), []
+        shape = len(self.prompts), len(layers), self.model.description["d_model"]
+        found: list[Tensor] = []
         for start in range(0, len(tokens), step := self._copies(1)):
             targets = tokens[start : start + step]
             with torch.enable_grad():

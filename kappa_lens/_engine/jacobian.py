@@ -60,10 +60,11 @@ def mean_jacobian(
         for n, label in enumerate(labels)
     ]
     try:
-        if (gradients := asker.gradients(prompts, tokens, layers)).isfinite().all():
-            return gradients.mean(0).mT
-        problem = "they are not finite"
-    except RuntimeError as error:  # a hook that detaches, say
+        jacobian = asker.gradients(prompts, tokens, layers).mean(0).mT
+        if jacobian.isfinite().all() and jacobian.flatten(1).any(-1).all():
+            return jacobian
+        problem = "they are zero or not finite"
+    except RuntimeError as error:  # from a hook that works in place, say
         problem = one_line(error)
     engine.notes.append(
         f"The model gave no gradients ({problem}), so its unembedding stands in for its Jacobian."

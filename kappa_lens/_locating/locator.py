@@ -56,7 +56,9 @@ class Locator:
         # lm-evaluation-harness pads with 0, whatever the tokenizer says.
         padding = sorted({0, tokenizer.pad_token_id or 0, tokenizer.eos_token_id or 0})
         opening = "".join(pieces[token] for token in header).strip()
-        return cls("\0".join(pieces), opening, padding, list(symbols), [prefix])
+        # A character that takes several tokens is unreadable piece by piece, but always alike.
+        spelt = "".join(pieces[n] for n in tokenizer.encode(prefix, add_special_tokens=False))
+        return cls("\0".join(pieces), opening, padding, list(symbols), sorted({prefix, spelt}))
 
     @property
     def pieces(self) -> list[str]:

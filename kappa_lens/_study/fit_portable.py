@@ -16,8 +16,8 @@ from kappa_lens._resources import processes
 from kappa_lens._resources.budget import DEFAULT_MEMORY
 from kappa_lens._study.cautions import about_finding
 from kappa_lens._study.plan import Plan, checked_numbers
-from kappa_lens._study.portable import PortableSweep
-from kappa_lens._study.selection import most_accurate, trials_of
+from kappa_lens._study.portable import ALPHAS, PortableSweep
+from kappa_lens._study.selection import choose_weight, trials_of
 
 
 def fit_portable(
@@ -54,9 +54,9 @@ def fit_portable(
     depth = engine.model.n_layers
     if not all(layer in range(depth) for layer in checked_numbers("layers", layers) or ()):
         raise KappaLensError(f"layers is {layers}; give a list of layers from 0 to {depth - 1}.")
-    sweep = PortableSweep(
-        engine, layers and list(map(int, layers)), checked_numbers("alphas", alphas)
-    )
+    if min(strengths := checked_numbers("alphas", alphas) or ALPHAS) <= 0:
+        raise KappaLensError(f"alphas is {alphas}; give a list of numbers above 0.")
+    sweep = PortableSweep(engine, layers and list(map(int, layers)), strengths)
 
     prompts = engine.prompts(used)
     engine.prepare(prompts, [Place([min(layers or [depth // 2])])])
@@ -70,7 +70,7 @@ def fit_portable(
     candidates = sweep.candidates(readers, by_layer, fitted_on, origin)
     outcomes = engine.steer(held_out, candidates, "Tuning", paired=False)
     trials = trials_of(candidates, validation, iter(outcomes))
-    edit = most_accurate(trials, trials[0], validation).candidate
+    edit = choose_weight(trials, validation.clusters).candidate
     assert isinstance(edit, PortableKappa)
     notes = [*(note for plan in plans for note in plan.notes), *train.warnings, *engine.notes]
     if not edit.layers:

@@ -38,9 +38,9 @@ class PortableSweep:
         self,
         engine: Engine,
         layers: Sequence[int] | None = None,
-        alphas: Sequence[float] | None = None,
+        alphas: Sequence[float] = ALPHAS,
     ) -> None:
-        self._engine, self._layers, self._alphas = engine, layers, alphas or ALPHAS
+        self._engine, self._layers, self._alphas = engine, layers, alphas
 
     def __call__(self, training: Training) -> list[PortableKappa]:
         probes, questions = training.probes, questions_of(training.train.prompts)

@@ -128,7 +128,7 @@ def select(
     best = {name: choose(pool, base, usual.validation.clusters) for name, pool in pools.items()}
     for name, method in methods.items():
         if isinstance(method, PortableSweep):
-            best[name] = most_accurate(trials[name], base, usual.validation)
+            best[name] = choose_weight(trials[name], usual.validation.clusters)
     sweep = [
         {"method": name}
         | _flat_settings(trial.candidate.settings)
@@ -165,16 +165,30 @@ def _rescored(candidate: Rescoring, rows: Activations) -> Float[Tensor, "prompt 
     return logits
 
 
-def most_accurate(trials: Sequence[Trial], base: Trial, rows: Activations) -> Trial:
-    """Among those that stay on the options, with ties settled by loss.
+def choose_weight(trials: Sequence[Trial], clusters: Sequence[int]) -> Trial:
+    """Of a portable edit, whose first trial is no edit. It stays unless one is clearly better.
 
-    The smallest edit that does as well here would be too weak for other prompts.
+    Within noise of the best, α is the nearest to 1, which counts reader and model alike. The
+    smallest that does as well here would be too weak for other prompts.
     """
+    unedited = trials[0]
+    helpful = [
+        trial
+        for trial in trials
+        if trial.stays_on_options(unedited) and not _within_noise(unedited, trial, clusters)
+    ]
+    if not helpful:
+        return unedited
+    best = max(helpful, key=lambda trial: trial.accuracy)
+    return min(
+        (trial for trial in helpful if _within_noise(trial, best, clusters)),
+        key=lambda trial: (abs(math.log(trial.candidate.settings["alpha"])), -trial.accuracy),
+    )
 
-    def merit(trial: Trial) -> tuple[float, float]:
-        return trial.accuracy, -torch.nn.functional.cross_entropy(trial.logits, rows.answers).item()
 
-    return max((trial for trial in trials if trial.stays_on_options(base)), key=merit)
+def _within_noise(trial: Trial, best: Trial, clusters: Sequence[int]) -> bool:
+    shortfall = best.correct - trial.correct
+    return shortfall.mean().item() <= standard_error(shortfall.numpy(), clusters)
 
 
 def choose(trials: Sequence[Trial], base: Trial, clusters: Sequence[int]) -> Trial:
@@ -186,9 +200,5 @@ def choose(trials: Sequence[Trial], base: Trial, clusters: Sequence[int]) -> Tri
     if not eligible:
         return min(trials, key=lambda trial: trial.size if trial.size >= 0 else math.inf)  # NaN
     best = max(eligible, key=lambda trial: (trial.accuracy, -trial.size))
-
-    def within_noise(trial: Trial) -> bool:
-        shortfall = best.correct - trial.correct
-        return shortfall.mean().item() <= standard_error(shortfall.numpy(), clusters)
-
-    return min(filter(within_noise, eligible), key=lambda trial: (trial.size, -trial.accuracy))
+    as_good = (trial for trial in eligible if _within_noise(trial, best, clusters))
+    return min(as_good, key=lambda trial: (trial.size, -trial.accuracy))
