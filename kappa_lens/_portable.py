@@ -29,7 +29,6 @@ from kappa_lens._maths.edit import write_matrix
 from kappa_lens._resources import storage
 from kappa_lens._resources.atomic import write_file
 
-_TENSORS = ("reader", "jacobian")
 _PLACE_ARGUMENTS = {"attention_mask", "at", "start", "n_options"}
 
 
@@ -45,7 +44,6 @@ class PortableKappa(Edit):
         jacobian: At the edited layer, with a column for each label of each alphabet in turn.
         alpha: Multiplies the reader's logits. With 0 the edit is empty.
         limit: The most that it changes a residual, as a share of its norm.
-        locator: Finds the options and the answer's token.
         origin: The model, the prompt format and the questions that it was fitted on.
     """
 
@@ -56,7 +54,7 @@ class PortableKappa(Edit):
     jacobian: Float[Tensor, "d_model label"]
     alpha: float
     limit: float
-    locator: Locator
+    _locator: Locator
     origin: Mapping[str, Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:
@@ -75,7 +73,7 @@ class PortableKappa(Edit):
             return {}
         return {"layers": self.layers, "read_layer": self.read_layer, "alpha": self.alpha}
 
-    def first_state(
+    def _first_state(
         self, labels: Sequence[Sequence[str]], scores: Float[Tensor, "prompt option"]
     ) -> State:
         """The change that moves each prompt's label logits by α times its centred scores."""
@@ -137,9 +135,10 @@ class PortableKappa(Edit):
 
 
 def portable_bytes(edit: PortableKappa) -> bytes:
-    about = {name: value for name, value in vars(edit).items() if name not in _TENSORS}
-    tensors = {name: getattr(edit, name) for name in _TENSORS}
-    return storage.serialise("portable", about | {"locator": asdict(edit.locator)}, tensors)
+    about = dict(vars(edit))
+    tensors = {name: about.pop(name) for name in ("reader", "jacobian")}
+    about["locator"] = asdict(about.pop("_locator"))
+    return storage.serialise("portable", about, tensors)
 
 
 def load_edit(path: str | Path) -> Kappa | PortableKappa:
@@ -147,6 +146,5 @@ def load_edit(path: str | Path) -> Kappa | PortableKappa:
     if storage.kind_of(path) != "portable":
         return Kappa.load(path)
     about, tensors = storage.read(path, "portable")
-    about |= tensors
-    about["locator"] = Locator(**about["locator"])
-    return PortableKappa(**about)
+    fields = about | tensors
+    return PortableKappa(_locator=Locator(**fields.pop("locator")), **fields)

@@ -102,7 +102,7 @@ def evaluate(
     warn(*about_overflow(scores, logits))
     for edit in edits.values():
         if isinstance(edit, PortableKappa):
-            warn(*about_finding(edit.locator, rows.prompts))
+            warn(*about_finding(edit._locator, rows.prompts))
     return pd.DataFrame(
         {"name": name, "questions": len(chosen), "accuracy": scores.accuracy(name)}
         | {"unhooked_accuracy": scores.accuracy((name, "unhooked"))}

@@ -89,7 +89,7 @@ class FollowingHooks:
         seen = self._extended(call, _Seen(call.tokens[:, -new:].cpu(), scores.cpu()))
         first, due = seen.tokens.shape[1] - new, []
         for row, tokens in enumerate(seen.tokens.tolist()):
-            if question := self._edit.locator.find(tokens):
+            if question := self._edit._locator.find(tokens):
                 read = seen.scores[row, list(question.ends)]
                 positions = [position for position in question.positions if position >= first]
                 due += [_Due(row, n, n - first, question, read) for n in positions]
@@ -118,7 +118,7 @@ class FollowingHooks:
         scores = pad_sequence([answer.scores for answer in due], batch_first=True)
         before, counts = residual[index].float()[:, None], torch.tensor(list(map(len, labels)))
         after = apply_edit(
-            self._edit, layer, before, counts, self._edit.first_state(labels, scores)
+            self._edit, layer, before, counts, self._edit._first_state(labels, scores)
         )
         if self._log is not None:
             norms = (after - before).norm(dim=-1) / before.norm(dim=-1)

@@ -37,16 +37,23 @@ def measure_jacobian(
     mean is over eight of the questions, which need no answers.
     """
     engine = Engine(model, prompt_format, fwd_hooks=fwd_hooks, cache=cache, progress=progress)
-    symbols, layers = engine.prompter.format.symbols, range(engine.model.n_layers)
-    jacobian = mean_jacobian(engine, with_ids(questions), symbols, list(layers))
+    jacobian = mean_jacobian(engine, with_ids(questions))
     warn(*dict.fromkeys(engine.notes))
     return jacobian
 
 
 def mean_jacobian(
-    engine: Engine, questions: Sequence[Question], labels: Sequence[str], layers: Sequence[int]
+    engine: Engine,
+    questions: Sequence[Question],
+    labels: Sequence[str] = (),
+    layers: Sequence[int] = (),
 ) -> Float[Tensor, "layer d_model label"]:
-    """On prompts that use those labels. A label's logit is the mean over its spellings."""
+    """On prompts that use those labels: by default the engine's symbols, and at every layer.
+
+    A label's logit is the mean over its spellings.
+    """
+    labels = labels or engine.prompter.format.symbols
+    layers = layers or list(range(engine.model.n_layers))
     asker = engine.asking(symbols=labels, orders=1, reasoning=0)
     prompts = asker.prompter.prompts(_sample(questions, asker.prompter))
     tokens = [

@@ -39,8 +39,8 @@ class ReadsOptions(Steering, Protocol):
     @property
     def reader(self) -> Float[Tensor, " d_model"]: ...
     @property
-    def locator(self) -> Locator: ...
-    def first_state(
+    def _locator(self) -> Locator: ...
+    def _first_state(
         self, labels: Sequence[Sequence[str]], scores: Float[Tensor, "prompt option"]
     ) -> State:
         """A prompt with no labels is left as it is."""

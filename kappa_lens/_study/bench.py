@@ -16,11 +16,12 @@ from kappa_lens._activations import Activations, without_options
 from kappa_lens._baselines import BASELINES, caa_layers
 from kappa_lens._edits import Edit, Method, Training
 from kappa_lens._engine.engine import Engine
+from kappa_lens._engine.jacobian import mean_jacobian
 from kappa_lens._engine.steering import Place
 from kappa_lens._errors import KappaLensError
 from kappa_lens._kappa import KappaSweep
 from kappa_lens._probes import Probes, fit_probes
-from kappa_lens._prompts import Prompt
+from kappa_lens._prompts import Prompt, questions_of
 from kappa_lens._resources import processes
 from kappa_lens._study.label_free import guess_answers
 from kappa_lens._study.plan import LAYER_COUNTS, Plan
@@ -101,12 +102,14 @@ class Bench:
     ) -> Fold:
         """`splits` has one entry a question. `methods` are by default those of the plan."""
         engine, plan, keep = self.engine, self.plan, self._repeated
-        methods = methods or self._methods()
 
         with self.timed("probes"):
             trainings, notes = self._fit(recipe, self._rows(splits, "train", "validation"))
 
         with self.timed("sweep"):
+            train = questions_of(self.part(splits, "train"))
+            jacobian = mean_jacobian(engine, train) if plan.portable else None
+            methods = methods or self._methods(jacobian)
             candidates = propose(methods, trainings)
             edits = edits_among([c for proposed in candidates.values() for c in proposed])
             prompts = self.part(splits, "validation")
@@ -126,8 +129,6 @@ class Bench:
             )
 
         tested, probes = dict(zip(chosen, trials, strict=False)), trainings["base"].probes
-        portable = methods.get("kappa-portable")
-        jacobian = portable.jacobian if isinstance(portable, PortableSweep) else None
         return Fold(activations, probes, sweep, tested, trials[len(chosen) :], notes, jacobian)
 
     def part(self, splits: Sequence[str], *names: str) -> list[Prompt]:
@@ -140,7 +141,7 @@ class Bench:
         rows = self.engine.collect(self.part(splits, *wanted))
         return replace(rows, splits=[split for split in by_prompt if split in wanted])
 
-    def _methods(self) -> dict[str, Method]:
+    def _methods(self, jacobian: Tensor | None) -> dict[str, Method]:
         plan, sweep = self.plan, partial(KappaSweep, **self.plan.sweep)
         rivals = {**self.baselines, **plan.methods}
         label_free: dict[str, Method] = {"kappa-label-free": sweep(count=1, may_decline=True)}
@@ -151,9 +152,9 @@ class Bench:
             methods |= {"label_free_probe": read_probe} | label_free
         if plan.mlp:
             methods |= {"mlp_probe": read_probe, "kappa-mlp": sweep(count=1)}
-        if plan.portable:
+        if jacobian is not None:
             methods["option_probe"] = read_option_probe
-            methods["kappa-portable"] = PortableSweep(self.engine)
+            methods["kappa-portable"] = PortableSweep(self.engine, jacobian)
         return methods
 
     def _fit(self, recipe: str, rows: Activations) -> tuple[dict[str, Training], list[str]]:

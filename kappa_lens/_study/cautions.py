@@ -33,7 +33,7 @@ def about_folds(
     yield from _about_answers(plan.questions, plan.is_keyed)
     notes = [*plan.notes]
     if isinstance(portable := folds[0].edits.get("kappa-portable"), PortableKappa):
-        notes += about_finding(portable.locator, scores.rows.prompts)
+        notes += about_finding(portable._locator, scores.rows.prompts)
     for fold in folds:
         most = int(fold.activations.split("test").n_options.max())
         notes += [*about_options(most, [fold.probes.origin]), *fold.notes]

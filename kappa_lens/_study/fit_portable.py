@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kappa_lens._engine.engine import Engine
+from kappa_lens._engine.jacobian import mean_jacobian
 from kappa_lens._engine.model import Hook
 from kappa_lens._engine.steering import Place
 from kappa_lens._errors import KappaLensError, warn
@@ -56,7 +57,6 @@ def fit_portable(
         raise KappaLensError(f"layers is {layers}; give a list of layers from 0 to {depth - 1}.")
     if min(strengths := checked_numbers("alphas", alphas) or ALPHAS) <= 0:
         raise KappaLensError(f"alphas is {alphas}; give a list of numbers above 0.")
-    sweep = PortableSweep(engine, layers and list(map(int, layers)), strengths)
 
     prompts = engine.prompts(used)
     engine.prepare(prompts, [Place([min(layers or [depth // 2])])])
@@ -67,6 +67,8 @@ def fit_portable(
 
     fitted_on = questions_of(train.prompts)
     origin = {**train.origin, **record_of(fitted_on, questions_of(held_out))}
+    jacobian = mean_jacobian(engine, fitted_on)
+    sweep = PortableSweep(engine, jacobian, layers and list(map(int, layers)), strengths)
     candidates = sweep.candidates(readers, by_layer, fitted_on, origin)
     outcomes = engine.steer(held_out, candidates, "Tuning", paired=False)
     trials = trials_of(candidates, validation, iter(outcomes))
@@ -75,5 +77,5 @@ def fit_portable(
     notes = [*(note for plan in plans for note in plan.notes), *train.warnings, *engine.notes]
     if not edit.layers:
         notes.append("No edit helped on validation, so this one is empty.")
-    warn(*dict.fromkeys([*notes, *about_finding(edit.locator, held_out)]))
+    warn(*dict.fromkeys([*notes, *about_finding(edit._locator, held_out)]))
     return edit

@@ -1,7 +1,7 @@
 """The candidates for portable KAPPA."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -25,22 +25,17 @@ _DEPTH = 0.75
 _MOST_DIGITS = 9  # most tokenizers begin 10 with the token of 1
 
 
+@dataclass(frozen=True)
 class PortableSweep:
     """The method `kappa-portable`: no edit, then each strength at each layer.
 
-    Attributes:
-        jacobian: That of the prompts' own symbols at every layer, from the last call.
+    `jacobian` is that of the prompts' own symbols.
     """
 
+    engine: Engine
     jacobian: Float[Tensor, "layer d_model label"]
-
-    def __init__(
-        self,
-        engine: Engine,
-        layers: Sequence[int] | None = None,
-        alphas: Sequence[float] = ALPHAS,
-    ) -> None:
-        self._engine, self._layers, self._alphas = engine, layers, alphas
+    layers: Sequence[int] | None = None
+    alphas: Sequence[float] = ALPHAS
 
     def __call__(self, training: Training) -> list[PortableKappa]:
         probes, questions = training.probes, questions_of(training.train.prompts)
@@ -53,10 +48,9 @@ class PortableSweep:
         questions: Sequence[Question],
         origin: Mapping[str, Any],
     ) -> list[PortableKappa]:
-        engine, depth = self._engine, len(readers)
-        layers = sorted(set(self._layers or _default_layers(best_option_layer(validation), depth)))
-        symbols, *others = alphabets = _alphabets(engine, questions)
-        self.jacobian = mean_jacobian(engine, questions, symbols, list(range(depth)))
+        engine, depth = self.engine, len(readers)
+        layers = sorted(set(self.layers or _default_layers(best_option_layer(validation), depth)))
+        _, *others = alphabets = _alphabets(engine, questions)
         parts = [
             self.jacobian[layers],
             *(mean_jacobian(engine, questions, a, layers) for a in others),
@@ -72,10 +66,10 @@ class PortableSweep:
                 jacobian=jacobian,
                 alpha=0.0,
                 limit=LIMIT,
-                locator=engine.locator,
+                _locator=engine.locator,
                 origin=origin,
             )
-            edits += [replace(edit, alpha=float(alpha)) for alpha in self._alphas]
+            edits += [replace(edit, alpha=float(alpha)) for alpha in self.alphas]
         return [replace(edits[0], alpha=0.0), *edits]
 
 

@@ -12,6 +12,7 @@ import shutil
 import sys
 import tempfile
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -38,6 +39,8 @@ def write_samples(folder):
         study.write_report(folder)
         for name in ("kappa-3", "kappa-mlp"):
             study.edits[name].save(folder / f"{name}.safetensors")
+        # At a fixed strength, since on this model validation may choose no edit.
+        replace(study.edits["kappa-portable"], alpha=3.0).save(folder / "portable.safetensors")
         _reproduce(folder)
         with patch.dict(os.environ, KAPPA_LENS_CACHE="cache", KAPPA_LENS_NO_CACHE="0"):
             kl.collect(model, QUESTIONS[:1], progress=False)

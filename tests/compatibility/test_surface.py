@@ -86,7 +86,7 @@ def test_what_the_functions_hand_over_has_an_exported_type(study):
     kappa, rows = study.edits["kappa-3"], study.activations
     mlp = kl.fit_probes(rows, mlp=True, progress=False).knowledge
     handed = [kl.load_questions("demo"), rows.prompts[0], study.probes.knowledge[0], mlp]
-    handed += [kappa.readers[0], kappa.steps[0], study.edits["caa"]]
+    handed += [kappa.readers[0], kappa.steps[0], study.edits["caa"], study.edits["kappa-portable"]]
     for value in handed:
         assert getattr(kl, type(value).__name__) is type(value)
 
