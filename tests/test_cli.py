@@ -14,7 +14,14 @@ from report.browser import check_report
 
 import kappa_lens as kl
 
-OUTPUTS = ["doubt.csv", "kappa.safetensors", "predictions.csv", "report.html", "results.json"]
+OUTPUTS = [
+    "doubt.csv",
+    "kappa-portable.safetensors",
+    "kappa.safetensors",
+    "predictions.csv",
+    "report.html",
+    "results.json",
+]
 
 
 def write_questions(path, count=16, **last):
@@ -38,7 +45,7 @@ def out(model_folder, tmp_path_factory):
     return folder / "out"
 
 
-def test_run_writes_four_files_that_agree(out):
+def test_run_writes_files_that_agree(out):
     assert sorted(path.name for path in out.iterdir()) == OUTPUTS
     results = json.loads((out / "results.json").read_text(), parse_constant=pytest.fail)
     assert {"format", "model", "data", "seed", "recipe", "dtype", "seconds", "warnings"} < set(
@@ -57,7 +64,7 @@ def test_run_writes_four_files_that_agree(out):
     methods = {method["name"]: method for method in results["methods"]}
     assert list(methods) == [
         *("base", "knowledge_probe", "kappa", "kappa-1", "kappa-3", "kappa-6"),
-        *("caa", "dola", "cyclic", "pride", "recalibration"),
+        *("caa", "dola", "cyclic", "pride", "recalibration", "option_probe", "kappa-portable"),
     ]
     table = pd.read_csv(out / "predictions.csv")
     assert list(table) == ["id", "rotation", "text", "answer", *methods]
@@ -66,7 +73,10 @@ def test_run_writes_four_files_that_agree(out):
         assert method["gain"] == pytest.approx(method["accuracy"] - methods["base"]["accuracy"])
         assert method["gain_low"] <= method["gain"] <= method["gain_high"]
     assert kl.Kappa.load(out / "kappa.safetensors").settings == methods["kappa"]["settings"]
+    portable = kl.load_edit(out / "kappa-portable.safetensors")
+    assert portable.settings == methods["kappa-portable"]["settings"]
     controls = ("choices_only", "shuffled_label", "random_edit", "longest_option", "bag_of_words")
+    controls += ("choices_only_option", "shuffled_label_option")
     assert set(results["controls"]) == {f"{name}_accuracy" for name in controls}
 
 
@@ -85,6 +95,7 @@ def test_flags_choose_the_prompt_and_what_runs(model_folder, tmp_path, capsys):
         "--answer-prefix",
         "So: [",
         "--no-chat",
+        "--no-portable",
     ]
     assert (
         main(["run", "--model", str(model_folder), "--limit", "20", "--out", str(tmp_path), *flags])

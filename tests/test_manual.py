@@ -47,10 +47,10 @@ def test_the_examples_pass_a_users_type_checker(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
-@pytest.mark.parametrize("page", ["python.md", "hooks.md", "experiments.md", "extensions.md"])
+@pytest.mark.parametrize("page", ["python", "portable", "hooks", "experiments", "extensions"])
 def test_the_pages_examples_run(page, model, study, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = examples(DOCS / page)
+    blocks = examples(DOCS / f"{page}.md")
     assert blocks
     names = {"kl": kl, "model": model, "questions": tiny.questions(16), "study": study}
     names["tokens"] = torch.tensor(study.activations.tokens[:1])

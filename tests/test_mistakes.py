@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import kappa_lens as kl
 
 QUESTIONS = tiny.questions(16)
-BARE = {"alphas": [3], "betas": [0], "baselines": [], "controls": False, "progress": False}
+BARE = tiny.NO_EXTRAS | {"alphas": [3], "betas": [0], "baselines": []}
 hooked_only = pytest.mark.skipif(not tiny.HAS_HOOKED_TRANSFORMER, reason="needs TransformerLens 3")
 
 

@@ -44,6 +44,20 @@ def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path, rename, message):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.skipif(tiny.HAS_HOOKED_TRANSFORMER, reason="alike in both generations")
+@pytest.mark.parametrize(("fault", "message"), [("missing", "lacks 1 of"), ("NaN", "gave NaN")])
+def test_the_harness_scores_no_broken_model(kappa, tmp_path, capsys, fault, message):
+    weights = safetensors.torch.load_file(path := tiny.save(tmp_path) / "model.safetensors")
+    weights = {name: tensor.clone() for name, tensor in weights.items()}
+    broken = weights.pop("model.norm.weight") * torch.nan
+    weights |= {"model.norm.weight": broken} if fault == "NaN" else {}
+    safetensors.torch.save_file(weights, path, {"format": "pt"})
+    kappa.save(edit := tmp_path / "edit")
+    flags = ["--kappa", str(edit), "--model", str(tmp_path), "--data", "demo", "--limit", "2"]
+    assert main(["harness", *flags]) == 1
+    assert message in capsys.readouterr().err
+
+
 def test_weights_that_the_model_passes_over_are_warned_of(tmp_path):
     tiny.save(tmp_path)
     tiny.hugging_face(num_hidden_layers=3).config.save_pretrained(tmp_path)

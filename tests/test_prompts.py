@@ -8,7 +8,7 @@ import kappa_lens as kl
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 QUESTION = kl.Question("Which of these is a fruit?", ["car", "pear", "dog"], 1, id="q")
-BARE = {"alphas": [1], "betas": [0], "baselines": [], "controls": False, "progress": False}
+BARE = tiny.NO_EXTRAS | {"alphas": [1], "betas": [0], "baselines": []}
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 
 import kappa_lens as kl
 
-BARE = {"alphas": [1], "betas": [0], "baselines": [], "controls": False, "progress": False}
+BARE = tiny.NO_EXTRAS | {"alphas": [1], "betas": [0], "baselines": []}
 
 
 def made(count, **fields):

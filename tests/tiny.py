@@ -16,6 +16,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
 VOCABULARY, WIDTH, DEPTH, CONTEXT, WINDOW = 512, 32, 4, 256, 24
+NO_EXTRAS = {"controls": False, "portable": False, "progress": False}  # for a quick study
 
 _LLAMA = {"num_key_value_heads": 2, "intermediate_size": 48}
 FAMILIES = {

@@ -26,6 +26,7 @@ from kappa_lens._engine.readouts import (
     token_at,
 )
 from kappa_lens._engine.results import Results, distinct_keys
+from kappa_lens._engine.routes import Proven
 from kappa_lens._engine.runner import Readout, Runner
 from kappa_lens._engine.steering import FollowUp, Outcome, Place, Steering, visited
 from kappa_lens._errors import KappaLensError
@@ -88,7 +89,13 @@ class Engine:
         if options and self._hook_point != "resid_post":
             raise KappaLensError("The options are read at resid_post; leave hook_point as it is.")
         self._runner = partial(
-            Runner, self.model, budget=self.budget, notes=self.notes, fast=fast, progress=progress
+            Runner,
+            self.model,
+            budget=self.budget,
+            notes=self.notes,
+            proven=Proven(),
+            fast=fast,
+            progress=progress,
         )
         self._homes: dict[int, tuple[_Prepared, int]] = {}  # each prompt's list and row, by `id`
 

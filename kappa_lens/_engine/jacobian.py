@@ -1,7 +1,7 @@
 """How the labels' logits answer to the residual at the last token, on average over prompts."""
 
-from collections.abc import Iterable, Sequence
-from itertools import chain, cycle
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, cycle, islice
 from typing import Any
 
 import torch
@@ -54,8 +54,12 @@ def mean_jacobian(
     """
     labels = labels or engine.prompter.format.symbols
     layers = layers or list(range(engine.model.n_layers))
-    asker = engine.asking(symbols=labels, orders=1, reasoning=0)
-    prompts = asker.prompter.prompts(_sample(questions, asker.prompter))
+    if engine.model.user_points:  # a user's hooks may rely on the usual prompts
+        asker, asked = engine.asking(), _spaced(questions)
+    else:
+        asker = engine.asking(symbols=labels, orders=1, reasoning=0)
+        asked = list(_filled(_spaced(questions), questions, asker.prompter))
+    prompts = asker.reasoned([asker.prompter.prompt(question, 0) for question in asked])
     tokens = [
         sorted(
             {
@@ -80,16 +84,23 @@ def mean_jacobian(
     return torch.stack(directions, -1).expand(len(layers), -1, -1)
 
 
-def _sample(questions: Sequence[Question], prompter: Prompter) -> list[Question]:
-    """Evenly spaced questions, filled up with the options of those that follow them."""
+def _spaced(questions: Sequence[Question]) -> Sequence[Question]:
+    return questions[:: max(1, len(questions) // _PROMPTS)][:_PROMPTS]
+
+
+def _filled(
+    sample: Sequence[Question], questions: Sequence[Question], prompter: Prompter
+) -> Iterator[Question]:
+    """Each of `sample`, filled up with the options of the questions that follow it."""
     labels = prompter.format.symbols
     shown = min(max(_FEWEST_SHOWN, *(len(q.options) for q in questions)), len(labels))
-    sample = []
-    for index in range(0, len(questions), max(1, len(questions) // _PROMPTS))[:_PROMPTS]:
-        question, neighbours = questions[index], cycle([*questions[index:], *questions[:index]])
-        options = chain.from_iterable(neighbour.options for neighbour in neighbours)
-        filled = Question(question.text, [next(options) for _ in range(shown)], id=question.id)
-        if not prompter.can_show(filled):
-            filled = Question(question.text, question.options[: len(labels)], id=question.id)
-        sample.append(filled)
-    return sample
+    for question in sample:
+        index = questions.index(question)
+        following = cycle([*questions[index:], *questions[:index]])
+        options = islice(chain.from_iterable(other.options for other in following), shown)
+        filled = Question(question.text, list(options), id=question.id)
+        yield filled if prompter.can_show(filled) else shortened(question, len(labels))
+
+
+def shortened(question: Question, most: int) -> Question:
+    return Question(question.text, question.options[:most], id=question.id)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
@@ -20,11 +21,20 @@ from kappa_lens._prompts import Prompt
 Sample = tuple[list[Tensor], list[Tensor]]  # what a pass gives, and what nudges then change
 
 
+@dataclass
+class Proven:
+    """Packed replays have matched plain ones on a prompt of this `length`, with that `reach`."""
+
+    length: int = 0
+    reach: int = 0
+    fused: bool = False
+
+
 class Routes:
     """Making one checks the fast paths against the plain one, and adds any failure to `notes`.
 
     `names` are the activations to cache, `earliest` is the first position to be read, and `reach`
-    is how many of a prompt's last tokens will be edited.
+    is how many of a prompt's last tokens will be edited. What is `proven` is not checked again.
     """
 
     def __init__(
@@ -36,8 +46,10 @@ class Routes:
         reach: int,
         fast: bool,
         notes: list[str],
+        proven: Proven,
     ) -> None:
         self._model, self._prompts, self._reach, self._notes = model, prompts, reach, notes
+        self._proven = proven
         residuals = [hook_name("resid_post", layer) for layer in range(model.n_layers)]
         self.names = list(dict.fromkeys([*names, *residuals] if reach else names))
         self._earliest = min(earliest, min(len(prompt.tokens) for prompt in prompts) - reach)
@@ -107,23 +119,30 @@ class Routes:
         if not rows:
             return
         longest = max(reversed(rows), key=self._length)
-        question = next(question for question in self._questions(rows) if longest in question)
-        # The longest goes last in its tree, where its place differs most from its position.
-        question.sort(key=longest.__eq__)
-        expected = self._sample(self._unpacked(PlainBatch, [longest]))
         may_fuse = all("resid" in name for name in self.names) and _can_fuse(self._model)
         columns = zip(*(prompt.tokens for prompt in self._prompts), strict=False)
         shared = [column[0] for column in takewhile(lambda c: len(set(c)) == 1, columns)]
-        trunk = None
+        opening, proven = shared[: min(self._earliest, window - 1)], self._proven
+        is_proven = self._length(longest) <= proven.length and 0 < self._reach <= proven.reach
+        if is_proven and (may_fuse or not proven.fused):
+            self._trunk = Trunk(self._model, opening)
+            self._longest_packed, self._fuses = proven.length, proven.fused
+            return
+        question = next(question for question in self._questions(rows) if longest in question)
+        # The longest goes last in its tree, where its place differs most from its position.
+        question.sort(key=longest.__eq__)
+        expected, trunk = self._sample(self._unpacked(PlainBatch, [longest])), None
         for fused in (True, False) if may_fuse else (False,):
             try:
-                trunk = trunk or Trunk(self._model, shared[: min(self._earliest, window - 1)])
-                self._trunk = trunk
+                self._trunk = trunk = trunk or Trunk(self._model, opening)
                 problem = self._mismatch(self._sample(self._packed(question, fused)), expected)
             except Exception as error:
                 problem = _failure(error)
             if not problem:
                 self._longest_packed, self._fuses = self._length(longest), fused
+                if self._reach:
+                    proven.length, proven.reach = self._longest_packed, self._reach
+                    proven.fused = fused
                 return
         self._notes.append(f"Packing {problem}, so a slower, exact path was used.")
 

@@ -10,7 +10,7 @@ from kappa_lens._engine.batch import REPLAYED_TOKENS, Batch, Reuse
 from kappa_lens._engine.batching import BatchLoop, is_out_of_memory, too_long
 from kappa_lens._engine.model import Model, require_hooks
 from kappa_lens._engine.results import Results, distinct_keys
-from kappa_lens._engine.routes import Routes
+from kappa_lens._engine.routes import Proven, Routes
 from kappa_lens._engine.steering import Steering
 from kappa_lens._errors import KappaLensError
 from kappa_lens._prompts import Prompt
@@ -39,6 +39,7 @@ class Runner:
         *,
         budget: Budget,
         notes: list[str],
+        proven: Proven,
         fast: bool,
         progress: bool,
     ) -> None:
@@ -47,7 +48,9 @@ class Runner:
             prompts,
             distinct_keys((str(p.tokens), p.option_ids) for p in prompts),
         )
-        self._new_routes = partial(Routes, model, prompts, names, earliest, fast=fast, notes=notes)
+        self._new_routes = partial(
+            Routes, model, prompts, names, earliest, fast=fast, notes=notes, proven=proven
+        )
         self._routes: Routes | None = None
         self._reach, self._reuse = 0, Reuse.by(expected)
         self._allow(expected)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kappa_lens._edits import Training
 from kappa_lens._engine.engine import Engine
-from kappa_lens._engine.jacobian import mean_jacobian
+from kappa_lens._engine.jacobian import mean_jacobian, shortened
 from kappa_lens._locating.lists import ALPHABETS
 from kappa_lens._option_probe import best_option_layer
 from kappa_lens._portable import PortableKappa
@@ -86,18 +86,16 @@ def _alphabets(engine: Engine, questions: Iterable[Question]) -> list[list[str]]
     """The prompts' own symbols, then letters and digits where the tokenizer can tell them apart."""
     upper, lower, numbers = ALPHABETS
     symbols, longest = tuple(engine.prompter.format.symbols), max(questions, key=_length)
+    if engine.model.user_points:  # a user's hooks may rely on the usual prompts
+        return [list(symbols)]
     usual = [
         alphabet
         for alphabet in (upper, lower, numbers[:_MOST_DIGITS])
         if symbols[: len(alphabet)] != alphabet
-        and engine.asking(symbols=alphabet).prompter.can_show(_shortened(longest, len(alphabet)))
+        and engine.asking(symbols=alphabet).prompter.can_show(shortened(longest, len(alphabet)))
     ]
     return list(map(list, [symbols, *usual]))
 
 
 def _length(question: Question) -> int:
     return len(question.text) + sum(map(len, question.options))
-
-
-def _shortened(question: Question, most: int) -> Question:
-    return Question(question.text, question.options[:most])

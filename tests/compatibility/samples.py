@@ -39,8 +39,7 @@ def write_samples(folder):
         study.write_report(folder)
         for name in ("kappa-3", "kappa-mlp"):
             study.edits[name].save(folder / f"{name}.safetensors")
-        # At a fixed strength, since on this model validation may choose no edit.
-        replace(study.edits["kappa-portable"], alpha=3.0).save(folder / "portable.safetensors")
+        _portable(model, study, folder)
         _reproduce(folder)
         with patch.dict(os.environ, KAPPA_LENS_CACHE="cache", KAPPA_LENS_NO_CACHE="0"):
             kl.collect(model, QUESTIONS[:1], progress=False)
@@ -48,6 +47,15 @@ def write_samples(folder):
     for page in folder.rglob("report.html"):  # megabytes of plotly.js, and never read back
         page.unlink()
     return folder
+
+
+def _portable(model, study, folder):
+    """At a fixed strength, since on this model validation may choose no edit."""
+    edit = replace(study.edits["kappa-portable"], alpha=3.0)
+    edit.save(folder / "portable.safetensors")
+    prompts = kl.collect(model, QUESTIONS[:2], progress=False).prompts
+    logits = [tiny.option_logits(model, prompt, edit).tolist() for prompt in prompts]
+    (folder / "portable-logits.txt").write_text(json.dumps(logits))
 
 
 def _reproduce(folder):

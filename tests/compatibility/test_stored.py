@@ -95,6 +95,16 @@ def test_its_edits_move_the_model_as_they_did(release, stored, model_folder, nam
         assert_close(found, torch.tensor(expected)[prompt.order], atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda folder: folder.name)
+def test_its_portable_edit_moves_the_model_as_it_did(release, model_folder):
+    model, edit = kl.load_model(model_folder), kl.load_edit(release / "portable.safetensors")
+    prompts = kl.collect(model, QUESTIONS[:2], progress=False).prompts
+    then = map(torch.tensor, read_json(release / "portable-logits.txt"))
+    for prompt, expected in zip(prompts, then, strict=True):
+        assert not tiny.option_logits(model, prompt).allclose(expected, atol=1e-2)
+        assert_close(tiny.option_logits(model, prompt, edit), expected, atol=1e-3, rtol=0)
+
+
 def test_an_edit_still_knows_which_questions_it_was_fitted_on(release, stored):
     origin = kl.Kappa.load(release / "kappa-3.safetensors").origin
     unseen = {question.id for question in select_split(QUESTIONS, "test", [origin])}

@@ -163,9 +163,9 @@ def test_a_replay_that_ignores_edits_is_noticed_among_large_logits(model_folder,
     assert "exact path" not in notes()
     replay = Batch.replay
 
-    def unedited(batch, edits):
+    def unedited(batch, edits, **settings):
         idle = [Place(edit.layers, edit.span) for edit in edits]
-        return replay(batch, idle if batch.resumes else edits)
+        return replay(batch, idle if batch.resumes else edits, **settings)
 
     monkeypatch.setattr(Batch, "replay", unedited)
     assert "Packing gives other results" in notes()
@@ -182,7 +182,7 @@ def test_lack_of_memory_in_the_check_is_not_blamed_on_the_model(model_folder, mo
 
 
 @pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
-def test_a_study_reaches_the_model_in_eight_calls(model):
+def test_the_papers_study_reaches_the_model_in_eight_calls(model):
     depths = []
 
     def note_the_depth(*_):
@@ -190,7 +190,7 @@ def test_a_study_reaches_the_model_in_eight_calls(model):
         depths.append(sum(file.startswith(kl.__path__[0]) for file in files) - 1)
 
     with model.embed.register_forward_pre_hook(note_the_depth):
-        kl.run_study(model, tiny.questions(12), alphas=[3], betas=[0], progress=False)
+        kl.run_study(model, tiny.questions(12), alphas=[3], portable=False, progress=False)
     assert 4 < max(depths) <= 8
 
 

@@ -29,7 +29,7 @@ def evaluated(model, edit, questions=MIXED, **settings):
 
 
 def test_the_main_table_is_what_a_study_reports(model, study, table):
-    paper = kl.run_study(model, MIXED, recipe="paper", baselines=[], controls=False, progress=False)
+    paper = kl.run_study(model, MIXED, recipe="paper", baselines=[], **tiny.NO_EXTRAS)
     for recipe, whole in (("default", study), ("paper", paper)):
         expected = whole.methods.set_index("name")
         names = expected.index.intersection(table.loc[recipe].index)
@@ -104,7 +104,7 @@ def test_transfer_works_both_ways_where_option_counts_differ(model, subject, stu
     assert kl.figures.experiment("transfer", frame).data
     cells = frame.query("recipe == 'default'").set_index(["fitted_on", "data"])["accuracy"]
     assert cells["mixed", "mixed"] == table.loc[("default", "kappa-6"), "accuracy"]
-    small = kl.run_study(model, BINARY, baselines=[], controls=False, progress=False)
+    small = kl.run_study(model, BINARY, baselines=[], **tiny.NO_EXTRAS)
     held_out = [p.question for p in small.activations.split("test").prompts if p.rotation == 0]
     expected = evaluated(model, study.edits["kappa-6"], held_out, split=None)
     assert cells["mixed", "binary"] == pytest.approx(expected)

@@ -62,6 +62,7 @@ def test_another_model_is_refused(fitted):
 
 
 @pytest.mark.skipif(tiny.HAS_HOOKED_TRANSFORMER, reason="alike in both generations")
+@pytest.mark.slow
 def test_transformer_lens_is_never_imported(fitted, model_folder, tmp_path):
     fitted[2].save(path := tmp_path / "kappa.safetensors")
     code = f"""
@@ -75,8 +76,9 @@ with kl.Kappa.load({str(path)!r}).applied(model):
 
 
 @pytest.mark.skipif(tiny.HAS_HOOKED_TRANSFORMER, reason="alike in both generations")
-def test_the_harness_scores_what_we_score(fitted, model_folder, tmp_path, capsys):
-    bridge, kappa = fitted[0], replace(fitted[2], beta=6.0)
+@pytest.mark.parametrize("kind", ["the paper's", "portable, in padded batches"])
+def test_the_harness_scores_what_we_score(fitted, portable, tmp_path, capsys, kind):
+    bridge, kappa = fitted[0], replace(fitted[2], beta=6.0) if kind == "the paper's" else portable
     kappa.save(path := tmp_path / "kappa.safetensors")
     assert main(["harness", "--kappa", str(path), "--data", "demo"]) == 0
     printed = capsys.readouterr().out

@@ -11,6 +11,7 @@ import kappa_lens as kl
 from kappa_lens._engine.steering import Outcome
 from kappa_lens._kappa import KappaSweep, paper_first_layer
 from kappa_lens._study.bench import Bench
+from kappa_lens._study.elsewhere import Elsewhere
 from kappa_lens._study.plan import Plan
 from kappa_lens._study.selection import Trial, choose
 from kappa_lens._study.summary import joined
@@ -79,7 +80,7 @@ def linear_study(design, seed, signal):
     bench, methods = Bench(LinearEngine(plan, signal), plan), {"kappa-1": KappaSweep(1)}
     folds = [bench.fold(plan.recipe, splits, methods) for splits in plan.splits]
     is_edited = any(fold.edits["kappa"].layers for fold in folds)
-    found = verdict(joined(folds, [], seed)[0], "kappa", is_edited, [], 0)
+    found = verdict(joined(folds, [], seed)[0], "kappa", is_edited, [], 0, Elsewhere())
     return {answer["key"]: answer["answer"] for answer in found["answers"]}
 
 

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import kappa_lens as kl
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
-BARE = {"alphas": [1], "betas": [0], "controls": False, "progress": False}
+BARE = tiny.NO_EXTRAS | {"alphas": [1], "betas": [0]}
 
 
 def reported(study, name):

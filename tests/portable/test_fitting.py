@@ -147,6 +147,19 @@ def test_other_formats_are_scored_as_evaluate_scores_them(model):
     }
 
 
+@pytest.mark.parametrize("shown", [kl.PromptFormat(), kl.PromptFormat(orders=2)])
+def test_a_users_hooks_meet_only_the_studys_own_prompts(model, shown):
+    questions, met = tiny.questions(12), set()
+
+    def note(residual, hook):
+        met.update((tuple(p.tokens), p.answer) for p in hook.ctx["prompts"])
+
+    settings = {"alphas": [3], "betas": [0], "baselines": [], "controls": False} | QUIET
+    hooks = [("blocks.0.hook_resid_post", note)]
+    study = kl.run_study(model, questions, prompt_format=shown, fwd_hooks=hooks, **settings)
+    assert met == {(tuple(p.tokens), p.answer) for p in study.activations.prompts}
+
+
 def test_a_format_that_it_cannot_follow_is_named(model):
     bare = kl.PromptFormat(chat=False, answer_prefix="")
     study = kl.run_study(model, tiny.questions(), prompt_format=bare, controls=False, **BRIEF)

@@ -15,7 +15,7 @@ from command import main, write_questions
 import kappa_lens as kl
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
-BARE = {"alphas": [3], "betas": [0], "baselines": [], "controls": False, "progress": False}
+BARE = tiny.NO_EXTRAS | {"alphas": [3], "betas": [0], "baselines": []}
 WORDS = sorted({option for q in kl.load_questions("demo") for option in q.options})
 
 

@@ -13,7 +13,7 @@ import kappa_lens as kl
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 QUICK = {"alphas": [1, 5], "betas": [0], "progress": False}
-BARE = QUICK | {"baselines": [], "controls": False}
+BARE = QUICK | tiny.NO_EXTRAS | {"baselines": []}
 
 
 def assert_hooks_give_the_reported_results(model, study, user_hooks=()):
@@ -32,7 +32,7 @@ def assert_hooks_give_the_reported_results(model, study, user_hooks=()):
 
 
 def test_reported_results_are_what_attaching_the_hooks_gives(model, study):
-    assert list(study.edits) == ["kappa", "kappa-1", "kappa-3", "kappa-6", "caa"]
+    assert list(study.edits) == ["kappa", "kappa-1", "kappa-3", "kappa-6", "caa", "kappa-portable"]
     assert [len(study.edits[f"kappa-{n}"].layers) for n in (1, 3, 6)] == [1, 3, tiny.DEPTH]
     assert_hooks_give_the_reported_results(model, study)
 
@@ -76,7 +76,7 @@ def test_changing_the_test_answers_changes_no_selected_setting(model, study):
 
 
 def test_the_papers_recipe_uses_its_strengths_and_reads_at_every_layer(model):
-    study = kl.run_study(model, tiny.questions(16), protocol="paper", progress=False)
+    study = kl.run_study(model, tiny.questions(16), protocol="paper", **tiny.NO_EXTRAS)
     assert study.predictions["rotation"].max() == 7
     edits = [study.edits[f"kappa-{n}"] for n in (1, 3, 6)]
     assert [(edit.alpha, edit.beta) for edit in edits] == [(30, 0), (10, 0), (10, 0)]
@@ -174,7 +174,8 @@ def test_the_random_edits_are_as_long_as_kappas(model):
         ("blocks.3.hook_resid_pre", compare),
     ]
     settings = {"alphas": [3], "betas": [0], "first_layers": [2], "baselines": [], "seed": 5}
-    study = kl.run_study(model, tiny.questions(40), fwd_hooks=hooks, progress=False, **settings)
+    settings |= {"portable": False, "progress": False}
+    study = kl.run_study(model, tiny.questions(40), fwd_hooks=hooks, **settings)
     assert study.kappa.layers
     assert len(changes) == len(study.predictions)
     for kappa, *_, first, second, third in changes.values():

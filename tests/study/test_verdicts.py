@@ -87,7 +87,7 @@ def test_warnings_name_what_weakens_a_result(model):
     splits = ["train"] * 8 + ["validation"] * 4 + ["test"] * 4
     questions = [replace(q, split=s) for q, s in zip(tiny.questions(16), splits, strict=True)]
     questions.append(replace(questions[0], split="test"))
-    settings = {"alphas": [1], "betas": [0], "baselines": [], "controls": False, "progress": False}
+    settings = tiny.NO_EXTRAS | {"alphas": [1], "betas": [0], "baselines": []}
     with pytest.warns(kl.KappaLensWarning, match="Too few questions") as caught:
         study = kl.run_study(
             model, questions, fwd_hooks=[("unembed.hook_out", always_b)], **settings
