@@ -2,6 +2,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 import pytest
+import tiny
 
 import kappa_lens as kl
 
