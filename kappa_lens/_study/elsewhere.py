@@ -14,7 +14,8 @@ from kappa_lens._study.plan import Plan
 from kappa_lens._study.scores import Scores
 from kappa_lens._study.side_effects import TEXTS, text_divergences
 
-_FEWEST_ASKED = 30  # questions a format; otherwise a quarter of those tested
+_FEWEST_ASKED = 30  # questions a format
+_ASKED_SHARE = 1 / 12  # of the test's prompts, so that six formats cost half as much as it
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ def try_elsewhere(engine: Engine, plan: Plan, fold: Fold) -> Elsewhere:
         found = text_kl if kind == "prose" else text_divergences(engine, edits, kind)
         texts += [{"text": kind, "name": name, "kl": found[name]} for name in edits]
     train, test = (questions_of(fold.activations.split(s).prompts) for s in ("train", "test"))
-    spaced = test[:: max(1, len(test) // max(_FEWEST_ASKED, len(test) // 4))]
+    wanted = max(_FEWEST_ASKED, int(_ASKED_SHARE * len(fold.activations.rows("test"))))
+    spaced = test[:: max(1, len(test) // wanted)][:wanted]
     # One order each, with the answer in every slot in turn.
     asked = [with_answer_at(question, slot) for slot, question in enumerate(spaced)]
     formats = []
