@@ -1,8 +1,9 @@
 """Print the figures of docs/portable.md.
 
 python benchmarks/portable.py demo
+python benchmarks/portable.py real HuggingFaceTB/SmolLM2-360M-Instruct arc-challenge 1800 --orders 1
 python benchmarks/portable.py transfer HuggingFaceTB/SmolLM2-360M-Instruct \
-    arc-challenge:1500 bbq-age:650 truthfulqa:690 --dtype bfloat16
+    arc-challenge:1800 bbq-age:650 truthfulqa:350
 """
 
 import random
@@ -16,9 +17,11 @@ import cyclopts
 import torch
 from measuring import hardware, timed
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kappa_lens as kl
+from kappa_lens._probes import read_knowledge
 from kappa_lens._study.side_effects import TEXTS
 
 app = cyclopts.App()
@@ -173,16 +176,37 @@ def _slowdown(asker: Asker, edit: kl.Edit, text: str) -> None:
 
 
 @app.command
-def transfer(model: str, *sets: str, dtype: str = "float32", limit: int = 200) -> None:
+def real(model: str, data: str, limit: int, orders: int | None = None, out: str = "") -> None:
+    """A study, and whether adding the last-token probe to the option probe would help."""
+    questions, shown = kl.load_questions(data, limit=limit), kl.PromptFormat(orders=orders)
+    study = kl.run_study(kl.load_model(model), questions, prompt_format=shown, memory=6)
+    print(hardware(), study, study.edits["kappa-portable"], study.controls, sep="\n")
+    print(study.methods.to_string(), study.results["timings"], sep="\n")
+    if out:
+        study.write_report(out)
+
+    probes = study.probes
+    for split in ("validation", "test"):
+        rows = study.activations.split(split)
+        last, options = read_knowledge(probes, rows), probes.read_options(rows)
+        readers = {"last token": last, "options": options, "mean": (last + options) / 2}
+        for name, logits in readers.items():
+            right = (logits.argmax(-1) == rows.answers).float().mean()
+            loss = cross_entropy(logits, rows.answers)
+            print(f"{split}, {name}: {100 * right:.1f}%, loss {loss:.3f}")
+
+
+@app.command
+def transfer(model: str, *sets: str, limit: int = 260) -> None:
     """Each NAME:LIMIT set's first `limit` test questions, under an edit fitted on the others."""
-    loaded = kl.load_model(model, dtype=dtype)
+    loaded, once = kl.load_model(model), kl.PromptFormat(orders=1)
     questions = [kl.load_questions(s.split(":")[0], limit=int(s.split(":")[1])) for s in sets]
     for held_out in questions:
-        edit = kl.fit_portable(loaded, *(q for q in questions if q is not held_out), memory=6)
+        others = [q for q in questions if q is not held_out]
+        edit = kl.fit_portable(loaded, *others, prompt_format=once, memory=6)
         test = [question for question in held_out if question.split == "test"][:limit]
-        print(
-            held_out.name, edit, kl.evaluate(loaded, edit, test).to_string(), sep="\n", flush=True
-        )
+        scores = kl.evaluate(loaded, edit, test, prompt_format=kl.PromptFormat())
+        print(held_out.name, edit, scores.to_string(), sep="\n", flush=True)
 
 
 if __name__ == "__main__":
