@@ -2,6 +2,9 @@ from . import experiments as experiments
 from . import figures as figures
 from ._activations import Activations as Activations
 from ._analyses.attribution import attribute_gap as attribute_gap
+from ._analyses.causal.ablation import ablate as ablate
+from ._analyses.causal.interchange import interchange as interchange
+from ._analyses.causal.patching import patch_rotations as patch_rotations
 from ._analyses.evaluation import evaluate as evaluate
 from ._analyses.generation import generate as generate
 from ._analyses.trace import trace_question as trace_question

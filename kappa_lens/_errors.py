@@ -1,6 +1,7 @@
 """The package's one error and one warning."""
 
 import warnings
+from collections.abc import Collection
 
 
 class KappaLensError(ValueError):
@@ -22,3 +23,8 @@ def require_kind(value: object, kind: type, example: str) -> None:
         raise KappaLensError(
             f"Expected kl.{kind.__name__}, not {type(value).__name__}; pass {example}, say."
         )
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise KappaLensError(f"{name} is {value!r}; use one of {', '.join(map(repr, choices))}.")

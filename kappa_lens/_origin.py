@@ -72,7 +72,7 @@ def about_options(most: int, origins: Sequence[Origin]) -> Iterator[str]:
 
 
 def select_split(
-    questions: Iterable[Question], split: str | None, origins: Sequence[Origin]
+    questions: Iterable[Question], split: str | None, origins: Sequence[Origin], depth: int = 1
 ) -> list[Question]:
     """The questions in `split`, from the view of the probes or edits with these origins.
 
@@ -91,9 +91,9 @@ def select_split(
         if len(chosen) < len(marked):
             warn(
                 f"{len(marked) - len(chosen)} test questions were fitted on, so are left out.",
-                depth=2,
+                depth=depth + 1,
             )
-        warn(*about_overlap(chosen, origins), depth=2)
+        warn(*about_overlap(chosen, origins), depth=depth + 1)
     elif used := _fitted_on(origins, [split]):
         chosen = [question for question in questions if _content(question) in used]
     else:
@@ -103,7 +103,7 @@ def select_split(
     return chosen
 
 
-def require_same_stream(origin: Origin, here: Origin) -> None:
+def require_same_stream(origin: Origin, here: Origin, depth: int = 1) -> None:
     """Probes and edits hold only in the residual stream that they were fitted on."""
     if "model" not in origin or "model" not in here:  # a user's own tensors
         return
@@ -120,4 +120,5 @@ def require_same_stream(origin: Origin, here: Origin) -> None:
         )
     names = [str(d["model"]).rstrip("/").rpartition("/")[2].casefold() for d in (origin, here)]
     if names[0] != names[1]:
-        warn(f"This was fitted on {origin['model']}, but is applied to {here['model']}.", depth=2)
+        note = f"This was fitted on {origin['model']}, but is applied to {here['model']}."
+        warn(note, depth=depth + 1)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 from jinja2 import TemplateError
@@ -32,6 +32,16 @@ _MARK = "\U0010fffd"  # a private-use character, which shows where a template pu
 def _undated(template: str) -> str:
     call = r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""
     return re.sub(call, lambda found: repr(_TEMPLATE_DATE.strftime(found[2])), template)
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The positions of a prompt's parts, which together are all but its last token."""
+
+    question: range  # with all else that precedes the options
+    labels: Sequence[range]  # by slot, each with any line break after the option before it
+    options: Sequence[range]
+    ending: range  # the end of the turn, any reasoning, and the answer prefix
 
 
 @dataclass(frozen=True)
@@ -71,19 +81,38 @@ class Prompter:
     def _option_ends(
         self, question: Question, order: Sequence[int], tokens: Sequence[int]
     ) -> tuple[int, ...]:
-        """The token in which each option ends, found by encoding the prompt up to there."""
-        marked = [
-            f"{o[: option_length(o)]}{_MARK}{o[option_length(o) :]}" for o in question.options
-        ]
+        """The token at which each option is read."""
+        lengths = list(map(option_length, question.options))
+        return tuple(self._last_tokens(self._up_to_options(question, order, lengths), tokens))
+
+    def roles(self, prompt: Prompt) -> Roles:
+        question, order, last = prompt.question, prompt.order, len(prompt.tokens) - 1
+        labelled = self._up_to_options(question, order, [0] * len(order))
+        whole = self._up_to_options(question, order, [len(o.rstrip()) for o in question.options])
+        texts = [labelled[0].rpartition("\n")[0] + "\n"]
+        for label, option in zip(labelled, whole, strict=True):
+            texts += [label.rstrip(), option]  # the space belongs to the option's first token
+        stops = [min(end + 1, last) for end in self._last_tokens(texts, prompt.tokens)]
+        parts = [range(start, stop) for start, stop in pairwise([0, *stops, last])]
+        return Roles(parts[0], parts[1:-1:2], parts[2:-1:2], parts[-1])
+
+    def _up_to_options(
+        self, question: Question, order: Sequence[int], lengths: Sequence[int]
+    ) -> list[str]:
+        """For each slot, the prompt's text up to so many characters into its option."""
+        marked = [f"{o[:n]}{_MARK}{o[n:]}" for o, n in zip(question.options, lengths, strict=True)]
         parts = self._asking(replace(question, options=marked), order).rsplit(_MARK, len(order))
-        beginnings = ["".join(parts[: slot + 1]) for slot in range(len(order))]
+        return ["".join(parts[: slot + 1]) for slot in range(len(order))]
+
+    def _last_tokens(self, beginnings: list[str], tokens: Sequence[int]) -> list[int]:
+        """The token in which each of these beginnings of the prompt ends."""
         ends = []
         for encoded in self._encode_each(beginnings):
             pairs = zip(begun := [*self._start(), *encoded], tokens, strict=False)
             shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-            # Where they part, a token has joined the option's end to what follows it.
+            # Where they part, a token has joined the beginning's end to what follows it.
             ends.append(min(shared, len(begun) - 1, len(tokens) - 1))
-        return tuple(ends)
+        return ends
 
     def before_reasoning(self, prompt: Prompt) -> Prompt:
         text = self._asking(prompt.question, prompt.order) + _THINK

@@ -1,5 +1,6 @@
 """Tiny random models of every family, a tokenizer for them, and questions."""
 
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 
@@ -49,6 +50,9 @@ HOOKED_FAMILIES = {
     "gpt_neox": _ROTARY | {"parallel_attn_mlp": True},
     "mixtral": _GATED | {"num_experts": 4, "experts_per_token": 2},
 }
+KINDS = [("bridge", family) for family in FAMILIES]
+if HAS_HOOKED_TRANSFORMER:
+    KINDS += [("hooked", family) for family in HOOKED_FAMILIES]
 
 
 def tokenizer(chat_template=CHAT_TEMPLATE):
@@ -127,6 +131,18 @@ def hooked(family="llama", dtype=torch.float32, **changes):
     model = _randomise(HookedTransformer(config), seed=0).to(dtype, print_details=False)
     model.tokenizer = tokenizer()
     return model
+
+
+def build(kind, family, folder, dtype=torch.float32):
+    if kind == "hooked":
+        return hooked(family, dtype)
+    return kl.load_model(save(folder, family), dtype=dtype, device="cpu")
+
+
+def best_at(probes, layer):
+    """The same probes, as if validation had chosen that layer."""
+    table = probes.to_frame()
+    return replace(probes, validation=table.assign(knowledge_accuracy=table["layer"] == layer))
 
 
 def questions(count=24):

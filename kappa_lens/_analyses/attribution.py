@@ -1,7 +1,7 @@
 """Who writes the gap: the probes are linear, so their logits split over what feeds them."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 import torch
@@ -15,8 +15,8 @@ from kappa_lens._engine.engine import Engine
 from kappa_lens._engine.heads import head_outputs, head_point
 from kappa_lens._engine.model import Hook
 from kappa_lens._engine.readouts import require_finite
-from kappa_lens._errors import KappaLensError, require_kind
-from kappa_lens._maths.options import centered
+from kappa_lens._errors import KappaLensError, require_choice, require_kind
+from kappa_lens._maths.options import margin_weights
 from kappa_lens._origin import require_same_stream, select_split
 from kappa_lens._probes import Probes, linear_knowledge, require_last_residual
 from kappa_lens._prompts import fitted_format
@@ -29,11 +29,17 @@ def attribute_gap(
     questions: Iterable[Question],
     *,
     layer: int | None = None,
+    option: Literal["right", "chosen"] = "right",
+    wrong_only: bool = False,
     split: str | None = "test",
     fwd_hooks: Sequence[Hook] = (),
     progress: bool = True,
 ) -> pd.DataFrame:
     """Each component's mean share of both probes' centred logit for the right option.
+
+    With `option="chosen"` it is the logit for the option that the model chose, and with
+    `wrong_only` the mean is over the prompts that it answers wrongly. A bias towards one slot
+    cancels over a question's rotations, and shows only with these.
 
     The probes are those of `layer`, by default the best, and `split` is as in `evaluate`.
     `gap` is `knowledge − prediction`.
@@ -41,6 +47,7 @@ def attribute_gap(
     whole. "edit" rows hold what hooks added to the residual stream.
     """
     require_kind(probes, Probes, "study.probes")
+    require_choice("option", option, ("right", "chosen"))
     engine = Engine(model, fitted_format([probes]), fwd_hooks=fwd_hooks, progress=progress)
     require_same_stream(probes.origin, engine.model.description)
     layer = probes.best_layer if layer is None else layer
@@ -58,14 +65,28 @@ def attribute_gap(
     points = ("resid_pre", head_point(engine.model), "attn_out", "mlp_out", "resid_post")
     names = [hook_name(point, earlier) for earlier in range(layer + 1) for point in points]
 
-    def shares(batch: Batch) -> dict[str, Float[Tensor, "prompt part probe"]]:
-        right = centered(torch.eye(n_slots)[[p.answer for p in batch.prompts]], batch.n_options)
-        readout = einsum(weights, right, "probe d option, prompt option -> prompt d probe").double()
-        written = [part.cpu().double()[:, None] @ readout for part in _writes(batch, layer)]
-        from_biases = (right @ biases.T)[:, None].double()
-        return {"shares": require_finite(torch.cat([*written, from_biases], 1), engine.model)}
+    needs_choice = option == "chosen" or wrong_only
 
-    found = engine.read(engine.prompts(chosen), names, shares, "Attributing", layer)["shares"]
+    def shares(batch: Batch) -> dict[str, Tensor]:
+        answers = torch.tensor([prompt.answer for prompt in batch.prompts])
+        choices = answers
+        if needs_choice:
+            require_finite(batch.outcome.option_mass, engine.model)
+            choices = batch.outcome.option_logits.argmax(-1)
+        margin = margin_weights(answers if option == "right" else choices, batch.n_options, n_slots)
+        readout = einsum(weights, margin, "probe d option, prompt option -> prompt d probe")
+        written = [
+            part.cpu().double()[:, None] @ readout.double() for part in _writes(batch, layer)
+        ]
+        from_biases = (margin @ biases.T)[:, None].double()
+        parts = require_finite(torch.cat([*written, from_biases], 1), engine.model)
+        return {"parts": parts, "is_wrong": choices != answers}
+
+    last_layer = None if needs_choice else layer
+    values = engine.read(engine.prompts(chosen), names, shares, "Attributing", last_layer)
+    found = values["parts"][values["is_wrong"]] if wrong_only else values["parts"]
+    if not len(found):
+        raise KappaLensError("The model answers every prompt rightly; leave out wrong_only.")
     heads = [("head", head) for head in range((found.shape[1] - 2) // (layer + 1) - 3)]
     in_a_layer = [("attention", None), *heads, ("mlp", None), ("edit", None)]
     parts = [(earlier, *part) for earlier in range(layer + 1) for part in in_a_layer]

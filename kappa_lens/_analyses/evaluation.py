@@ -1,21 +1,25 @@
 """Score frozen probes and edits under a user's hooks, or on other questions."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
+import torch
+from torch import Tensor
 
 from kappa_lens._activations import Activations
+from kappa_lens._analyses.choosing import answered_questions
 from kappa_lens._edits import Edit
 from kappa_lens._engine.engine import Engine
 from kappa_lens._engine.model import Hook, describe
 from kappa_lens._errors import KappaLensError, warn
 from kappa_lens._maths.options import Logits
 from kappa_lens._measures import about_slots
-from kappa_lens._origin import about_options, about_overlap, require_same_stream, select_split
+from kappa_lens._origin import about_options, require_same_stream
 from kappa_lens._portable import PortableKappa
 from kappa_lens._probes import Probes, fitted_position, read_knowledge
-from kappa_lens._prompts import PromptFormat, fitted_format, questions_of, shown_as_examples
+from kappa_lens._prompts import PromptFormat, fitted_format, shown_as_examples
 from kappa_lens._questions.checks import some_of
 from kappa_lens._questions.question import Question
 from kappa_lens._resources.budget import DEFAULT_MEMORY
@@ -29,6 +33,7 @@ def evaluate(
     fitted: Study | Probes | Edit | Mapping[str, Probes | Edit],
     questions: Iterable[Question] | None = None,
     *,
+    edits: Sequence[str] | None = None,
     split: str | None = "test",
     prompt_format: PromptFormat | None = None,
     fwd_hooks: Sequence[Hook] = (),
@@ -42,24 +47,20 @@ def evaluate(
     `accuracy` is measured under `fwd_hooks`, and `difference` is its paired difference from the
     run without them; `gain` is over the model under the same hooks. Both have 95% intervals.
     The questions are by default the study's own test split. Of those that you pass, any that were
-    fitted or tuned on are left out, unless `split` is None.
+    fitted or tuned on are left out, unless `split` is None. `edits` names the edits to score, by
+    default all.
+
+    `margin` is the right option's logit less the options' mean, which shows changes too small for
+    accuracy, and `option_mass` is the probability that the next token is any option's label.
     """
-    parts = _named(fitted)
+    parts = _only(edits, _named(fitted))
     origins = [part.origin for part in parts.values()]
-    if questions is not None:
-        chosen = select_split(questions, split, origins)
-    elif isinstance(fitted, Study):
-        chosen = select_split(questions_of(fitted.activations.prompts), split, [])
-        warn(*about_overlap(chosen if split == "test" else [], origins))
-    else:
-        raise KappaLensError("Only a Study brings its own questions; pass questions too.")
-    if unknown := sum(question.answer is None for question in chosen):
-        raise KappaLensError(f"{unknown} questions have no answer; evaluate needs the answer key.")
+    chosen = answered_questions(fitted, questions, split, origins)
     prompt_format = prompt_format or fitted_format(parts.values())
     if shown := shown_as_examples(prompt_format, chosen):
         warn(f"The prompt's examples give away the answer to {some_of(shown)}.")
     probes = {name: part for name, part in parts.items() if isinstance(part, Probes)}
-    edits = {name: part for name, part in parts.items() if isinstance(part, Edit)}
+    scored = {name: part for name, part in parts.items() if isinstance(part, Edit)}
     points = {(part.hook_point, fitted_position(part, "evaluate")) for part in probes.values()}
     if len(points) > 1:
         raise KappaLensError(
@@ -67,11 +68,11 @@ def evaluate(
         )
     hook_point, position = points.pop() if points else ("resid_post", -1)
     has_option_probe = isinstance(fitted, Study) and fitted.probes.option is not None
-    reads_options = has_option_probe or any(isinstance(e, PortableKappa) for e in edits.values())
+    reads_options = has_option_probe or any(isinstance(e, PortableKappa) for e in scored.values())
     for origin in origins:
         require_same_stream(origin, describe(model))
 
-    def run(hooks: Sequence[Hook]) -> tuple[Activations, dict[str, Logits]]:
+    def run(hooks: Sequence[Hook]) -> tuple[Activations, dict[str, Logits], dict[str, Tensor]]:
         engine = Engine(
             model,
             prompt_format,
@@ -85,22 +86,24 @@ def evaluate(
             progress=progress,
         )
         prompts = engine.prompts(chosen)
-        outcomes = engine.steer(prompts, list(edits.values()), "Evaluating")
+        steered = engine.steer(prompts, list(scored.values()), "Evaluating")
+        outcomes = dict(zip(scored, steered, strict=True))
         rows = engine.collect(prompts, "Evaluating")
         read = {name: read_knowledge(part, rows) for name, part in probes.items()}
-        edited = {name: o.option_logits for name, o in zip(edits, outcomes, strict=True)}
+        edited = {name: o.option_logits for name, o in outcomes.items()}
         logits = {"base": rows.option_logits} | read | edited
         if has_option_probe:
             logits["option_probe"] = probes["knowledge_probe"].read_options(rows)
-        return rows, logits
+        masses = {name: o.option_mass for name, o in outcomes.items()}
+        return rows, logits, masses | {"base": torch.as_tensor(rows.option_mass)}
 
-    rows, logits = run(fwd_hooks)
+    rows, logits, masses = run(fwd_hooks)
     unhooked = run([])[1] if fwd_hooks else logits
     twins: dict[Any, Logits] = {(name, "unhooked"): values for name, values in unhooked.items()}
     scores = Scores(rows, logits | twins, seed, reference=next(iter(probes), "base"))
     warn(*about_options(int(rows.n_options.max()), origins), *about_slots(rows))
     warn(*about_overflow(scores, logits))
-    for edit in edits.values():
+    for edit in scored.values():
         if isinstance(edit, PortableKappa):
             warn(*about_finding(edit._locator, rows.prompts))
     return pd.DataFrame(
@@ -109,8 +112,19 @@ def evaluate(
         | scores.gain(name, (name, "unhooked")).columns("difference")
         | scores.gain(name).columns()
         | (scores.closeness(name) if probes else {})
+        | {"margin": scores.margins(name).mean().item()}
+        | scores.margin_gain(name, (name, "unhooked")).columns("margin_difference")
+        | {"option_mass": masses[name].mean().item() if name in masses else math.nan}
         for name in logits
     )
+
+
+def _only(edits: Sequence[str] | None, parts: dict[str, Probes | Edit]) -> dict[str, Probes | Edit]:
+    known = [name for name, part in parts.items() if isinstance(part, Edit)]
+    wanted = known if edits is None else [edits] if isinstance(edits, str) else list(edits)
+    if unknown := [name for name in wanted if name not in known]:
+        raise KappaLensError(f"There is no edit named {unknown[0]!r}; choose among {known}.")
+    return {name: part for name, part in parts.items() if name in wanted or name not in known}
 
 
 def _named(fitted: Any) -> dict[str, Probes | Edit]:

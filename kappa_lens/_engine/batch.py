@@ -6,7 +6,7 @@ Subclasses differ only in how they lay prompts out and how much of the pass they
 import sys
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from kappa_lens._activations import hook_name
-from kappa_lens._engine.model import Hook, Model
+from kappa_lens._engine.model import Model
 from kappa_lens._engine.steering import (
     FollowUp,
     Outcome,
@@ -27,11 +27,13 @@ from kappa_lens._engine.steering import (
     apply_edit,
     visited,
 )
+from kappa_lens._errors import KappaLensError
 from kappa_lens._maths.options import padded_ids
 from kappa_lens._prompts import Prompt
 
 Suffix = Int[Tensor, "prompt copy span"]
-Tail = Float[Tensor, "prompt copy span d_model"]
+Tail = Float[Tensor, "prompt copy span d"]  # heads lie side by side
+Change = tuple[str, Callable[[Tail], Tail]]  # a hook point, and its new values from the old
 Layout = tuple[Int[Tensor, "batch position"], dict[str, Any]]  # tokens, and the other inputs
 
 REPLAYED_TOKENS = 512  # a call's worth: bounds its mask and its full-vocabulary logits
@@ -84,7 +86,7 @@ class Batch(ABC):
     def _locate(self, positions: Int[Tensor, "prompt n"]) -> tuple[Tensor, Tensor]:
         """Where those positions of each prompt lie in a cached activation's first two axes."""
 
-    def _copies(self, span: int) -> int:
+    def copies(self, span: int) -> int:
         """How many suffixes a prompt may have in one call."""
         return 1
 
@@ -107,6 +109,11 @@ class Batch(ABC):
             from_end = positions - self.lengths[:, None]
             return self.cache[name][torch.arange(len(positions))[:, None], from_end]
         return self.cache[name][self._locate(positions)].float()
+
+    def read_row(self, name: str, row: int, positions: Sequence[int]) -> Float[Tensor, "n d"]:
+        """Of one prompt, with any heads side by side."""
+        rows, columns = self._locate(torch.tensor(positions).expand(len(self.prompts), -1))
+        return self.cache[name][rows[row], columns[row]].flatten(1).float()
 
     def _last_residuals(self, layer: int, span: int) -> Float[Tensor, "prompt span d_model"]:
         positions = self.lengths[:, None] + torch.arange(-span, 0)
@@ -140,7 +147,7 @@ class Batch(ABC):
         """The residuals at each of `tokens`, were it the prompt's next token."""
         names = [hook_name("resid_post", layer) for layer in layers]
         parts = []
-        for suffix in tokens[..., None].split(self._copies(1), dim=1):
+        for suffix in tokens[..., None].split(self.copies(1), dim=1):
             extended, inputs = self._lay_out_suffixes(suffix, overlap=0)
             inputs |= {"prompts": self.prompts, "names": names, "stop_at_layer": max(layers) + 1}
             _, cache = self.model.run(extended, torch.full((len(extended), 1), -1), **inputs)
@@ -180,7 +187,7 @@ class Batch(ABC):
         """
         shape = len(self.prompts), len(layers), self.model.description["d_model"]
         found: list[Tensor] = []
-        for start in range(0, len(tokens), step := self._copies(1)):
+        for start in range(0, len(tokens), step := self.copies(1)):
             targets = tokens[start : start + step]
             with torch.enable_grad():
                 taps = [
@@ -198,7 +205,7 @@ class Batch(ABC):
             if edit.layers:
                 alike[min(edit.layers), edit.span].append(index)
         for (_, span), indices in alike.items():
-            for start in range(0, len(indices), step := self._copies(span)):
+            for start in range(0, len(indices), step := self.copies(span)):
                 yield indices[start : start + step]
 
     def replay(
@@ -206,39 +213,66 @@ class Batch(ABC):
     ) -> tuple[Float[Tensor, "edit prompt vocabulary"], list[Float[Tensor, "prompt layer"]]]:
         """One call's logits, and each edit's norms."""
         span, first = edits[0].span, min(edits[0].layers)
-        suffix = torch.tensor([prompt.tokens[-span:] for prompt in self.prompts])
-        suffix = suffix[:, None].expand(-1, len(edits), -1)
-        tokens, inputs = self._lay_out_suffixes(suffix, overlap=span)
-        width = suffix.numel() // len(tokens)
         states = list(map(self._first_state, edits))
         norms: list[list[Tensor]] = [[] for _ in edits]
 
-        def edit_layer(residual: Tensor, hook: Any, layer: int) -> Tensor:
-            tails = list(_tail(residual, suffix).clone().unbind(1))
+        def edit_layer(tail: Tail, layer: int) -> Tail:
+            tails = list(tail.clone().unbind(1))
             for copy, (edit, before) in enumerate(zip(edits, tails, strict=True)):
                 tails[copy] = after = apply_edit(edit, layer, before, self.n_options, states[copy])
                 if layer in edit.layers:
                     change = (after - before)[:, -1].norm(dim=-1)
                     norms[copy].append((change / before[:, -1].norm(dim=-1)).cpu())
-            edited = torch.stack(tails, 1).reshape(len(tokens), width, -1).to(residual.dtype)
-            return torch.cat([residual[:, :-width], edited], dim=1)
+            return torch.stack(tails, 1)
 
         layers = sorted({layer for edit in edits for layer in visited(edit)})
         while (layer := layers[0]) < first:
             seen = self._last_residuals(layers.pop(0), span)
             for edit, state in zip(edits, states, strict=True):
                 apply_edit(edit, layer, seen, self.n_options, state)
-        if self.resumes:
-            start = self._residual_at(layers.pop(0), tokens, suffix)
-            inputs["resume"] = first, edit_layer(start, None, first)
-        hooks: list[Hook] = [
-            (hook_name("resid_post", layer), partial(edit_layer, layer=layer)) for layer in layers
-        ]
+        changes = [(hook_name("resid_post", n), partial(edit_layer, layer=n)) for n in layers]
+        logits = self.rerun(len(edits), span, first, changes, gradients)
+        return logits, [torch.stack(by_layer, 1) for by_layer in norms]
+
+    def rerun(
+        self, copies: int, span: int, after: int, changes: Sequence[Change], gradients: bool = False
+    ) -> Float[Tensor, "copy prompt vocabulary"]:
+        """Run copies of each prompt's last `span` tokens again, with `changes` in their order.
+
+        It may start from the output of layer `after`, so no change may lie earlier; −1 is none.
+        """
+        suffix = torch.tensor([prompt.tokens[-span:] for prompt in self.prompts])
+        suffix = suffix[:, None].expand(-1, copies, -1)
+        tokens, inputs = self._lay_out_suffixes(suffix, overlap=span)
+        width, idle = suffix.numel() // len(tokens), {name for name, _ in changes}
+
+        def on_tail(activation: Tensor, hook: Any, name: str, change: Callable) -> Tensor:
+            if activation.shape[:2] != tokens.shape:
+                return activation
+            idle.discard(name)
+            changed = change(_tail(activation, suffix)).to(activation.dtype)
+            changed = changed.reshape(len(tokens), width, *activation.shape[2:])
+            return torch.cat([activation[:, :-width], changed], dim=1)
+
+        hooks = [(name, partial(on_tail, name=name, change=change)) for name, change in changes]
+        if self.resumes and after >= 0:
+            skipped, start = (
+                hook_name("resid_post", after),
+                self._residual_at(after, tokens, suffix),
+            )
+            for name, hook in hooks:
+                start = hook(start, None) if name == skipped else start
+            hooks = [(name, hook) for name, hook in hooks if name != skipped]
+            inputs["resume"] = after, start
         last = torch.arange(span - 1 - width, 0, span).expand(len(tokens), -1)
         inputs |= {"prompts": self.prompts, "hooks": hooks, "gradients": gradients}
         logits, _ = self.model.run(tokens, last, **inputs)
-        by_edit = logits.reshape(len(self.prompts), len(edits), -1).transpose(0, 1)
-        return by_edit, [torch.stack(by_layer, 1) for by_layer in norms]
+        if idle:  # or it would pass for a change without effect
+            raise KappaLensError(
+                f"On this model {min(idle)} does not hold one activation a token, so it cannot be "
+                "changed; choose other components or layers."
+            )
+        return logits.reshape(len(self.prompts), copies, -1).transpose(0, 1)
 
     def _first_state(self, edit: Steering) -> State:
         if not isinstance(edit, ReadsOptions):

@@ -1,6 +1,7 @@
 """The one way to run a model."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -218,19 +219,31 @@ class Engine:
         runner.fill(range(len(prompts)), readouts, "Gradients")
         return results.values["gradients"]
 
+    @torch.inference_mode(False)
     def read(
         self,
         prompts: Sequence[Prompt],
         names: Sequence[str],
         readout: Readout,
         description: str,
-        last_layer: int,
+        last_layer: int | None = None,
+        spans: Sequence[int] = (),
     ) -> Values:
-        """Whatever `readout` makes of those activations at the last token, in a pass of its own."""
-        runner = self._runner(prompts, names, min(len(p.tokens) for p in prompts) - 1, ())
+        """Whatever `readout` makes of those activations at the last token, in a pass of its own.
+
+        With `spans`, it may read and rerun that many of each prompt's last tokens.
+        """
+        # A batch reruns as many tokens of each prompt, so unequal spans go a question at a time.
+        widest: dict[int, int] = defaultdict(lambda: 1)
+        for prompt, span in zip(prompts, spans, strict=False):
+            widest[id(prompt.question)] = max(widest[id(prompt.question)], span)
+        earliest = min(len(prompt.tokens) - widest[id(prompt.question)] for prompt in prompts)
+        expected = [Place([0], min(spans))] if spans else []
+        singly = len(set(spans)) > 1
+        runner = self._runner(prompts, names, max(earliest, 0), expected, singly=singly)
         results = Results(Shards(None, self.notes), dict(enumerate(runner.keys)), self.budget)
-        rows = range(len(prompts))
-        runner.fill(rows, {results: readout}, description, stop_at_layer=last_layer + 1)
+        stop = None if last_layer is None else last_layer + 1
+        runner.fill(range(len(prompts)), {results: readout}, description, stop_at_layer=stop)
         return results.values
 
     def generate(

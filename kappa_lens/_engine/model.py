@@ -119,6 +119,10 @@ class Model:
             )
         return names
 
+    @property
+    def n_heads(self) -> int:
+        return self.raw.cfg.n_heads
+
     @cached_property
     def lens(self) -> Lens:
         return measure_lens(self.raw)

@@ -108,7 +108,7 @@ class PackedBatch(Batch):
     def _locate(self, positions: Int[Tensor, "prompt n"]) -> tuple[Tensor, Tensor]:
         return self._tree_of[:, None], self._paths.gather(1, positions - self._trunk.length)
 
-    def _copies(self, span: int) -> int:
+    def copies(self, span: int) -> int:
         return max(1, self.replayed_tokens // (len(self.prompts) * span))
 
     def _lay_out_suffixes(self, suffix: Suffix, overlap: int) -> Layout:

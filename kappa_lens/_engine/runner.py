@@ -27,7 +27,10 @@ _TOKENS_A_BATCH = {"cpu": 640, "mps": 2048, "cuda": 4096}
 
 
 class Runner:
-    """Its batches cache `names` from position `earliest` on, and are kept for `expected` edits."""
+    """Its batches cache `names` from position `earliest` on, and are kept for `expected` edits.
+
+    With `singly`, no batch holds more than one question.
+    """
 
     def __init__(
         self,
@@ -42,6 +45,7 @@ class Runner:
         proven: Proven,
         fast: bool,
         progress: bool,
+        singly: bool = False,
     ) -> None:
         require_hooks(model.points, names)
         self.prompts, self.keys = (
@@ -54,7 +58,7 @@ class Runner:
         self._routes: Routes | None = None
         self._reach, self._reuse = 0, Reuse.by(expected)
         self._allow(expected)
-        tokens = _TOKENS_A_BATCH.get(model.device.type, 2048)
+        tokens = 1 if singly else _TOKENS_A_BATCH.get(model.device.type, 2048)
         self._loop = BatchLoop(lambda row: _described(prompts[row]), tokens, notes, progress)
         self._kept: dict[tuple[int, ...], Batch] = {}
         self._budget = budget

@@ -59,7 +59,7 @@ class CachedBatch(PlainBatch):
         self._past = empty_past(self.model, len(self.prompts))
         return self._tokens, {"past_kv_cache": self._past} | self._mask(self._tokens)
 
-    def _copies(self, span: int) -> int:
+    def copies(self, span: int) -> int:
         # Each copy holds its own keys and values, which are smaller than a token's activations.
         return max(1, 16 * self.replayed_tokens // self._tokens.numel())
 

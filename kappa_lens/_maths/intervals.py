@@ -75,6 +75,13 @@ def resampled_interval(
     return Estimate(estimate, *np.clip([estimate - below, estimate + above], *limits).tolist())
 
 
+def mean_interval(values: ArrayLike, clusters: Sequence[int]) -> Estimate:
+    """The mean of unbounded values, such as logits, and Student's cluster-robust 95% interval."""
+    mean, count = float(np.mean(values)), len(set(clusters))
+    reach = float(stats.t.ppf(0.975, count - 1)) * standard_error(values, clusters)
+    return Estimate(mean, mean - reach, mean + reach)
+
+
 def standard_error(differences: ArrayLike, clusters: Sequence[int]) -> float:
     """The cluster-robust standard error of the mean."""
     sums, sizes = _totals(differences, clusters)

@@ -34,6 +34,20 @@ def centered(
     return (logits - logits.sum(-1, keepdim=True) / n_options[..., None]) * valid
 
 
+def margin_weights(
+    slots: Int[Tensor, " row"], n_options: Int[Tensor, " row"], n_slots: int
+) -> Float[Tensor, "row option"]:
+    """Their sum with a row's logits is the *margin*: that slot's logit, less the options' mean."""
+    return centered(torch.eye(n_slots)[slots], n_options)
+
+
+def weighted(
+    logits: Float[Tensor, "*row option"], weights: Float[Tensor, "*#row option"]
+) -> Float[Tensor, "*row"]:
+    """Slots without weight count for nothing, whatever they hold."""
+    return (logits[..., : weights.shape[-1]].where(weights != 0, 0) * weights).sum(-1)
+
+
 def contrasts(n_options: int) -> Float[Tensor, "option contrast"]:
     """An orthonormal basis of the k − 1 directions that a softmax over k options can see."""
     return torch.from_numpy(scipy.linalg.helmert(n_options).T.copy())

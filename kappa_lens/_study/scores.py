@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from kappa_lens._activations import Activations
-from kappa_lens._maths.intervals import Estimate, paired_interval
+from kappa_lens._maths.intervals import Estimate, mean_interval, paired_interval
 from kappa_lens._maths.options import (
     Logits,
     agreement,
@@ -19,6 +19,8 @@ from kappa_lens._maths.options import (
     divergence,
     has_choice,
     is_right,
+    margin_weights,
+    weighted,
 )
 from kappa_lens._prompts import questions_of
 
@@ -82,6 +84,15 @@ class Scores:
 
     def accuracy(self, name: Hashable) -> float:
         return self.correct[name].nanmean().item()
+
+    def margins(self, name: Hashable) -> Float[Tensor, " prompt"]:
+        """The right option's logit, less the options' mean."""
+        rows = self.rows
+        weights = margin_weights(rows.answers, rows.n_options, rows.option_logits.shape[1])
+        return weighted(self.logits[name], weights).double()
+
+    def margin_gain(self, name: Hashable, over: Hashable) -> Estimate:
+        return mean_interval((self.margins(name) - self.margins(over)).numpy(), self.rows.clusters)
 
     def best(self, names: list[str]) -> str:
         return max(names, key=self.accuracy)

@@ -1,5 +1,6 @@
 """Figures: a DataFrame in, a plotly Figure out. Showing and saving are left to the caller."""
 
+from kappa_lens.figures._causes import ablation, interchange, patching
 from kappa_lens.figures._doubt import doubt
 from kappa_lens.figures._effects import coordinates, methods
 from kappa_lens.figures._experiments import experiment
@@ -9,6 +10,7 @@ from kappa_lens.figures._readouts import attribution, trace
 from kappa_lens.figures._sweeps import layer_sweep, strength_sweep
 
 __all__ = [
+    "ablation",
     "accuracy",
     "attribution",
     "coordinates",
@@ -16,9 +18,11 @@ __all__ = [
     "experiment",
     "gap",
     "geometry",
+    "interchange",
     "layer_sweep",
     "methods",
     "overlay",
+    "patching",
     "save",
     "strength_sweep",
     "trace",

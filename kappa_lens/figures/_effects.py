@@ -40,7 +40,7 @@ def coordinates(frame: pd.DataFrame) -> go.Figure:
                 f"<br>{name}<extra></extra>",
             )
             figure.add_trace(points, row=1, col=col)
-    zero = {"zeroline": True, "zerolinecolor": theme.NEUTRAL}
+    zero = theme.ZERO_LINE
     figure.update_xaxes(title="Knowledge (logits)", **zero)
     return figure.update_yaxes(title="Prediction (logits)", **zero).update_layout(showlegend=True)
 

@@ -144,7 +144,7 @@ def _heat(plot: _Plot, rows: pd.DataFrame, y: str) -> go.Heatmap:
         z=grid.to_numpy().tolist(),
         x=list(map(_name, grid.columns)),
         y=list(map(_name, grid.index)),
-        text=(100 * grid).map("{:+z.0f}".format).to_numpy().tolist(),
+        text=(100 * grid).map("{:+z.0f}".format).where(grid.notna(), "").to_numpy().tolist(),
         texttemplate="%{text}",
         coloraxis="coloraxis",
         hovertemplate=f"Fitted on %{{y}}, tested on %{{x}}: {_UNITS[y].value('z')}<extra></extra>",

@@ -44,6 +44,17 @@ def require_unique(frame: pd.DataFrame, keys: list[str], fix: str) -> None:
         raise KappaLensError(f"The frame has several rows for the same {', '.join(keys)}. {fix}")
 
 
+def with_gaps(grid: pd.DataFrame, *, index: bool = False, columns: bool = False) -> pd.DataFrame:
+    """Those axes count layers or heads. Any that they skip are put in as NaN, since plotly would
+    stretch their neighbours over them.
+    """
+    for axis, counts in enumerate((index, columns)):
+        if counts and len(numbers := grid.axes[axis].dropna()):
+            every = range(int(numbers.min()), int(numbers.max()) + 1)
+            grid = grid.reindex(sorted({*every, *numbers}), axis=axis)
+    return grid
+
+
 def shown(value: float, spec: str) -> str:
     return "n/a" if pd.isna(value) else format(value, spec)
 

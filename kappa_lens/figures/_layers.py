@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 
 from kappa_lens._errors import KappaLensError
 from kappa_lens.figures import _theme as theme
-from kappa_lens.figures._frames import checked, require_unique
+from kappa_lens.figures._frames import checked, require_unique, with_gaps
 from kappa_lens.figures._theme import Unit, literal, share
 
 _GAP = "kl.measure_gap()"
@@ -173,8 +173,7 @@ def _draw(layers: pd.DataFrame, plots: dict[Unit, list[_Series]]) -> go.Figure:
                 figure.add_trace(_line(rows, series, unit, style), row=row, col=1)
         figure.update_yaxes(unit.axis(), row=row)
     for row, (unit, series) in enumerate(maps, len(lines) + 1):
-        bottom, top = figure.get_subplot(row, 1).yaxis.domain
-        bar = theme.colour_bar(unit) | {"y": (top + bottom) / 2, "len": top - bottom, "ypad": 0}
+        bar = theme.colour_bar(unit) | theme.beside(figure, row)
         figure.add_trace(_head_map(heads, series, unit).update(colorbar=bar), row=row, col=1)
         ticks = theme.whole_ticks(heads["head"])
         figure.update_yaxes(title="Head", autorange="reversed", showgrid=False, row=row, **ticks)
@@ -198,6 +197,7 @@ def _line(rows: pd.DataFrame, series: _Series, unit: Unit, style: int) -> go.Sca
 
 def _head_map(heads: pd.DataFrame, series: _Series, unit: Unit) -> go.Heatmap:
     grid = heads.groupby(["head", "layer"])[series.column].mean().unstack()
+    grid = with_gaps(grid, index=True, columns=True)
     return go.Heatmap(
         x=grid.columns.tolist(),
         y=grid.index.tolist(),

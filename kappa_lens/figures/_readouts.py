@@ -1,18 +1,20 @@
 """The probes' logits up close: who writes them, and what they say on one question."""
 
+from typing import Any
+
 import pandas as pd
 import plotly.graph_objects as go
 
 from kappa_lens._errors import KappaLensError
 from kappa_lens.figures import _theme as theme
-from kappa_lens.figures._frames import checked, require_unique, shown, stages
+from kappa_lens.figures._frames import checked, require_unique, shown, stages, with_gaps
 
 _WRITERS = {"attention": "Attention", "mlp": "MLP", "edit": "Edit"}
 _READERS = {"knowledge": "Knowledge probe", "prediction": "Prediction probe", "lens": "Logit lens"}
 
 
 def attribution(frame: pd.DataFrame) -> go.Figure:
-    """What each component adds to the right option's knowledge logit less its prediction logit."""
+    """What each component adds to an option's knowledge logit less its prediction logit."""
     numbers = ["layer", "knowledge", "prediction", "gap"]
     frame = checked(frame, "kl.attribute_gap()", numbers, ["component"], ["head"])
     require_unique(frame, ["layer", "component", "head"], "Average over prompts first.")
@@ -26,19 +28,20 @@ def attribution(frame: pd.DataFrame) -> go.Figure:
         ("Outside the layers", frame[~layered].assign(strip=""), "name", "strip"),
     ]
     parts = [part for part in parts if len(part[1])]
-    heights = [rows[y].nunique() * (16 if y == "head" else 30) + 10 for _, rows, _, y in parts]
+    heights = [
+        max(rows[y].nunique() * (16 if y == "head" else 30) + 10, 100 if x == "layer" else 0)
+        for _, rows, x, y in parts
+    ]
     figure = theme.panels(heights, [title for title, *_ in parts])
     for row, (title, rows, x, y) in enumerate(parts, 1):
-        grid = rows.pivot(index=y, columns=x)
-        if y == "name":
-            grid = grid.loc[rows[y].unique()]
+        gaps, hover = (_grid(rows, x, y, column) for column in ("gap", "hover"))
         heat_map = go.Heatmap(
-            x=grid["gap"].columns.tolist(),
-            y=grid.index.tolist(),
-            z=grid["gap"].to_numpy().tolist(),
-            hovertext=grid["hover"].fillna("").to_numpy().tolist(),
+            x=gaps.columns.tolist(),
+            y=gaps.index.tolist(),
+            z=gaps.to_numpy().tolist(),
+            hovertext=hover.fillna("").to_numpy().tolist(),
             name=title,
-            coloraxis="coloraxis",
+            coloraxis="coloraxis2" if y == "head" else "coloraxis",
             texttemplate="%{z:+.2f}" if x == "name" else None,
             hovertemplate="%{hovertext}<extra></extra>",
         )
@@ -47,14 +50,22 @@ def attribution(frame: pd.DataFrame) -> go.Figure:
             figure.update_xaxes(title="Layer", row=row, **theme.whole_ticks(rows[x]))
         if y == "head":
             figure.update_yaxes(title="Head", row=row, **theme.whole_ticks(rows[y]))
+            figure.update_layout(coloraxis2=_colours(rows["gap"], theme.beside(figure, row)))
     # A large bias or a strong edit would wash out the model's own components.
-    reach = frame.loc[layered & (frame["component"] != "edit"), "gap"].abs().max()
-    reach = reach if reach > 0 else 1
-    bar = theme.colour_bar(theme.Unit("Knowledge − prediction (logits)", ""))
+    components = frame[layered & ~is_head & (frame["component"] != "edit")]
     figure.update_xaxes(showgrid=False).update_yaxes(autorange="reversed", showgrid=False, ticks="")
-    return figure.update_layout(
-        coloraxis={"colorscale": theme.DIVERGING, "cmin": -reach, "cmax": reach, "colorbar": bar}
-    )
+    return figure.update_layout(coloraxis=_colours(components["gap"], theme.beside(figure, 1)))
+
+
+def _grid(rows: pd.DataFrame, x: str, y: str, column: str) -> pd.DataFrame:
+    grid = rows.pivot(index=y, columns=x, values=column)
+    grid = grid.loc[rows[y].unique()] if y == "name" else grid
+    return with_gaps(grid, index=y == "head", columns=x == "layer")
+
+
+def _colours(gaps: pd.Series, place: dict[str, Any]) -> dict[str, Any]:
+    bar, reach = theme.colour_bar(theme.Unit("Gap (logits)", "")) | place, theme.reach(gaps)
+    return {"colorscale": theme.DIVERGING, "cmin": -reach, "cmax": reach, "colorbar": bar}
 
 
 def trace(frame: pd.DataFrame) -> go.Figure:

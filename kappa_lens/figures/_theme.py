@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
@@ -22,8 +23,10 @@ OPTION = "#332288"
 # Paul Tol's muted colours, for things without a fixed one: studies, options, hook points.
 OTHERS = ("#332288", "#44AA99", "#999933", "#882255", "#88CCEE", "#AA4499", "#117733", "#CC6677")
 SEQUENTIAL = ((0, "#F6F4FC"), (1, "#7263CF"))
-DIVERGING = ((0, PREDICTION), (0.5, "#F7F7F7"), (1, KNOWLEDGE))
+# Grey in the middle, so that zero differs from the white of a cell that was not measured.
+DIVERGING = ((0, PREDICTION), (0.5, "#ECECEC"), (1, KNOWLEDGE))
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
+ZERO_LINE = {"zeroline": True, "zerolinecolor": NEUTRAL}
 
 _AXIS_TITLE = {"standoff": 8, "font": {"size": 13}}
 _AXIS = {"gridcolor": "#ECECEC", "zeroline": False, "automargin": True, "title": _AXIS_TITLE}
@@ -95,6 +98,18 @@ def whole_ticks(values: Sequence[float]) -> dict[str, Any]:
 def colour_bar(unit: Unit) -> dict[str, Any]:
     title = {"text": unit.title, "side": "right", "font": {"size": 13}}
     return {"title": title, "tickformat": unit.ticks, "thickness": 12, "outlinewidth": 0}
+
+
+def beside(figure: go.Figure, row: int) -> dict[str, Any]:
+    """Settings that put a colour bar beside one row of plots."""
+    bottom, top = figure.get_subplot(row, 1).yaxis.domain
+    return {"y": (top + bottom) / 2, "len": top - bottom, "ypad": 0}
+
+
+def reach(values: pd.Series) -> float:
+    """The end of a colour scale that is centred on zero."""
+    largest = values.abs().max()
+    return largest if largest > 0 else 1
 
 
 def flat_line(x: Sequence[float], y: float, name: str, colour: str, dash: str) -> go.Scatter:

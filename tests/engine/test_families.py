@@ -15,21 +15,12 @@ from kappa_lens._engine.packed import PackedBatch
 from kappa_lens._engine.unpacked import CachedBatch, ResumedBatch
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*sliding window")
-KINDS = [("bridge", family) for family in tiny.FAMILIES]
-if tiny.HAS_HOOKED_TRANSFORMER:
-    KINDS += [("hooked", family) for family in tiny.HOOKED_FAMILIES]
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 
 
-def build(kind, family, folder, dtype=torch.float32):
-    if kind == "hooked":
-        return tiny.hooked(family, dtype)
-    return kl.load_model(tiny.save(folder, family), dtype=dtype, device="cpu")
-
-
-@pytest.fixture(scope="module", params=KINDS, ids="-".join)
+@pytest.fixture(scope="module", params=tiny.KINDS, ids="-".join)
 def case(request, tmp_path_factory):
-    model = build(*request.param, tmp_path_factory.mktemp("family"))
+    model = tiny.build(*request.param, tmp_path_factory.mktemp("family"))
     return *request.param, model, kl.collect(model, tiny.questions(10), progress=False)
 
 
@@ -117,7 +108,7 @@ def test_attribution_sums_to_the_whole(case):
 @pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 def test_bfloat16_follows_float32(case, tmp_path):
     kind, family, _, collected = case
-    model = build(kind, family, tmp_path, torch.bfloat16)
+    model = tiny.build(kind, family, tmp_path, torch.bfloat16)
     study = kl.run_study(model, tiny.questions(10), alphas=[2], betas=[0], progress=False)
     error = (study.activations.residuals - collected.residuals).norm() / collected.residuals.norm()
     assert 0 < error < 0.15

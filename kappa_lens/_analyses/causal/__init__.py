@@ -1,0 +1,1 @@
+"""Interventions on every component or layer in turn: what causes the gap."""

@@ -1,0 +1,29 @@
+"""Which questions an analysis of fitted probes or edits runs on."""
+
+from collections.abc import Iterable, Sequence
+
+from kappa_lens._errors import KappaLensError, warn
+from kappa_lens._origin import Origin, about_overlap, select_split
+from kappa_lens._prompts import questions_of
+from kappa_lens._questions.question import Question
+from kappa_lens._study.result import Study
+
+
+def answered_questions(
+    fitted: object,
+    questions: Iterable[Question] | None,
+    split: str | None,
+    origins: Sequence[Origin],
+    depth: int = 1,
+) -> list[Question]:
+    """Those in `split`, by default of a study's own. `depth` is the caller's, as for `warn`."""
+    if questions is not None:
+        chosen = select_split(questions, split, origins, depth + 1)
+    elif isinstance(fitted, Study):
+        chosen = select_split(questions_of(fitted.activations.prompts), split, [], depth + 1)
+        warn(*about_overlap(chosen if split == "test" else [], origins), depth=depth + 1)
+    else:
+        raise KappaLensError("Only a Study brings its own questions; pass questions too.")
+    if unknown := sum(question.answer is None for question in chosen):
+        raise KappaLensError(f"{unknown} questions have no answer; this needs the answer key.")
+    return chosen
