@@ -24,12 +24,14 @@ from kappa_lens._engine.plain import is_plain
 from kappa_lens._engine.steering import Counts, Residual, State
 from kappa_lens._errors import KappaLensError
 from kappa_lens._kappa import Kappa
-from kappa_lens._locating.locator import Locator
+from kappa_lens._locating.locator import Cue, Locator
 from kappa_lens._maths.edit import write_matrix
 from kappa_lens._resources import storage
 from kappa_lens._resources.atomic import write_file
 
 _PLACE_ARGUMENTS = {"attention_mask", "at", "start", "n_options"}
+# Before a bracket the full edit would force a bare label, and the model reads "A" as a word.
+_EARLY_SHARE = 0.1
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,17 +75,16 @@ class PortableKappa(Edit):
             return {}
         return {"layers": self.layers, "read_layer": self.read_layer, "alpha": self.alpha}
 
-    def _first_state(
-        self, labels: Sequence[Sequence[str]], scores: Float[Tensor, "prompt option"]
-    ) -> State:
+    def _first_state(self, cues: Sequence[Cue], scores: Float[Tensor, "prompt option"]) -> State:
         """The change that moves each prompt's label logits by α times its centred scores."""
-        change, scores = torch.zeros(len(labels), len(self.reader)), scores.float().cpu()
-        for shown in set(map(tuple, labels)):
+        change, scores = torch.zeros(len(cues), len(self.reader)), scores.float().cpu()
+        for shown in {cue.labels for cue in cues}:
             if (columns := self._columns(shown)) is not None:
-                rows = [row for row, others in enumerate(labels) if tuple(others) == shown]
+                rows = [row for row, cue in enumerate(cues) if cue.labels == shown]
                 wanted = self.alpha * scores[rows, : len(shown)].double()
                 change[rows] = (wanted @ write_matrix(columns)).float()
-        return {"change": change}
+        limits = [self.limit * (_EARLY_SHARE if cue.is_early else 1) for cue in cues]
+        return {"change": change, "limit": torch.tensor(limits)}
 
     def _columns(self, labels: tuple[str, ...]) -> Float[Tensor, "d_model option"] | None:
         by_alphabet = self.jacobian.split([len(alphabet) for alphabet in self.alphabets], dim=1)
@@ -97,7 +98,7 @@ class PortableKappa(Edit):
             raise KappaLensError("This edit reads the options itself; use applied() or hooks().")
         # A residual that overflowed gives NaN scores, and is then reported as the model's own.
         change = state["change"][:, None].to(residual).nan_to_num(0, 0, 0)
-        room = self.limit * residual.norm(dim=-1, keepdim=True)
+        room = state["limit"][:, None, None].to(residual) * residual.norm(dim=-1, keepdim=True)
         return change * (room / change.norm(dim=-1, keepdim=True).clamp(min=1e-12)).clamp(max=1)
 
     def hooks(self, *, log: list[dict[str, Any]] | None = None, **place: Any) -> list[Hook]:

@@ -278,8 +278,8 @@ class Batch(ABC):
         if not isinstance(edit, ReadsOptions):
             return {}
         residuals = self.option_residuals(edit.read_layer)
-        labels = [edit._locator.labels_due(prompt.tokens) for prompt in self.prompts]
-        return edit._first_state(labels, residuals @ edit.reader.to(residuals))
+        cues = [edit._locator.last_cue(prompt.tokens) for prompt in self.prompts]
+        return edit._first_state(cues, residuals @ edit.reader.to(residuals))
 
     def _residual_at(self, layer: int, tokens: Tensor, suffix: Suffix) -> Tensor:
         """The first pass's residuals after `layer`, laid out like `tokens`."""

@@ -91,7 +91,7 @@ class FollowingHooks:
         for row, tokens in enumerate(seen.tokens.tolist()):
             if question := self._edit._locator.find(tokens):
                 read = seen.scores[row, list(question.ends)]
-                positions = [position for position in question.positions if position >= first]
+                positions = [position for position in question.cues if position >= first]
                 due += [_Due(row, n, n - first, question, read) for n in positions]
         return due
 
@@ -114,12 +114,13 @@ class FollowingHooks:
 
     def _write(self, layer: int, residual: Residual, due: list[_Due]) -> Residual:
         index = [answer.row for answer in due], [answer.offset for answer in due]
-        labels = [answer.question.labels for answer in due]
+        cues = [answer.question.cues[answer.position] for answer in due]
         scores = pad_sequence([answer.scores for answer in due], batch_first=True)
-        before, counts = residual[index].float()[:, None], torch.tensor(list(map(len, labels)))
-        after = apply_edit(
-            self._edit, layer, before, counts, self._edit._first_state(labels, scores)
+        before, counts = (
+            residual[index].float()[:, None],
+            torch.tensor([len(c.labels) for c in cues]),
         )
+        after = apply_edit(self._edit, layer, before, counts, self._edit._first_state(cues, scores))
         if self._log is not None:
             norms = (after - before).norm(dim=-1) / before.norm(dim=-1)
             self._log += map(_record, due, norms[:, 0].tolist())

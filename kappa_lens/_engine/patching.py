@@ -15,6 +15,7 @@ from kappa_lens._engine.batch import Batch, Change, Tail
 from kappa_lens._engine.readouts import require_finite
 from kappa_lens._engine.steering import ReadsOptions, State, Steering, apply_edit, visited
 from kappa_lens._engine.unpacked import PlainBatch
+from kappa_lens._locating.locator import Cue
 from kappa_lens._maths.mlp import MlpProbe
 from kappa_lens._maths.options import padded_ids, weighted
 from kappa_lens._maths.softmax import LinearProbe
@@ -143,8 +144,8 @@ class Patcher:
 
         def read_options(reader: ReadsOptions, tail: Tail) -> Tail:
             residuals = self._option_residuals(reader.read_layer, tail).flatten(0, 1)
-            labels = [labels for labels in self._labels_due for _ in range(tail.shape[1])]
-            state.update(reader._first_state(labels, residuals @ reader.reader.to(residuals)))
+            cues = [cue for cue in self._cues for _ in range(tail.shape[1])]
+            state.update(reader._first_state(cues, residuals @ reader.reader.to(residuals)))
             return tail
 
         def step(layer: int, tail: Tail) -> Tail:
@@ -158,9 +159,9 @@ class Patcher:
         yield from ((layer, partial(step, layer)) for layer in visited(edit))
 
     @cached_property
-    def _labels_due(self) -> list[Sequence[str]]:
+    def _cues(self) -> list[Cue]:
         assert isinstance(self.edit, ReadsOptions)
-        return [self.edit._locator.labels_due(prompt.tokens) for prompt in self.batch.prompts]
+        return [self.edit._locator.last_cue(prompt.tokens) for prompt in self.batch.prompts]
 
     def _option_residuals(self, layer: int, tail: Tail) -> Float[Tensor, "prompt copy option d"]:
         """From `tail` where it reaches back to them, since a patch may have changed them."""

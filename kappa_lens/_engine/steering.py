@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from kappa_lens._errors import KappaLensError
-from kappa_lens._locating.locator import Locator
+from kappa_lens._locating.locator import Cue, Locator
 from kappa_lens._prompts import Prompt
 
 Residual = Float[Tensor, "prompt position d_model"]
@@ -40,9 +40,7 @@ class ReadsOptions(Steering, Protocol):
     def reader(self) -> Float[Tensor, " d_model"]: ...
     @property
     def _locator(self) -> Locator: ...
-    def _first_state(
-        self, labels: Sequence[Sequence[str]], scores: Float[Tensor, "prompt option"]
-    ) -> State:
+    def _first_state(self, cues: Sequence[Cue], scores: Float[Tensor, "prompt option"]) -> State:
         """A prompt with no labels is left as it is."""
 
 

@@ -18,11 +18,15 @@ _BULLET = re.compile(r"\n[ \t\-*•]*$")
 
 @dataclass(frozen=True)
 class OptionList:
-    """`start` is where its first label begins, and `spans` hold the options' texts."""
+    """`start` is where its first label begins, and `spans` hold the options' texts.
+
+    `bracket` is the one that opens each label, if any.
+    """
 
     labels: tuple[str, ...]
     start: int
     spans: tuple[tuple[int, int], ...]
+    bracket: str
 
     @property
     def end(self) -> int:
@@ -87,4 +91,5 @@ def _as_list(text: str, run: Sequence[re.Match[str]]) -> OptionList | None:
         if not option.strip():
             return None
         spans.append((marker.end(), marker.end() + option_length(option)))
-    return OptionList(tuple(marker["label"] for marker in run), run[0].start(), tuple(spans))
+    labels, bracket = tuple(marker["label"] for marker in run), run[0]["open"].lstrip("*")[:1]
+    return OptionList(labels, run[0].start(), tuple(spans), bracket if bracket in "([" else "")

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate, islice
@@ -10,6 +10,7 @@ from typing import Any
 
 from kappa_lens._locating.cues import asks_something_else, asks_to_choose, cued_offsets
 from kappa_lens._locating.lists import OptionList, last_list
+from kappa_lens._prompts import space_after
 
 # In our text, each special token is one private-use character, so that no user's text is one.
 _FIRST_SPECIAL = 0xF0000
@@ -18,13 +19,21 @@ _UP_TO_LAST_SPECIAL = re.compile(f"(?:.*{_SPECIAL.pattern})?", re.DOTALL)
 
 
 @dataclass(frozen=True)
+class Cue:
+    """One of `labels` is due. If it `is_early`, the model will probably open a bracket first."""
+
+    labels: tuple[str, ...] = ()
+    is_early: bool = False
+
+
+@dataclass(frozen=True)
 class Located:
-    """`ends` are the options' last tokens, and `positions` the tokens that a label is to follow."""
+    """`ends` are the options' last tokens. `cues` go by the token that a label is to follow."""
 
     labels: tuple[str, ...]
     options: tuple[str, ...]
     ends: tuple[int, ...]
-    positions: tuple[int, ...]
+    cues: Mapping[int, Cue]
 
 
 @dataclass(frozen=True)
@@ -84,17 +93,25 @@ class Locator:
             return None
         bounds = list(accumulate(map(len, pieces)))
         spans = [(start + first, start + stop) for first, stop in found.spans]
+        positions = [bisect_right(bounds, offset) - 1 for offset in offsets]
         return Located(
             found.labels,
             tuple(text[first:stop] for first, stop in spans),
             tuple(bisect_right(bounds, stop - 1) for _, stop in spans),
-            tuple(bisect_right(bounds, offset) - 1 for offset in offsets),
+            {n: Cue(found.labels, self._is_early(text[: bounds[n]], found)) for n in positions},
         )
 
-    def labels_due(self, tokens: Sequence[int]) -> tuple[str, ...]:
-        """The labels, one of which is to follow the last token; or none."""
+    def last_cue(self, tokens: Sequence[int]) -> Cue:
+        """For what is to follow the last token. It has no labels where none is due."""
         found = self.find(tokens)
-        return found.labels if found and len(tokens) - 1 in found.positions else ()
+        return found.cues.get(len(tokens) - 1, Cue()) if found else Cue()
+
+    def _is_early(self, text: str, found: OptionList) -> bool:
+        """Whether the labels' bracket is still to come after `text`, in a token of its own."""
+        if not found.bracket or text.rstrip().endswith(("(", "[", *map(str.strip, self.prefixes))):
+            return False
+        joined = space_after(text) + found.bracket + found.labels[0]
+        return joined not in _tokens_by_piece(self.vocabulary)
 
     def _last_turn(self, text: str) -> tuple[int, int, int | None]:
         """Where the user's last turn starts and ends, and where a chat's reply to it starts."""

@@ -54,7 +54,11 @@ def about_finding(locator: Locator, prompts: Sequence[Prompt]) -> Iterator[str]:
     missed = {}
     for prompt in prompts:
         found = locator.find(prompt.tokens)
-        if not locator.labels_due(prompt.tokens) or not found or found.ends != prompt.option_ends:
+        if (
+            not locator.last_cue(prompt.tokens).labels
+            or not found
+            or found.ends != prompt.option_ends
+        ):
             missed[id(prompt.question)] = prompt.question
     if missed:
         yield (

@@ -1,5 +1,6 @@
 """Where a portable edit fires, and which options it reads there."""
 
+import warnings
 from dataclasses import replace
 
 import pytest
@@ -127,3 +128,27 @@ def test_an_answered_question_is_closed(model, portable):
     tokens, log = firings(model, portable, LISTED + "Answer: (B) mango.\nName a tree.\nAnswer:")
     (firing,) = log
     assert model.tokenizer.decode(tokens[: firing["position"] + 1]) == LISTED + "Answer: ("
+
+
+@pytest.mark.parametrize(
+    ("options", "reply", "share"),
+    [
+        ("(A) dog\n(B) mango", "", 0.1),
+        ("(A) dog\n(B) mango", "The answer is", 0.1),
+        ("[A] dog\n[B] mango", "Answer:", 0.1),
+        ("(A) dog\n(B) mango", "The answer is (", 1),
+        ("A. dog\nB. mango", "The answer is", 1),
+    ],
+)
+def test_it_pushes_gently_where_a_bracket_is_still_to_come(model, portable, options, reply, share):
+    strong = replace(portable, alpha=1e6)
+    _, (firing,) = firings(model, strong, chat(ASKED + options, reply=reply))
+    assert firing["edit_norm"] == pytest.approx(share * portable.limit, rel=1e-3)
+
+
+def test_it_pushes_fully_after_the_prefix_that_it_was_fitted_with(model):
+    shown = kl.PromptFormat(answer_prefix="Answer:")
+    with warnings.catch_warnings(action="ignore", category=kl.KappaLensWarning):
+        edit = kl.fit_portable(model, tiny.questions(8), prompt_format=shown, progress=False)
+    _, (firing,) = firings(model, replace(edit, alpha=1e6), chat(LISTED, reply="Answer:"))
+    assert firing["edit_norm"] == pytest.approx(edit.limit, rel=1e-3)
