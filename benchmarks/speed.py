@@ -149,7 +149,7 @@ def sustained_flops(models: Models) -> float:
 def study(models: Models, limit: int) -> Iterator[Row]:
     questions = kl.load_questions("bbq-age", limit=limit)
     settings = GRID | {"first_layers": [2 * models.ours.cfg.n_layers // 3], "progress": False}
-    settings |= {"baselines": (), "controls": False}
+    settings |= {"baselines": (), "controls": False, "portable": False}
     found, seconds = timed(lambda: kl.run_study(models.ours, questions, **settings))
     train, validation, test = map(found.activations.split, ("train", "validation", "test"))
 

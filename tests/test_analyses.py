@@ -43,6 +43,43 @@ def test_evaluate_gives_paired_differences_with_nothing_refitted(model, probes, 
     assert (found["difference_low"] < found["difference_high"]).all()
 
 
+def test_evaluate_gives_margins_and_option_mass_of_the_chosen_edits(model, study):
+    hooks, edit = silence(1, 2), study.edits["kappa-3"]
+    found = kl.evaluate(model, study, edits=["kappa-3"], fwd_hooks=hooks, progress=False)
+    found = found.set_index("name")
+    assert list(found.index) == ["base", "knowledge_probe", "kappa-3", "option_probe"]
+
+    def margin_and_mass(prompt, active):
+        active = [*active, *edit.hooks(n_options=len(prompt.order))]
+        logits, ids = tiny.last_logits(model, prompt.tokens, active), list(prompt.option_ids)
+        return [logits[ids[prompt.answer]] - logits[ids].mean(), logits.softmax(-1)[ids].sum()]
+
+    prompts = study.activations.split("test").prompts
+    (margin, mass), (before, _) = (
+        torch.tensor([margin_and_mass(prompt, active) for prompt in prompts]).mean(0).tolist()
+        for active in (hooks, [])
+    )
+    row = found.loc["kappa-3", ["margin", "option_mass", "margin_difference"]].tolist()
+    assert row == pytest.approx([margin, mass, margin - before], abs=1e-5)
+    assert found["option_mass"].isna().tolist() == [False, True, False, True]
+    with pytest.raises(kl.KappaLensError, match=r"no edit named 'kappa-2'.*'kappa-3'"):
+        kl.evaluate(model, study, edits=["kappa-2"])
+
+
+@pytest.mark.parametrize("option", ["right", "chosen"])
+def test_attribution_of_either_option_on_wrong_answers(model, probes, activations, option):
+    settings = {"option": option, "wrong_only": True, "split": None, "progress": False}
+    shares = kl.attribute_gap(model, probes, QUESTIONS, layer=2, **settings)
+    choices, logits = activations.option_logits.argmax(-1), probes.prediction[2].logits
+    slots = activations.answers if option == "right" else choices
+    rows = zip(logits(activations.layer(2)), slots, activations.n_options, strict=True)
+    margins = torch.stack([z[slot] - z[:count].mean() for z, slot, count in rows])
+    wrong = margins[choices != activations.answers]
+    assert abs(wrong.mean() - margins.mean()) > 1e-3
+    total = shares.query("component != 'head'")["prediction"].sum()
+    assert total == pytest.approx(wrong.mean().item(), abs=1e-4)
+
+
 def test_a_heads_share_is_what_silencing_it_takes_from_its_layers_attention(model, probes):
     def shares(hooks):
         frame = kl.attribute_gap(model, probes, QUESTIONS, layer=2, fwd_hooks=hooks, progress=False)
@@ -100,6 +137,9 @@ def test_every_result_can_be_drawn(model, study):
         kl.figures.overlay({"one": study.layers, "two": study.layers}),
         kl.figures.accuracy(kl.measure_gap(kl.fit_probes(heads, progress=False), heads)),
         kl.figures.attribution(kl.attribute_gap(model, study.probes, QUESTIONS, progress=False)),
+        kl.figures.ablation(kl.ablate(model, study, layers=[1], progress=False)),
+        kl.figures.patching(kl.patch_rotations(model, study, layers=[2], progress=False)),
+        kl.figures.interchange(kl.interchange(model, study, layers=[2], progress=False)),
         kl.figures.trace(
             kl.trace_question(model, study.probes, question, edit=study.edits["kappa-1"])
         ),

@@ -83,7 +83,10 @@ def interchange(frame: pd.DataFrame) -> go.Figure:
     require_unique(frame, ["layer", "subspace"], "Draw one sweep at a time.")
     figure = theme.panels([300])
     for subspace, points in frame.groupby("subspace", sort=False):
-        name, colour = theme.literal(subspace).capitalize(), _SUBSPACES.get(subspace, theme.NEUTRAL)
+        name, colour = (
+            theme.literal(str(subspace).capitalize()),
+            _SUBSPACES.get(subspace, theme.NEUTRAL),
+        )
         figure.add_trace(_line(points, "model", name, colour))
         control = _line(points, "random", f"Random, at the {name.lower()} swap's norm", colour)
         figure.add_trace(control.update(line={"dash": "dot", "width": 1}, marker_size=3))
@@ -129,7 +132,7 @@ def _add_heads(figure: go.Figure, row: int, heads: pd.DataFrame, column: str) ->
         x=values.columns.tolist(),
         y=values.index.tolist(),
         z=values.to_numpy().tolist(),
-        hovertext=hover.fillna("").to_numpy().tolist(),
+        hovertext=hover.astype(object).fillna("").to_numpy().tolist(),
         name=_MARGINS[column],
         colorscale=theme.DIVERGING,
         zmin=-(reach := theme.reach(heads[column])),

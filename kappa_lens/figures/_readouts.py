@@ -39,7 +39,7 @@ def attribution(frame: pd.DataFrame) -> go.Figure:
             x=gaps.columns.tolist(),
             y=gaps.index.tolist(),
             z=gaps.to_numpy().tolist(),
-            hovertext=hover.fillna("").to_numpy().tolist(),
+            hovertext=hover.astype(object).fillna("").to_numpy().tolist(),
             name=title,
             coloraxis="coloraxis2" if y == "head" else "coloraxis",
             texttemplate="%{z:+.2f}" if x == "name" else None,

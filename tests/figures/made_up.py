@@ -85,6 +85,29 @@ def attribution(n=12, n_heads=4):
     return frame.assign(gap=frame["knowledge"] - frame["prediction"])
 
 
+def effects(keys, columns):
+    frame, random = pd.DataFrame(keys), np.random.default_rng(0)
+    for name in columns:
+        frame[name] = values = random.normal(0, 0.3, len(frame))
+        frame[f"{name}_low"], frame[f"{name}_high"] = values - 0.1, values + 0.2
+    return frame
+
+
+def ablation(layers=(0, 1, 2), heads=(0, 1), component="head"):
+    keys = [{"layer": n, "head": h, "component": component} for n, h in product(layers, heads)]
+    return effects(keys, ["knowledge", "model", "gap"])
+
+
+def patching():
+    keys = [{"layer": n, "role": role} for role, n in product(("options", "last"), range(3))]
+    return effects(keys, ["knowledge", "model"]).assign(knowledge_whole=2.0, model_whole=0.5)
+
+
+def interchange():
+    keys = [{"layer": n, "subspace": s} for n, s in product(range(3), ("knowledge", "jacobian"))]
+    return effects(keys, ["model", "random"]).assign(model_whole=0.5)
+
+
 def question(n=12, texts=("a hammer", "a pear", "a violin")):
     rows = []
     readers = ("knowledge", "prediction", "lens")
