@@ -54,6 +54,7 @@ def attribute_gap(
     require_last_residual(probes, "Attribution")
     if layer not in range(engine.model.n_layers):
         raise KappaLensError(f"Layer {layer} must lie in 0 to {engine.model.n_layers - 1}.")
+    layer = int(layer)
     chosen = select_split(questions, split, [probes.origin])
     pair = linear_knowledge(probes, "Attribution")[layer], probes.prediction[layer]
     n_slots = len(pair[0].bias)

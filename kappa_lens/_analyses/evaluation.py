@@ -121,9 +121,14 @@ def evaluate(
 
 def _only(edits: Sequence[str] | None, parts: dict[str, Probes | Edit]) -> dict[str, Probes | Edit]:
     known = [name for name, part in parts.items() if isinstance(part, Edit)]
-    wanted = known if edits is None else [edits] if isinstance(edits, str) else list(edits)
+    if edits is None:
+        return parts
+    wanted = [edits] if isinstance(edits, str | Edit | Mapping) else list(edits)
     if unknown := [name for name in wanted if name not in known]:
-        raise KappaLensError(f"There is no edit named {unknown[0]!r}; choose among {known}.")
+        raise KappaLensError(
+            f"There is no edit named {unknown[0]!r}; choose among {known}, or pass edits of your "
+            "own as the second argument."
+        )
     return {name: part for name, part in parts.items() if name in wanted or name not in known}
 
 

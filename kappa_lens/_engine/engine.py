@@ -29,7 +29,7 @@ from kappa_lens._engine.readouts import (
 from kappa_lens._engine.results import Results, distinct_keys
 from kappa_lens._engine.routes import Proven
 from kappa_lens._engine.runner import Readout, Runner
-from kappa_lens._engine.steering import FollowUp, Outcome, Place, Steering, visited
+from kappa_lens._engine.steering import FollowUp, Outcome, Place, Steering, require_within
 from kappa_lens._errors import KappaLensError
 from kappa_lens._locating.locator import Locator
 from kappa_lens._maths.options import masked
@@ -175,9 +175,7 @@ class Engine:
         """
         if not edits:
             return []
-        depth = self.model.n_layers
-        if outside := {layer for edit in edits for layer in visited(edit)} - set(range(depth)):
-            raise KappaLensError(f"An edit uses layer {min(outside)}; use 0 to {depth - 1}.")
+        require_within(edits, self.model.n_layers)
         prepared, rows = self._find(prompts)
         paired = paired and self.model.is_coarse
         about = "outcomes", edits, follow_up, paired, prepared.blank.option_logits.shape[1]

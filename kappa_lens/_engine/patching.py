@@ -12,14 +12,17 @@ from torch import Tensor
 
 from kappa_lens._activations import hook_name
 from kappa_lens._engine.batch import Batch, Change, Tail
+from kappa_lens._engine.batching import is_out_of_memory
 from kappa_lens._engine.readouts import require_finite
 from kappa_lens._engine.steering import ReadsOptions, State, Steering, apply_edit, visited
 from kappa_lens._engine.unpacked import PlainBatch
+from kappa_lens._errors import KappaLensError
 from kappa_lens._locating.locator import Cue
 from kappa_lens._maths.mlp import MlpProbe
 from kappa_lens._maths.options import padded_ids, weighted
 from kappa_lens._maths.softmax import LinearProbe
 from kappa_lens._prompts import Prompt
+from kappa_lens._text import one_line
 
 Tokens = Float[Tensor, "prompt span d"]
 MODEL, PROBE = 0, 1  # the readers, along the last axis of scores and effects
@@ -87,7 +90,16 @@ class Patcher:
             after = min(_last_untouched(patches), self.probe_layer)
             totals = self._scores(changes, 1, span, after, gradients=True).sum((0, 1)).unbind()
         gradient = partial(torch.autograd.grad, retain_graph=True, materialize_grads=True)
-        by_reader = [dict(zip(taps, gradient(t, [*taps.values()]), strict=True)) for t in totals]
+        try:
+            by_reader = [
+                dict(zip(taps, gradient(t, [*taps.values()]), strict=True)) for t in totals
+            ]
+        except RuntimeError as error:  # from a hook that works in place, say
+            if is_out_of_memory(error):
+                raise
+            raise KappaLensError(
+                f"The model gave no gradients ({one_line(error)}); leave out approximate=True."
+            ) from error
         found = []
         for patch in patches:
             shift = patch.shift(seen[patch.name][:, 0, -span:])

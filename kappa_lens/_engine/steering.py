@@ -61,6 +61,11 @@ def visited(edit: Steering) -> list[int]:
     return sorted({*edit.reads, *edit.layers})
 
 
+def require_within(edits: Sequence[Steering], depth: int) -> None:
+    if outside := {layer for edit in edits for layer in visited(edit)} - set(range(depth)):
+        raise KappaLensError(f"An edit uses layer {min(outside)}; use 0 to {depth - 1}.")
+
+
 def apply_edit(
     edit: Steering, layer: int, residual: Residual, n_options: Counts, state: State
 ) -> Residual:

@@ -63,8 +63,8 @@ def about_finding(locator: Locator, prompts: Sequence[Prompt]) -> Iterator[str]:
     if missed:
         yield (
             "Left on, portable KAPPA would miss the options or the answer's token in "
-            f"{some_of(list(missed.values()))}; keep each option on one line, and use an answer "
-            "prefix such as 'Answer: ('."
+            f"{some_of(list(missed.values()))}; keep each option on one line, label them with "
+            "letters, digits or its own symbols, and use an answer prefix such as 'Answer: ('."
         )
 
 

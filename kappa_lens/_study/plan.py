@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from kappa_lens._baselines import BASELINES, NEED_ANSWERS
 from kappa_lens._edits import Method
 from kappa_lens._errors import KappaLensError
@@ -190,6 +192,7 @@ def _check_questions(
 def checked_numbers(name: str, values: Sequence[float] | None) -> list[float] | None:
     given = list(values) if isinstance(values, Iterable) else []
     are_finite = all(hasattr(value, "__float__") and math.isfinite(value) for value in given)
-    if values is not None and not (given and are_finite):
+    is_mask = are_finite and np.asarray(given).dtype == bool  # which would be read as 0 and 1
+    if values is not None and (is_mask or not (given and are_finite)):
         raise KappaLensError(f"{name} is {values!r}; give a list of finite numbers.")
     return given or None

@@ -140,7 +140,8 @@ def _add_heads(figure: go.Figure, row: int, heads: pd.DataFrame, column: str) ->
         colorbar=theme.colour_bar(_CHANGE) | theme.beside(figure, row),
         hovertemplate="Layer %{x}, head %{y}<br>%{hovertext}<extra></extra>",
     )
-    clear = heads[(heads[f"{column}_low"] > 0) | (heads[f"{column}_high"] < 0)]
+    excludes_zero = (heads[f"{column}_low"] > 0) | (heads[f"{column}_high"] < 0)
+    clear = heads[excludes_zero & (heads[column].abs() > theme.ROUNDING)]
     dots = go.Scatter(
         x=clear["layer"].tolist(),
         y=clear["head"].tolist(),

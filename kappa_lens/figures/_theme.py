@@ -26,6 +26,7 @@ SEQUENTIAL = ((0, "#F6F4FC"), (1, "#7263CF"))
 # Grey in the middle, so that zero differs from the white of a cell that was not measured.
 DIVERGING = ((0, PREDICTION), (0.5, "#ECECEC"), (1, KNOWLEDGE))
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
+ROUNDING = 1e-5  # logits; nothing smaller is drawn as an effect
 ZERO_LINE = {"zeroline": True, "zerolinecolor": NEUTRAL}
 
 _AXIS_TITLE = {"standoff": 8, "font": {"size": 13}}
@@ -109,7 +110,7 @@ def beside(figure: go.Figure, row: int) -> dict[str, Any]:
 def reach(values: pd.Series) -> float:
     """The end of a colour scale that is centred on zero."""
     largest = values.abs().max()
-    return largest if largest > 0 else 1
+    return largest if largest > ROUNDING else 1
 
 
 def flat_line(x: Sequence[float], y: float, name: str, colour: str, dash: str) -> go.Scatter:

@@ -11,7 +11,9 @@ from torch.testing import assert_close
 
 import kappa_lens as kl
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(sliding window|exact path|ranks the effects)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(sliding window|exact path|ranks the|One question)"
+)
 QUESTIONS = tiny.questions(4)[1:]  # three, two and four options
 ONCE = kl.PromptFormat(orders=1)
 CLOSE = {"atol": 1e-5, "rtol": 2e-3}
@@ -185,6 +187,30 @@ def test_the_approximation_says_how_well_it_ranks(model, probes, monkeypatch):
         ablate(model, probes, layers=[3], approximate=True)
 
 
+def test_the_approximation_says_when_hooks_stop_its_gradients(model, probes):
+    def in_place(pattern, hook):
+        pattern[:, 1] = 0
+
+    settings = {"over": "mlp", "layers": [0, 1], "approximate": True}
+    detach = [("blocks.2.hook_resid_post", lambda residual, hook: residual.detach())]
+    with pytest.warns(kl.KappaLensWarning, match="ranks the effects on"):
+        ablate(model, tiny.best_at(probes, 2), fwd_hooks=detach, **settings)
+    with pytest.raises(kl.KappaLensError, match="no gradients"):
+        ablate(model, probes, fwd_hooks=[("blocks.2.attn.hook_pattern", in_place)], **settings)
+
+
+def test_doubtful_input_gets_a_warning(model, probes, portable):
+    settings = {"over": "mlp", "layers": 3, "progress": False}
+    with pytest.warns(kl.KappaLensWarning, match="One question or group gives no intervals"):
+        kl.ablate(model, probes, QUESTIONS[:1], split=None, **settings)
+    unknown = kl.PromptFormat(symbols="WXYZ")
+    with pytest.warns(kl.KappaLensWarning, match="would miss the options"):
+        ablate(model, probes, layers=3, edit=portable, prompt_format=unknown)
+    naive, test = replace(probes, origin={}), [replace(q, split="test") for q in tiny.questions(40)]
+    with pytest.warns(kl.KappaLensWarning, match="were fitted on, so are left out"):
+        kl.ablate(model, naive, test, edit=portable, **settings)
+
+
 def test_in_bfloat16_a_head_that_writes_nothing_has_no_effect(tmp_path):
     silent = tiny.hugging_face()
     silent.model.layers[1].self_attn.o_proj.weight.data[:, 8:16] = 0
@@ -238,10 +264,15 @@ def test_it_finds_a_planted_head(planted, how, approximate):
         ({"at": -1}, "use one of 'last'"),
         ({"layers": [4]}, "layers from 0 to 3"),
         ({"layers": [1.5]}, "layers from 0 to 3"),
+        ({"layers": [False, True, True, False]}, "give a list"),
+        ({"edit": kl.SteeringVector(9, torch.ones(tiny.WIDTH), 1.0, span=1)}, "uses layer 9"),
         ({"layers": []}, "give a list"),
         ({"edit": "kappa"}, "Expected kl.Edit"),
         ({"questions": None}, "Only a Study"),
-        ({"questions": QUESTIONS[:1], "how": "resample"}, "two questions or more"),
+        (
+            {"questions": [QUESTIONS[0], replace(QUESTIONS[0], id="z")], "how": "resample"},
+            "two questions or more",
+        ),
         ({"questions": [kl.Question("?", ["a", "b"])]}, "no answer"),
         ({"questions": [kl.Question("?", list("abcde"), 0)]}, "know 4 options"),
     ],

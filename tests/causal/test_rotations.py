@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import kappa_lens as kl
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(sliding window|exact path)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(sliding window|exact path|One question)")
 QUESTIONS = tiny.questions(4)[2:]  # two and four options, of unequal lengths
 QUIET = {"split": None, "progress": False}
 CLOSE = {"atol": 1e-5, "rtol": 2e-3}

@@ -60,3 +60,9 @@ def test_interchange_sets_each_subspace_beside_its_random_control():
     assert list(jacobian.y) == frame["model"][1::2].tolist()
     assert list(random.y) == frame["random"][1::2].tolist()
     assert random.line.color == jacobian.line.color
+
+
+def test_rounding_is_not_drawn_as_an_effect():
+    noise = made_up.ablation().assign(model=2e-8, model_low=1e-8, model_high=3e-8)
+    heat_map, dots = figures.ablation(noise, column="model").data
+    assert (heat_map.zmax, len(dots.x)) == (1, 0)

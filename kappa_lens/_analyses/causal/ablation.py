@@ -26,14 +26,16 @@ from kappa_lens._engine.batch import Batch
 from kappa_lens._engine.model import Hook
 from kappa_lens._engine.patching import MODEL, PROBE, Donors, Patch, Patcher
 from kappa_lens._engine.steering import ReadsOptions
-from kappa_lens._errors import KappaLensError, require_choice, require_kind, warn
-from kappa_lens._origin import require_same_stream
+from kappa_lens._errors import KappaLensError, require_choice, warn
 from kappa_lens._probes import Probes
 from kappa_lens._prompts import Prompt, PromptFormat
-from kappa_lens._questions.question import Question
+from kappa_lens._questions.question import Question, content_key
 from kappa_lens._resources.budget import DEFAULT_MEMORY
 from kappa_lens._resources.shards import Values
+from kappa_lens._study.cautions import about_finding
 from kappa_lens._study.result import Study
+
+Effects = dict[str, Float[Tensor, "prompt component"]]  # by column
 
 _POINTS = {"heads": "z", "attention": "attn_out", "mlp": "mlp_out"}
 _CHECKED_QUESTIONS = 4  # on which the approximation is compared with the exact sweep
@@ -86,8 +88,6 @@ def ablate(
     require_choice("over", over, _POINTS)
     require_choice("how", how, ("mean", "zero", "resample"))
     require_choice("at", at, ("last", "options"))
-    if edit is not None:
-        require_kind(edit, Edit, 'study.edits["kappa-portable"]')
     sweep = CausalSweep.of(
         model,
         probes,
@@ -97,28 +97,33 @@ def ablate(
         split=split,
         prompt_format=prompt_format,
         fwd_hooks=fwd_hooks,
-        options=isinstance(edit, ReadsOptions),
+        edit=edit,
         memory=memory,
         progress=progress,
     )
-    if edit is not None:
-        require_same_stream(edit.origin, sweep.engine.model.description)
     ablation = _Ablation(sweep, how, at, edit, seed)
     prompts = ablation.prompts
+    if isinstance(edit, ReadsOptions) and edit.layers:
+        warn(*about_finding(edit._locator, prompts))
 
     found = ablation.run(prompts, approximate, "Ablating")
-    knowledge, margin = found["effects"][..., PROBE], found["effects"][..., MODEL]
-    effects = {"knowledge": knowledge, "model": margin, "gap": knowledge - margin}
-    if edit is not None:
-        effects["edit"] = margin - found["unedited"][..., MODEL]
+    effects = _by_column(found)
     component, heads = ("head", range(ablation.parts)) if over == "heads" else (over, [None])
     keys = [{"layer": n, "head": h, "component": component} for n in sweep.layers for h in heads]
     frame = sweep.table(prompts, keys, effects).astype({"layer": "Int64", "head": "Int64"})
     if edit is not None:
         frame["edit_whole"] = found["edit_whole"].mean().item()
     if approximate:
-        frame.attrs["rank_correlation"] = ablation.rank_correlation(found["effects"])
+        frame.attrs["rank_correlation"] = ablation.rank_correlation(effects)
     return frame
+
+
+def _by_column(found: Values) -> Effects:
+    knowledge, margin = found["effects"][..., PROBE], found["effects"][..., MODEL]
+    effects = {"knowledge": knowledge, "model": margin, "gap": knowledge - margin}
+    if "unedited" in found:
+        effects["edit"] = margin - found["unedited"][..., MODEL]
+    return effects
 
 
 class _Ablation:
@@ -150,19 +155,19 @@ class _Ablation:
         spans = self._spans(prompts)
         return sweep.engine.read(prompts, sweep.names, readout, description, spans=spans)
 
-    def rank_correlation(self, estimates: Float[Tensor, "prompt patch reader"]) -> dict[str, float]:
+    def rank_correlation(self, estimates: Effects) -> dict[str, float]:
         """Spearman's, between the components' mean estimates and their exact effects."""
         questions = self._sweep.questions
         sample = questions[:: max(1, len(questions) // _CHECKED_QUESTIONS)][:_CHECKED_QUESTIONS]
         rows = [row for row, prompt in enumerate(self.prompts) if prompt.question in sample]
-        exact = self.run([self.prompts[row] for row in rows], False, "Checking")["effects"]
-        pairs = torch.stack([exact.mean(0), estimates[rows].mean(0)], dim=-1)
+        exact = _by_column(self.run([self.prompts[row] for row in rows], False, "Checking"))
         correlations = {}
-        for name, reader in (("knowledge", PROBE), ("model", MODEL)):
+        for name, effects in exact.items():
+            pairs = torch.stack([effects.mean(0), estimates[name][rows].mean(0)], dim=-1)
             # Components after the probe's layer are zero in both, and would flatter the ranking.
-            acting = pd.DataFrame(pairs[:, reader][pairs[:, reader].any(-1)].numpy())
+            acting = pd.DataFrame(pairs[pairs.any(-1)].numpy())
             correlations[name] = correlation = float(acting.corr("spearman").iloc[0, 1])
-            if correlation < _LEAST_CORRELATION:
+            if len(acting) > 1 and not correlation >= _LEAST_CORRELATION:
                 warn(
                     f"The approximation ranks the effects on {name!r} poorly (Spearman "
                     f"{correlation:.2f}); check the layers that matter without approximate=True.",
@@ -233,11 +238,13 @@ class _Ablation:
 
 def _other_questions(prompts: Sequence[Prompt], seed: int) -> dict[int, Prompt]:
     """For each prompt, by its `id`, a random prompt of another question."""
-    if all(prompt.question is prompts[0].question for prompt in prompts):
+    asked = {id(prompt): content_key(prompt.question) for prompt in prompts}
+    if len(set(asked.values())) < 2:
         raise KappaLensError("Resampling needs two questions or more; pass more, or how='zero'.")
     rng, donors = random.Random(seed), {}
     for prompt in prompts:
-        while (donor := rng.choice(prompts)).question is prompt.question:
-            pass
+        donor = prompt
+        while asked[id(donor)] == asked[id(prompt)]:
+            donor = rng.choice(prompts)
         donors[id(prompt)] = donor
     return donors

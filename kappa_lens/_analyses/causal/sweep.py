@@ -12,11 +12,12 @@ from torch import Tensor
 
 from kappa_lens._activations import hook_name
 from kappa_lens._analyses.choosing import answered_questions
+from kappa_lens._edits import Edit
 from kappa_lens._engine.batch import Batch
 from kappa_lens._engine.engine import Engine
 from kappa_lens._engine.model import Hook, require_hooks
 from kappa_lens._engine.patching import Donors, Patch, Patcher, Tokens
-from kappa_lens._engine.steering import Steering
+from kappa_lens._engine.steering import ReadsOptions, Steering, require_within
 from kappa_lens._errors import KappaLensError, require_kind, warn
 from kappa_lens._maths.intervals import mean_interval
 from kappa_lens._maths.options import margin_weights
@@ -53,22 +54,29 @@ class CausalSweep:
         split: str | None,
         prompt_format: PromptFormat | None,
         fwd_hooks: Sequence[Hook],
+        edit: Edit | None = None,
         **resources: Any,
     ) -> "CausalSweep":
         probes = fitted.probes if isinstance(fitted, Study) else fitted
         require_kind(probes, Probes, "a study or its .probes")
         require_last_residual(probes, "A causal sweep")
         shown = prompt_format or fitted_format([probes])
-        engine = Engine(model, shown, fwd_hooks=fwd_hooks, **resources)
-        require_same_stream(probes.origin, engine.model.description, depth=2)
-        chosen = answered_questions(fitted, questions, split, [probes.origin], depth=2)
+        reads_options, origins = isinstance(edit, ReadsOptions), [probes.origin]
+        engine = Engine(model, shown, fwd_hooks=fwd_hooks, options=reads_options, **resources)
+        if edit is not None:
+            require_kind(edit, Edit, 'study.edits["kappa-portable"]')
+            require_within([edit], engine.model.n_layers)
+            origins.append(edit.origin)
+        for origin in origins:
+            require_same_stream(origin, engine.model.description, depth=2)
+        chosen = answered_questions(fitted, questions, split, origins, depth=2)
         most, known = max(len(q.options) for q in chosen), probes.knowledge.shape[-1]
         if most > known:
             raise KappaLensError(
                 f"The probes know {known} options, but a question has {most}; fit them on "
                 "questions with as many."
             )
-        warn(*about_options(most, [probes.origin]), depth=2)
+        warn(*about_options(most, origins), depth=2)
         return cls(engine, probes, chosen, point, _checked_layers(layers, point, engine))
 
     @property
@@ -89,8 +97,10 @@ class CausalSweep:
     ) -> pd.DataFrame:
         """One row a key, with the mean and interval of each effect."""
         notes = [*self.engine.prompter.notes(prompts), *self.engine.notes]
-        warn(*dict.fromkeys(notes), depth=2)
         kin, rows = clusters([prompt.question for prompt in prompts]), list(map(dict, keys))
+        if len(set(kin)) < 2:
+            notes.append("One question or group gives no intervals, and is its own mean; add more.")
+        warn(*dict.fromkeys(notes), depth=2)
         for name, values in effects.items():
             for row, column in zip(rows, values.double().numpy().T, strict=True):
                 row |= mean_interval(column, kin).columns(name)
@@ -101,7 +111,7 @@ def _checked_layers(layers: Sequence[int] | None, point: str, engine: Engine) ->
     depth, points = engine.model.n_layers, engine.model.points
     if layers is None:  # in a hybrid model, only some layers have attention
         layers = [layer for layer in range(depth) if hook_name(point, layer) in points] or [0]
-    given = checked_numbers("layers", layers) or ()
+    given = checked_numbers("layers", [layers] if isinstance(layers, int) else layers) or ()
     if not all(layer in range(depth) for layer in given):
         raise KappaLensError(f"layers is {layers}; give a list of layers from 0 to {depth - 1}.")
     chosen = sorted(set(map(int, given)))
