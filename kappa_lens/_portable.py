@@ -147,5 +147,5 @@ def load_edit(path: str | Path) -> Kappa | PortableKappa:
     if storage.kind_of(path) != "portable":
         return Kappa.load(path)
     about, tensors = storage.read(path, "portable")
-    fields = about | tensors
+    fields: dict[str, Any] = about | tensors
     return PortableKappa(_locator=Locator(**fields.pop("locator")), **fields)

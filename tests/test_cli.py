@@ -14,6 +14,8 @@ from report.browser import check_report
 
 import kappa_lens as kl
 
+pytestmark = pytest.mark.slow
+
 OUTPUTS = [
     "doubt.csv",
     "kappa-portable.safetensors",
@@ -80,7 +82,6 @@ def test_run_writes_files_that_agree(out):
     assert set(results["controls"]) == {f"{name}_accuracy" for name in controls}
 
 
-@pytest.mark.slow
 def test_a_real_report_draws_in_a_browser(out):
     check_report(out / "report.html")
 
@@ -149,7 +150,6 @@ def command(*arguments, **settings):
     return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **settings)
 
 
-@pytest.mark.slow
 def test_results_survive_a_closed_pipe(model_folder, tmp_path):
     flags = ["--limit", "16", "--baselines", "none", "--no-controls", "--out", tmp_path]
     with command(
@@ -195,7 +195,6 @@ class EmptyHub(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("serving", "message"), [(True, "Unknown model"), (False, "cannot be reached")]
 )

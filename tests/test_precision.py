@@ -6,7 +6,7 @@ import torch
 
 import kappa_lens as kl
 
-pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
 QUESTIONS = tiny.questions(60)
 NOTHING = [("blocks.1.hook_resid_post", lambda residual, hook: residual)]
 KINDS = ["bridge", "hooked"] if tiny.HAS_HOOKED_TRANSFORMER else ["bridge"]

@@ -7,7 +7,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -57,6 +57,19 @@ class Reuse:
     def covers(self, other: "Reuse") -> bool:
         wide_enough = all(span <= self.spans.get(n, 1) for n, span in other.spans.items())
         return wide_enough and self.first_layer <= other.first_layer
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """Copies of each prompt's last `span` tokens, to be run again with `changes` in their order.
+
+    It may start from the output of layer `after`, so no change may lie earlier; −1 is none.
+    """
+
+    copies: int
+    span: int
+    after: int
+    changes: Sequence[Change] = ()
 
 
 class Batch(ABC):
@@ -163,15 +176,17 @@ class Batch(ABC):
             found, calls = [self.outcome] * len(edits), list(self._calls(edits))
             for indices in calls:
                 together = [edits[index] for index in indices]
-                logits, norms = self.replay(together)
+                rerun, norms = self.editing(together)
+                logits = self.rerun(rerun)
                 if len(together) > 1 and not logits.amax(-1).isfinite().all():
                     calls += [[index] for index in indices]  # no mask holds back one edit's NaN
                     continue
                 unedited = [self.outcome.option_logits] * len(together)
                 if paired and not self.rounds_alike:
-                    idle, _ = self.replay([Place(edit.layers, edit.span) for edit in together])
+                    idle = self.rerun(replace(rerun, changes=()))
                     unedited = list(map(self._options, idle))
-                for index, *parts in zip(indices, logits, norms, unedited, strict=True):
+                sizes = [torch.stack(by_layer, 1) for by_layer in norms]
+                for index, *parts in zip(indices, logits, sizes, unedited, strict=True):
                     found[index] = self._outcome(*parts)
             outcomes += found
             edits = follow_up(found, self.prompts) if follow_up else []
@@ -193,7 +208,7 @@ class Batch(ABC):
                 taps = [
                     _Tap(layers, offsets=torch.zeros(shape, requires_grad=True)) for _ in targets
                 ]
-                logits, _ = self.replay(taps, gradients=True)
+                logits = self.rerun(self.editing(taps)[0], gradients=True)
                 means = [logits[copy][:, ids].float().mean(-1) for copy, ids in enumerate(targets)]
                 found += torch.autograd.grad(torch.stack(means).sum(), [t.offsets for t in taps])
         return torch.stack(found, dim=2)
@@ -208,10 +223,8 @@ class Batch(ABC):
             for start in range(0, len(indices), step := self.copies(span)):
                 yield indices[start : start + step]
 
-    def replay(
-        self, edits: Sequence[Steering], gradients: bool = False
-    ) -> tuple[Float[Tensor, "edit prompt vocabulary"], list[Float[Tensor, "prompt layer"]]]:
-        """One call's logits, and each edit's norms."""
+    def editing(self, edits: Sequence[Steering]) -> tuple[Rerun, list[list[Tensor]]]:
+        """A *replay*: one copy an edit. As it runs, each edit's list gains its norm by layer."""
         span, first = edits[0].span, min(edits[0].layers)
         states = list(map(self._first_state, edits))
         norms: list[list[Tensor]] = [[] for _ in edits]
@@ -231,16 +244,12 @@ class Batch(ABC):
             for edit, state in zip(edits, states, strict=True):
                 apply_edit(edit, layer, seen, self.n_options, state)
         changes = [(hook_name("resid_post", n), partial(edit_layer, layer=n)) for n in layers]
-        logits = self.rerun(len(edits), span, first, changes, gradients)
-        return logits, [torch.stack(by_layer, 1) for by_layer in norms]
+        return Rerun(len(edits), span, first, changes), norms
 
     def rerun(
-        self, copies: int, span: int, after: int, changes: Sequence[Change], gradients: bool = False
+        self, rerun: Rerun, gradients: bool = False
     ) -> Float[Tensor, "copy prompt vocabulary"]:
-        """Run copies of each prompt's last `span` tokens again, with `changes` in their order.
-
-        It may start from the output of layer `after`, so no change may lie earlier; −1 is none.
-        """
+        copies, span, after, changes = rerun.copies, rerun.span, rerun.after, rerun.changes
         suffix = torch.tensor([prompt.tokens[-span:] for prompt in self.prompts])
         suffix = suffix[:, None].expand(-1, copies, -1)
         tokens, inputs = self._lay_out_suffixes(suffix, overlap=span)

@@ -226,10 +226,11 @@ class Engine:
         description: str,
         last_layer: int | None = None,
         spans: Sequence[int] = (),
-    ) -> Values:
+    ) -> dict[str, Any]:
         """Whatever `readout` makes of those activations at the last token, in a pass of its own.
 
-        With `spans`, it may read and rerun that many of each prompt's last tokens.
+        With `spans`, it may read and rerun that many of each prompt's last tokens. A value named
+        "residuals" comes back as a `Stack`, within the budget.
         """
         # A batch reruns as many tokens of each prompt, so unequal spans go a question at a time.
         widest: dict[int, int] = defaultdict(lambda: 1)

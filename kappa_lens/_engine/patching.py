@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from kappa_lens._activations import hook_name
-from kappa_lens._engine.batch import Batch, Change, Tail
+from kappa_lens._engine.batch import Batch, Change, Rerun, Tail
 from kappa_lens._engine.batching import is_out_of_memory
 from kappa_lens._engine.readouts import require_finite
 from kappa_lens._engine.steering import ReadsOptions, State, Steering, apply_edit, visited
@@ -136,7 +136,7 @@ class Patcher:
             span, after = max(span, self.edit.span), min(after, by_layer[0][0])
         if after <= self.probe_layer:
             changes.append((probed, record))
-        logits = batch.rerun(copies, span, after, changes, gradients).transpose(0, 1)
+        logits = batch.rerun(Rerun(copies, span, after, changes), gradients).transpose(0, 1)
         ids = batch.option_ids.clamp(min=0).to(logits.device)
         options = logits.take_along_dim(ids[:, None], dim=-1).float().cpu()
         return self._weighed(options, read[-1].expand(-1, copies, -1))

@@ -174,7 +174,7 @@ class Routes:
         # Also late, since a block may borrow keys and values from one that a replay skips.
         depth, effects = self._model.n_layers, []
         for layer in sorted({(depth - 1) // 2, max(depth - 2, 0)}) if self._reach else ():
-            nudged, _ = batch.replay([_Nudge([layer], self._reach)])
+            nudged = batch.rerun(batch.editing([_Nudge([layer], self._reach)])[0])
             effect = nudged[0, -1].float().cpu() - logits
             effects.append(effect - effect.mean())
         return [*values, logits - logits.mean()], effects

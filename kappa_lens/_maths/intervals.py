@@ -77,7 +77,7 @@ def resampled_interval(
 
 def mean_interval(values: ArrayLike, clusters: Sequence[int]) -> Estimate:
     """The mean of unbounded values, such as logits, and Student's cluster-robust 95% interval."""
-    mean, count = float(np.mean(values)), len(set(clusters))
+    mean, count = float(np.asarray(values).mean()), len(set(clusters))
     reach = float(stats.t.ppf(0.975, count - 1)) * standard_error(values, clusters)
     return Estimate(mean, mean - reach, mean + reach)
 

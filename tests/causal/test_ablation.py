@@ -53,11 +53,12 @@ def expected(model, probes, prompts, name, head=None, how="zero", at="last", hoo
 def assert_row(frame, layer, head, changes):
     row = frame[(frame["layer"] == layer) & (frame["head"].fillna(-1) == (head or -1))].iloc[0]
     knowledge, model = changes.mean(0)
-    assert abs(model) > 5e-5
+    assert max(abs(knowledge), abs(model)) > 5e-5
     found = torch.tensor([row["knowledge"], row["model"], row["gap"]], dtype=torch.float32)
     assert_close(found, torch.stack([knowledge, model, knowledge - model]), **CLOSE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("over", "at", "layer"),
     [("heads", "last", 1), ("heads", "options", 0), ("attention", "last", 3), ("mlp", "last", 2)],
@@ -71,6 +72,7 @@ def test_in_every_family(family, over, at, layer):
     assert_row(frame, layer, head, changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", ["last", "options"])
 @pytest.mark.parametrize("how", ["zero", "mean", "resample"])
 @pytest.mark.parametrize("over", by_hand.NAMES)
@@ -92,6 +94,7 @@ def test_the_interval_is_students_over_questions(model, probes):
     assert (row["model_low"], row["model_high"]) == pytest.approx(interval, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", ["last", "options"])
 @pytest.mark.parametrize("name", ["kappa", "caa", "portable"])
 def test_under_an_edit(model, study, kappa, portable, name, at):

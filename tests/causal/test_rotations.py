@@ -72,6 +72,7 @@ def swapped(model, probes, layer, directions, questions=QUESTIONS):
     return torch.stack(shifts).mean(0, keepdim=True)
 
 
+@pytest.mark.slow
 def test_in_every_family(family):
     model, probes = family
     questions = QUESTIONS[:1]

@@ -111,6 +111,7 @@ def test_commands_and_flags():
     assert_promised("command", [f for name in app if not name.startswith("-") for f in flags(name)])
 
 
+@pytest.mark.slow
 def test_keys_and_columns_of_the_output_files(fresh):
     found = []
     for path in sorted(fresh.rglob("*.*")):

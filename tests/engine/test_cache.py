@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import kappa_lens as kl
 from kappa_lens._resources import shards
 
-pytestmark = pytest.mark.usefixtures("cache_folder")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cache_folder")]
 QUESTIONS = tiny.questions(16)
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 

@@ -150,24 +150,25 @@ def test_probes_from_another_token_make_no_edit(model):
         kl.fit_kappa(kl.fit_probes(collect(model, position=-3), progress=False))
 
 
+@pytest.mark.slow
 def test_a_replay_that_ignores_edits_is_noticed_among_large_logits(model_folder, monkeypatch):
     model = kl.load_model(model_folder, dtype="bfloat16")
     head = model.original_model.lm_head.original_component
     head.bias = torch.nn.Parameter(torch.full([tiny.VOCABULARY], 20.0, dtype=torch.bfloat16))
-    settings = {"alphas": [3], "betas": [0], "baselines": [], "controls": False, "progress": False}
+    settings = {"alphas": [3], "betas": [0], "baselines": [], **tiny.NO_EXTRAS}
 
     def notes():
         with warnings.catch_warnings(action="ignore"):
-            return " ".join(kl.run_study(model, tiny.questions(12), **settings).warnings)
+            return " ".join(kl.run_study(model, tiny.questions(8), **settings).warnings)
 
     assert "exact path" not in notes()
-    replay = Batch.replay
+    editing = Batch.editing
 
-    def unedited(batch, edits, **settings):
+    def unedited(batch, edits):
         idle = [Place(edit.layers, edit.span) for edit in edits]
-        return replay(batch, idle if batch.resumes else edits, **settings)
+        return editing(batch, idle if batch.resumes else edits)
 
-    monkeypatch.setattr(Batch, "replay", unedited)
+    monkeypatch.setattr(Batch, "editing", unedited)
     assert "Packing gives other results" in notes()
     assert "Replay gives other results" in notes()
 

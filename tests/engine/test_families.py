@@ -24,6 +24,7 @@ def case(request, tmp_path_factory):
     return *request.param, model, kl.collect(model, tiny.questions(10), progress=False)
 
 
+@pytest.mark.slow
 def test_collection_equals_one_plain_pass_a_prompt(case):
     kind, family, model, collected = case
     referee = tiny.hugging_face(family) if kind == "bridge" else None
@@ -60,6 +61,7 @@ def test_option_directions_span_the_gradient_of_the_logit_differences(case):
     assert_close(explained[:, 0], residual.grad, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_replay_equals_hooks_on_the_model(case, monkeypatch):
     kind, family, model, collected = case
     probes = kl.fit_probes(collected, progress=False)

@@ -16,7 +16,7 @@ from kappa_lens._engine.model import Model
 from kappa_lens._resources.budget import Budget
 from kappa_lens._resources.stack import Stack
 
-pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
 QUESTIONS = tiny.questions(16)
 
 

@@ -9,7 +9,7 @@ import tiny
 
 import kappa_lens as kl
 
-pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
 MIXED = kl.QuestionSet(tuple(tiny.questions(40)), "mixed")
 BINARY = kl.QuestionSet(tuple(q for q in tiny.questions(80) if len(q.options) == 2), "binary")
 

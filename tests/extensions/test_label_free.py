@@ -11,7 +11,7 @@ from command import main
 
 import kappa_lens as kl
 
-pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
 SETTINGS = tiny.NO_EXTRAS | {"alphas": [3], "betas": [0], "first_layers": [2]}
 WORDS = [w for q in kl.load_questions("demo") if len(w := q.options[q.answer]) == 5]
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import kappa_lens as kl
 
-pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
 CLOSE = {"atol": 1e-3, "rtol": 1e-3}
 
 
@@ -62,7 +62,6 @@ def test_another_model_is_refused(fitted):
 
 
 @pytest.mark.skipif(tiny.HAS_HOOKED_TRANSFORMER, reason="alike in both generations")
-@pytest.mark.slow
 def test_transformer_lens_is_never_imported(fitted, model_folder, tmp_path):
     fitted[2].save(path := tmp_path / "kappa.safetensors")
     code = f"""

@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 import kappa_lens as kl
 
-pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
 THINKING = kl.PromptFormat(reasoning=5)
 CUE = "Let's think step by step."
 

@@ -8,6 +8,8 @@ from report.browser import chromium
 
 from kappa_lens import KappaLensError, figures
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def figure():

@@ -6,8 +6,9 @@ import pytest
 import tiny
 from golden.runs import GOLDEN, RUNS, record
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 @pytest.mark.skipif(tiny.HAS_HOOKED_TRANSFORMER, reason="an earlier Bridge takes other paths")
 @pytest.mark.parametrize("name", RUNS)
 def test_a_whole_run_is_as_recorded(name, model_folder, tmp_path):

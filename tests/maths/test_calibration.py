@@ -92,6 +92,7 @@ def test_noise_shows_a_gap_or_a_gain_in_at_most_one_study_in_twenty(design):
     assert sum(found["gap"] == "yes" for found in verdicts) <= 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("design", DESIGNS)
 def test_the_same_studies_find_and_close_a_planted_gap(design):
     verdicts = [linear_study(design, seed, signal=5) for seed in range(3)]

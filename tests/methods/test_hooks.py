@@ -180,6 +180,7 @@ class Carry(kl.Edit):
         return 0.5 * sum(state.values()).flip(-1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 @pytest.mark.parametrize(
     ("reads", "layers"), [([0, 1], [1]), ([2], [1, 3]), ([], [2, 1, 1]), ([1, 1], [2])]

@@ -154,15 +154,17 @@ def test_threads_do_not_share_what_they_read(model, portable, prompts):
         assert_close(list(found), expected * 3, **CLOSE)
 
 
-class TestPlainModel:
-    @pytest.fixture(scope="class", params=["llama", "gpt2", "gemma2", "mistral"])
-    def case(self, request, tmp_path_factory):
-        model = kl.load_model(tiny.save(tmp_path_factory.mktemp("plain"), request.param))
-        edit = replace(kl.fit_portable(model, tiny.questions(12), progress=False), alpha=3.0)
-        prompts = kl.collect(model, tiny.questions(4), progress=False).prompts[::3]
-        expected = [edited(model, edit, prompt.tokens) for prompt in prompts]
-        return tiny.hugging_face(request.param), edit, prompts, expected
+@pytest.fixture(scope="module", params=["llama", "gpt2", "gemma2", "mistral"])
+def case(request, tmp_path_factory):
+    model = kl.load_model(tiny.save(tmp_path_factory.mktemp("plain"), request.param))
+    edit = replace(kl.fit_portable(model, tiny.questions(12), progress=False), alpha=3.0)
+    prompts = kl.collect(model, tiny.questions(4), progress=False).prompts[::3]
+    expected = [edited(model, edit, prompt.tokens) for prompt in prompts]
+    return tiny.hugging_face(request.param), edit, prompts, expected
 
+
+@pytest.mark.slow
+class TestPlainModel:
     def test_a_batch_padded_without_a_mask_as_the_harness_does(self, case):
         plain, edit, prompts, expected = case
         with torch.no_grad(), edit.applied(plain):

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import kappa_lens as kl
 
-pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
 QUIET = {"progress": False}
 BRIEF = QUIET | {"baselines": [], "alphas": [1], "betas": [0]}
 

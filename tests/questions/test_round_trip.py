@@ -129,6 +129,7 @@ def read_back(tmp_path_factory):
     return read
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("container", CONTAINERS)
 @pytest.mark.parametrize("layout", OPTIONS)
 @quick

@@ -14,7 +14,7 @@ from command import main, write_questions
 
 import kappa_lens as kl
 
-pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
 BARE = tiny.NO_EXTRAS | {"alphas": [3], "betas": [0], "baselines": []}
 WORDS = sorted({option for q in kl.load_questions("demo") for option in q.options})
 

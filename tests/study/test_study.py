@@ -37,6 +37,7 @@ def test_reported_results_are_what_attaching_the_hooks_gives(model, study):
     assert_hooks_give_the_reported_results(model, study)
 
 
+@pytest.mark.slow
 def test_a_study_under_a_users_hooks_describes_the_hooked_model(model):
     def ablate(z, hook):
         assert len(hook.ctx["prompts"]) == len(z)
@@ -61,6 +62,7 @@ def test_the_study_is_its_public_stages(model, study):
     )
 
 
+@pytest.mark.slow
 def test_changing_the_test_answers_changes_no_selected_setting(model, study):
     questions = [p.question for p in study.activations.prompts if p.rotation == 0]
     changed = [
@@ -84,6 +86,7 @@ def test_the_papers_recipe_uses_its_strengths_and_reads_at_every_layer(model):
     assert_hooks_give_the_reported_results(model, study)
 
 
+@pytest.mark.slow
 def test_folds_test_every_question_once_and_never_train_on_it(model):
     trained, questions = [], tiny.questions(24)
 
@@ -150,6 +153,7 @@ def test_no_edit_starts_before_the_layers_asked_for(model):
     assert [study.edits[f"kappa-{n}"].layers for n in (1, 3, 6)] == [[2], [2, 3], [2, 3]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"seed": np.int64(1)}, {"folds": 3}])
 def test_later_scoring_finds_the_studys_own_test_questions(model, settings):
     study = kl.run_study(model, tiny.questions(24), **BARE | settings)

@@ -8,7 +8,7 @@ import tiny
 
 import kappa_lens as kl
 
-pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
 
 
 def planted_study(model_folder, knows, lengthen=False, arrange=list, slot=lambda p: p.answer):
@@ -53,7 +53,6 @@ def test_a_planted_real_gap_needs_the_question(model_folder):
         assert example["kappa"] != example["base"]
 
 
-@pytest.mark.slow
 def test_knowledge_that_survives_without_the_question_is_called_out(model_folder):
     study, answers = planted_study(model_folder, lambda q: True)
     assert (answers["gap"], answers["needs_question"]) == ("yes", "no")
@@ -98,7 +97,6 @@ def test_warnings_name_what_weakens_a_result(model):
         assert part in said
 
 
-@pytest.mark.slow
 def test_a_shortcut_that_the_probe_does_not_take_is_not_said_to_explain_it(model_folder):
     study, answers = planted_study(
         model_folder, lambda q: q.options[q.answer] in q.text, lengthen=True
@@ -110,7 +108,6 @@ def test_a_shortcut_that_the_probe_does_not_take_is_not_said_to_explain_it(model
     )
 
 
-@pytest.mark.slow
 def test_test_questions_that_were_fitted_on_spoil_the_verdict(model_folder):
     def copied(questions):
         splits = {"train": "?", "validation": "", "test": "."}
@@ -126,7 +123,6 @@ def test_test_questions_that_were_fitted_on_spoil_the_verdict(model_folder):
     assert not {"yes", "partly"} & set(answers.values())
 
 
-@pytest.mark.slow
 def test_clear_harm_is_called_harm(model_folder):
     def mislabelled(questions):
         splits = ["train", "train", "validation", "test", "test"] * 30

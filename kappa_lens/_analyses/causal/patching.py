@@ -46,7 +46,7 @@ def patch_rotations(
     they have taken in about their label and place. "ending" lies between the options and "last".
     """
     roles = list(dict.fromkeys([roles] if isinstance(roles, str) else roles))
-    for role in roles or [None]:
+    for role in roles or [""]:
         require_choice("A role", role, ROLES)
     sweep = CausalSweep.of(
         model,
