@@ -191,15 +191,15 @@ def test_the_approximation_says_how_well_it_ranks(model, probes, monkeypatch):
 
 
 def test_the_approximation_says_when_hooks_stop_its_gradients(model, probes):
-    def in_place(pattern, hook):
-        pattern[:, 1] = 0
+    def in_place(residual, hook):
+        return residual.tanh().mul_(2)
 
     settings = {"over": "mlp", "layers": [0, 1], "approximate": True}
     detach = [("blocks.2.hook_resid_post", lambda residual, hook: residual.detach())]
     with pytest.warns(kl.KappaLensWarning, match="ranks the effects on"):
         ablate(model, tiny.best_at(probes, 2), fwd_hooks=detach, **settings)
     with pytest.raises(kl.KappaLensError, match="no gradients"):
-        ablate(model, probes, fwd_hooks=[("blocks.2.attn.hook_pattern", in_place)], **settings)
+        ablate(model, probes, fwd_hooks=[("blocks.2.hook_resid_post", in_place)], **settings)
 
 
 def test_doubtful_input_gets_a_warning(model, probes, portable):

@@ -30,6 +30,7 @@ def padded(prompts, side, token):
 
 
 def test_it_is_the_closed_form_written_by_hand(model, portable, prompts):
+    effects = []
     for prompt in prompts:
         count, seen = len(prompt.option_ids), {}
 
@@ -47,8 +48,9 @@ def test_it_is_the_closed_form_written_by_hand(model, portable, prompts):
         hooks = [(f"blocks.{portable.read_layer}.hook_resid_post", read)]
         hooks += [(f"blocks.{portable.layer}.hook_resid_post", write)]
         expected = tiny.last_logits(model, prompt.tokens, hooks)
-        assert (expected - tiny.last_logits(model, prompt.tokens)).abs().max() > 1e-3
+        effects.append((expected - tiny.last_logits(model, prompt.tokens)).abs().max())
         assert_close(edited(model, portable, prompt.tokens), expected, **CLOSE)
+    assert max(effects) > 1e-2
 
 
 def test_a_study_scores_what_the_hooks_do(model):

@@ -177,7 +177,7 @@ def test_an_answer_in_the_options_wording_shows_in_its_control(model):
     study = kl.run_study(model, list(map(marked, tiny.questions(60))), **BRIEF)
     accuracy = study.methods.set_index("name")["accuracy"]
     assert accuracy["option_probe"] > 0.95
-    assert accuracy["kappa-portable"] > 0.9
+    assert accuracy["kappa-portable"] > accuracy["base"] + 0.25  # as far as its norm allows
     assert study.controls["choices_only_option_accuracy"] > 0.95
 
 

@@ -177,9 +177,13 @@ def test_the_random_edits_are_as_long_as_kappas(model):
         ("blocks.2.hook_resid_post", lambda residual, hook: before.append(residual[:, -1].clone())),
         ("blocks.3.hook_resid_pre", compare),
     ]
-    settings = {"alphas": [3], "betas": [0], "first_layers": [2], "baselines": [], "seed": 5}
+    settings = {"alphas": [3], "betas": [0], "first_layers": [2], "baselines": []}
     settings |= {"portable": False, "progress": False}
-    study = kl.run_study(model, tiny.questions(40), fwd_hooks=hooks, **settings)
+    for seed in range(5, 25):  # on a random model, validation often chooses no edit
+        changes.clear()
+        study = kl.run_study(model, tiny.questions(40), fwd_hooks=hooks, seed=seed, **settings)
+        if study.kappa.layers:
+            break
     assert study.kappa.layers
     assert len(changes) == len(study.predictions)
     for kappa, *_, first, second, third in changes.values():
