@@ -33,7 +33,7 @@ def rewrite(folder, rename):
     ("rename", "message"),
     [
         (lambda name: None if "2.mlp.up" in name else name, r"lacks 1 of .*2\.mlp\.up_proj"),
-        (lambda name: f"module.{name}", r"lacks 39 of .* such as module\."),
+        (lambda name: f"module.{name}", "lacks 39 of .* holds 39 that"),
     ],
 )
 def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path, rename, message):

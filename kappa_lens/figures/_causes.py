@@ -105,8 +105,7 @@ def _estimate(row: dict[str, Any], column: str) -> str:
 
 
 def _line(rows: pd.DataFrame, column: str, name: str, colour: str) -> go.Scatter:
-    """With its intervals, and broken where a layer was not measured."""
-    rows = with_gaps(rows.set_index("layer"), index=True).rename_axis("layer").reset_index()
+    rows = rows.sort_values("layer")
     above, below = rows[f"{column}_high"] - rows[column], rows[column] - rows[f"{column}_low"]
     return go.Scatter(
         x=rows["layer"].tolist(),

@@ -30,7 +30,7 @@ def test_heads_have_a_colour_scale_of_their_own():
 def test_ablation_draws_heads_as_a_map_and_layers_as_lines():
     heads, mlps = made_up.ablation(), made_up.ablation([0, 2], [None], "mlp")
     line, heat_map, dots = figures.ablation(pd.concat([heads, mlps]), column="model").data
-    assert line.y == pytest.approx([mlps["model"][0], np.nan, mlps["model"][1]], nan_ok=True)
+    assert (line.x, list(line.y)) == ((0, 2), mlps["model"].tolist())
     assert (line.error_y.array[0], line.error_y.arrayminus[0]) == pytest.approx((0.2, 0.1))
     assert heat_map.z[1] == heads.query("head == 1")["model"].tolist()
     assert heat_map.zmax == -heat_map.zmin == heads["model"].abs().max()

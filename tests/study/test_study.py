@@ -164,8 +164,11 @@ def test_later_scoring_finds_the_studys_own_test_questions(model, settings):
     assert kl.evaluate(model, study, tiny.questions(40)[24:], progress=False)["questions"][0] == 16
 
 
-def test_the_random_edits_are_as_long_as_kappas(model):
+def test_the_random_edits_are_as_long_as_kappas(model, monkeypatch):
     before, changes = [], defaultdict(list)
+
+    def first_edit(trials, *_):  # on a random model, validation often chooses none
+        return next((trial for trial in trials if trial.size > 0), trials[0])
 
     def compare(residual, hook):
         change = residual[:, -1] - (earlier := before.pop())
@@ -179,11 +182,8 @@ def test_the_random_edits_are_as_long_as_kappas(model):
     ]
     settings = {"alphas": [3], "betas": [0], "first_layers": [2], "baselines": []}
     settings |= {"portable": False, "progress": False}
-    for seed in range(5, 25):  # on a random model, validation often chooses no edit
-        changes.clear()
-        study = kl.run_study(model, tiny.questions(40), fwd_hooks=hooks, seed=seed, **settings)
-        if study.kappa.layers:
-            break
+    monkeypatch.setattr("kappa_lens._study.selection.choose", first_edit)
+    study = kl.run_study(model, tiny.questions(16), fwd_hooks=hooks, **settings)
     assert study.kappa.layers
     assert len(changes) == len(study.predictions)
     for kappa, *_, first, second, third in changes.values():
