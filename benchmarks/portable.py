@@ -3,7 +3,7 @@
 python benchmarks/portable.py demo
 python benchmarks/portable.py real HuggingFaceTB/SmolLM2-360M-Instruct arc-challenge 1800 --orders 1
 python benchmarks/portable.py transfer HuggingFaceTB/SmolLM2-360M-Instruct \
-    arc-challenge:1800 bbq-age:650 truthfulqa:350
+    arc-challenge:600 bbq-age:300 truthfulqa:350
 """
 
 import random
@@ -197,15 +197,14 @@ def real(model: str, data: str, limit: int, orders: int | None = None, out: str 
 
 
 @app.command
-def transfer(model: str, *sets: str, limit: int = 260) -> None:
-    """Each NAME:LIMIT set's first `limit` test questions, under an edit fitted on the others."""
+def transfer(model: str, *sets: str) -> None:
+    """Each NAME:LIMIT set's test questions, under an edit fitted on the others."""
     loaded, once = kl.load_model(model), kl.PromptFormat(orders=1)
     questions = [kl.load_questions(s.split(":")[0], limit=int(s.split(":")[1])) for s in sets]
     for held_out in questions:
         others = [q for q in questions if q is not held_out]
         edit = kl.fit_portable(loaded, *others, prompt_format=once, memory=6)
-        test = [question for question in held_out if question.split == "test"][:limit]
-        scores = kl.evaluate(loaded, edit, test, prompt_format=kl.PromptFormat())
+        scores = kl.evaluate(loaded, edit, held_out)
         print(held_out.name, edit, scores.to_string(), sep="\n", flush=True)
 
 
