@@ -25,6 +25,7 @@ kappa_lens.load_questions = functools.partial(kappa_lens.load_questions, limit=1
 kappa_lens.run_study = functools.partial(kappa_lens.run_study, alphas=[1, 3], betas=[0])
 kappa_lens.generate = functools.partial(kappa_lens.generate, max_new_tokens=4)
 """
+TINY = "kappa_lens.load_model = lambda name, load=kappa_lens.load_model: load({!r})"
 
 
 def python_blocks(page):
@@ -48,9 +49,11 @@ def small_model():
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_the_notebook_runs_and_draws(path, tmp_path):
-    notebook = nbformat.read(path, as_version=4)
-    notebook.cells.insert(0, nbformat.v4.new_code_cell(REDUCE))
+def test_the_notebook_runs_and_draws(path, tmp_path, model_folder):
+    notebook, first_cell = nbformat.read(path, as_version=4), REDUCE
+    if path.stem[0] in "235":  # the tiny model will do for these
+        first_cell += TINY.format(str(model_folder))
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(first_cell))
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("application/vnd.plotly.v1+json" in output.get("data", {}) for output in outputs)

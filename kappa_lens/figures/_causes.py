@@ -88,7 +88,7 @@ def interchange(frame: pd.DataFrame) -> go.Figure:
             _SUBSPACES.get(subspace, theme.NEUTRAL),
         )
         figure.add_trace(_line(points, "model", name, colour))
-        control = _line(points, "random", f"Random, at the {name.lower()} swap's norm", colour)
+        control = _line(points, "random", f"{name}: random control", colour)
         figure.add_trace(control.update(line={"dash": "dot", "width": 1}, marker_size=3))
     _add_whole(figure, 1, frame, "model_whole")
     figure.update_yaxes(title=_SHIFT, **theme.ZERO_LINE)

@@ -98,6 +98,7 @@ def test_every_role(model, probes):
 def test_the_last_token_carries_the_whole_difference_where_it_is_read(model, probes):
     frame = kl.patch_rotations(model, tiny.best_at(probes, 2), QUESTIONS, roles=["last"], **QUIET)
     assert frame["knowledge"][2] == pytest.approx(frame["knowledge_whole"][0], abs=1e-4)
+    assert frame["knowledge"].isna().tolist() == [False, False, False, True]
     assert frame["model"][3] == pytest.approx(frame["model_whole"][0], abs=1e-4)
     assert abs(frame["model"][0] - frame["model_whole"][0]) > 1e-3
 

@@ -89,6 +89,8 @@ def patch_rotations(
     effects = {"knowledge": found["effects"][..., PROBE], "model": found["effects"][..., MODEL]}
     whole = found["whole"].mean(0).tolist()
     frame = pairs.sweep.table(pairs.prompts, keys, effects)
+    is_unread = frame["layer"] > sweep.probes.best_layer  # a zero would look like lost knowledge
+    frame.loc[is_unread, ["knowledge", "knowledge_low", "knowledge_high"]] = float("nan")
     return frame.assign(knowledge_whole=whole[PROBE], model_whole=whole[MODEL])
 
 
