@@ -144,6 +144,7 @@ def demo() -> None:
     opened = list(map(asker.chat, OPEN_QUESTIONS))
     same = map(str.__eq__, asker.replies(opened, None, 48), asker.replies(opened, edit, 48))
     print(f"Open replies that are identical: {sum(same)} of {len(opened)}")
+    asker = Asker(questions)  # with its draws of options begun anew
     for prefix in ("Answer: (", "Answer:", "The answer is", ""):
         _named(asker, edit, test, prefix)
     _slowdown(asker, edit, asker.prompt(test[0])[0])

@@ -20,7 +20,11 @@ from unittest.mock import patch
 import cyclopts
 import torch
 import usual
+from measuring import hardware, timed
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import kappa_lens as kl
 from kappa_lens._baselines import caa as fit_caa
 from kappa_lens._baselines import caa_layers
 from kappa_lens._engine import generation, kernels, runner
