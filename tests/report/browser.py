@@ -14,8 +14,8 @@ _DRAWN = """() => [...document.querySelectorAll('.plot')].every(
 _FITTED = """() => [...document.querySelectorAll('.plot')].every(plot => Math.abs(
     plot.querySelector('.main-svg').getBoundingClientRect().width - plot.clientWidth) < 2)"""
 _LOST_LEGENDS = """() => [...document.querySelectorAll('.plot .legend')].filter(legend => {
-    const [own, plot] = [legend, legend.closest('.plot')].map(e => e.getBoundingClientRect());
-    return own.top < plot.top - 2 || own.bottom > plot.bottom + 2;
+    const [box, plot] = [legend, legend.closest('.plot')].map(e => e.getBoundingClientRect());
+    return box.top < plot.top - 2 || box.bottom > plot.bottom + 2;
 }).length"""
 _OVERFLOW = "document.documentElement.scrollWidth - document.documentElement.clientWidth"
 
