@@ -125,7 +125,7 @@ def test_an_override_reads_what_guessing_refuses(write, content, overrides):
         ([{"q": "Why?", "options": [f"x{n}" for n in range(27)], "key": "A"}], "limit of 26"),
         ("[" * 65 + "]" * 65, "limit of 64 levels"),
         ("[" * 100_000, "limit of 64 levels"),
-        (gzip.compress(CLEAN.encode())[:-12], "Cannot read"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "Cannot read"),
         (b"PAR1 and no more", "Cannot read"),
         (b"\x89PNG\0\x81", "not UTF-8 text"),
     ],
