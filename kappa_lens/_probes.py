@@ -148,7 +148,11 @@ def _require_same_sites(probes: Probes, activations: Activations) -> None:
 
 def require_match(probes: Probes, activations: Activations) -> None:
     _require_same_sites(probes, activations)
-    if (most := activations.option_logits.shape[1]) > probes.knowledge.shape[-1]:
+    require_slots(probes, activations.option_logits.shape[1])
+
+
+def require_slots(probes: Probes, most: int) -> None:
+    if most > probes.knowledge.shape[-1]:
         raise KappaLensError(
             f"The probes know {probes.knowledge.shape[-1]} options, but a question has "
             f"{most}; fit them on questions with as many."

@@ -34,6 +34,12 @@ def _undated(template: str) -> str:
     return re.sub(call, lambda found: repr(_TEMPLATE_DATE.strftime(found[2])), template)
 
 
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens both begin with."""
+    pairs = zip(first, second, strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
 @dataclass(frozen=True)
 class Roles:
     """The positions of a prompt's parts, which together are all but its last token."""
@@ -108,10 +114,9 @@ class Prompter:
         """The token in which each of these beginnings of the prompt ends."""
         ends = []
         for encoded in self._encode_each(beginnings):
-            pairs = zip(begun := [*self._start(), *encoded], tokens, strict=False)
-            shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+            begun = [*self._start(), *encoded]
             # Where they part, a token has joined the beginning's end to what follows it.
-            ends.append(min(shared, len(begun) - 1, len(tokens) - 1))
+            ends.append(min(shared_length(begun, tokens), len(begun) - 1, len(tokens) - 1))
         return ends
 
     def before_reasoning(self, prompt: Prompt) -> Prompt:

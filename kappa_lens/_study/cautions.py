@@ -54,11 +54,8 @@ def about_finding(locator: Locator, prompts: Sequence[Prompt]) -> Iterator[str]:
     missed = {}
     for prompt in prompts:
         found = locator.find(prompt.tokens)
-        if (
-            not locator.last_cue(prompt.tokens).labels
-            or not found
-            or found.ends != prompt.option_ends
-        ):
+        last = len(prompt.tokens) - 1
+        if not found or last not in found.cues or found.ends != prompt.option_ends:
             missed[id(prompt.question)] = prompt.question
     if missed:
         yield (

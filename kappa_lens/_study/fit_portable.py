@@ -16,7 +16,7 @@ from kappa_lens._questions.question import Question
 from kappa_lens._resources import processes
 from kappa_lens._resources.budget import DEFAULT_MEMORY
 from kappa_lens._study.cautions import about_finding
-from kappa_lens._study.plan import Plan, checked_numbers
+from kappa_lens._study.plan import Plan, checked_layers, checked_numbers
 from kappa_lens._study.portable import ALPHAS, PortableSweep
 from kappa_lens._study.selection import choose_weight, trials_of
 
@@ -53,8 +53,7 @@ def fit_portable(
         progress=progress,
     )
     depth = engine.model.n_layers
-    if not all(layer in range(depth) for layer in checked_numbers("layers", layers) or ()):
-        raise KappaLensError(f"layers is {layers}; give a list of layers from 0 to {depth - 1}.")
+    layers = checked_layers(layers, depth)
     if min(strengths := checked_numbers("alphas", alphas) or ALPHAS) <= 0:
         raise KappaLensError(f"alphas is {alphas}; give a list of numbers above 0.")
 
@@ -68,7 +67,7 @@ def fit_portable(
     fitted_on = questions_of(train.prompts)
     origin = {**train.origin, **record_of(fitted_on, questions_of(held_out))}
     jacobian = mean_jacobian(engine, fitted_on)
-    sweep = PortableSweep(engine, jacobian, layers and list(map(int, layers)), strengths)
+    sweep = PortableSweep(engine, jacobian, layers, strengths)
     candidates = sweep.candidates(readers, by_layer, fitted_on, origin)
     outcomes = engine.steer(held_out, candidates, "Tuning", paired=False)
     trials = trials_of(candidates, validation, iter(outcomes))

@@ -189,6 +189,14 @@ def _check_questions(
     prompt_format.render(widest.text, widest.options)  # fails if there are too few symbols
 
 
+def checked_layers(layers: Sequence[int] | None, depth: int) -> list[int]:
+    """Each once and in order; none for None."""
+    given = checked_numbers("layers", layers) or []
+    if not all(layer in range(depth) for layer in given):
+        raise KappaLensError(f"layers is {layers}; give a list of layers from 0 to {depth - 1}.")
+    return sorted(set(map(int, given)))
+
+
 def checked_numbers(name: str, values: Sequence[float] | None) -> list[float] | None:
     given = list(values) if isinstance(values, Iterable) else []
     are_finite = all(hasattr(value, "__float__") and math.isfinite(value) for value in given)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import takewhile
 from typing import Any
 
 import pandas as pd
@@ -14,7 +13,7 @@ from kappa_lens._engine.model import Hook
 from kappa_lens._engine.patching import MODEL, PROBE, Donors, Patcher
 from kappa_lens._errors import require_choice
 from kappa_lens._probes import Probes
-from kappa_lens._prompter import Roles
+from kappa_lens._prompter import Roles, shared_length
 from kappa_lens._prompts import Prompt, PromptFormat
 from kappa_lens._questions.question import Question
 from kappa_lens._resources.shards import Values
@@ -68,7 +67,7 @@ def patch_rotations(
         order = [donor.order.index(option) for option in prompt.order]
         ours = _runs(role, prompt, parts[id(prompt)], range(len(order)))
         found = aligned(ours, _runs(role, donor, parts[id(donor)], order))
-        shared = _shared_length(prompt, donor) if skips_shared else 0
+        shared = shared_length(prompt.tokens, donor.tokens) if skips_shared else 0
         return {at: source for at, source in found.items() if at != source or at >= shared}
 
     def measure(patcher: Patcher, donors: Donors) -> Values:
@@ -103,8 +102,3 @@ def _runs(role: str, prompt: Prompt, parts: Roles, slots_by_text: Iterable[int])
         "ending": [parts.ending],
         "last": [range(parts.ending.stop, len(prompt.tokens))],
     }[role]
-
-
-def _shared_length(prompt: Prompt, donor: Prompt) -> int:
-    pairs = zip(prompt.tokens, donor.tokens, strict=False)
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))

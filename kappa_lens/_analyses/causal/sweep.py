@@ -18,15 +18,15 @@ from kappa_lens._engine.engine import Engine
 from kappa_lens._engine.model import Hook, require_hooks
 from kappa_lens._engine.patching import Donors, Patch, Patcher, Tokens
 from kappa_lens._engine.steering import ReadsOptions, Steering, require_within
-from kappa_lens._errors import KappaLensError, require_kind, warn
+from kappa_lens._errors import require_kind, warn
 from kappa_lens._maths.intervals import mean_interval
 from kappa_lens._maths.options import margin_weights
 from kappa_lens._origin import about_options, require_same_stream
-from kappa_lens._probes import Probes, require_last_residual
+from kappa_lens._probes import Probes, require_last_residual, require_slots
 from kappa_lens._prompts import Prompt, PromptFormat, fitted_format
 from kappa_lens._questions.question import Question
 from kappa_lens._questions.splits import clusters
-from kappa_lens._study.plan import checked_numbers
+from kappa_lens._study.plan import checked_layers
 from kappa_lens._study.result import Study
 
 Sources = Mapping[int, int]  # for each replaced position of a prompt, a position of its donor
@@ -70,14 +70,10 @@ class CausalSweep:
         for origin in origins:
             require_same_stream(origin, engine.model.description, depth=2)
         chosen = answered_questions(fitted, questions, split, origins, depth=2)
-        most, known = max(len(q.options) for q in chosen), probes.knowledge.shape[-1]
-        if most > known:
-            raise KappaLensError(
-                f"The probes know {known} options, but a question has {most}; fit them on "
-                "questions with as many."
-            )
+        most = max(len(question.options) for question in chosen)
+        require_slots(probes, most)
         warn(*about_options(most, origins), depth=2)
-        return cls(engine, probes, chosen, point, _checked_layers(layers, point, engine))
+        return cls(engine, probes, chosen, point, _swept_layers(layers, point, engine))
 
     @property
     def names(self) -> list[str]:
@@ -107,14 +103,11 @@ class CausalSweep:
         return pd.DataFrame(rows)
 
 
-def _checked_layers(layers: Sequence[int] | None, point: str, engine: Engine) -> list[int]:
+def _swept_layers(layers: Sequence[int] | None, point: str, engine: Engine) -> list[int]:
     depth, points = engine.model.n_layers, engine.model.points
     if layers is None:  # in a hybrid model, only some layers have attention
         layers = [layer for layer in range(depth) if hook_name(point, layer) in points] or [0]
-    given = checked_numbers("layers", [layers] if isinstance(layers, int) else layers) or ()
-    if not all(layer in range(depth) for layer in given):
-        raise KappaLensError(f"layers is {layers}; give a list of layers from 0 to {depth - 1}.")
-    chosen = sorted(set(map(int, given)))
+    chosen = checked_layers([layers] if isinstance(layers, int) else layers, depth)
     require_hooks(points, [hook_name(point, layer) for layer in chosen])
     return chosen
 
