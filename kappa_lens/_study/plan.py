@@ -5,8 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from kappa_lens._baselines import BASELINES, NEED_ANSWERS
 from kappa_lens._edits import Method
 from kappa_lens._errors import KappaLensError
@@ -200,7 +198,8 @@ def checked_layers(layers: Sequence[int] | None, depth: int) -> list[int]:
 def checked_numbers(name: str, values: Sequence[float] | None) -> list[float] | None:
     given = list(values) if isinstance(values, Iterable) else []
     are_finite = all(hasattr(value, "__float__") and math.isfinite(value) for value in given)
-    is_mask = are_finite and np.asarray(given).dtype == bool  # which would be read as 0 and 1
+    plain = (value.item() if hasattr(value, "item") else value for value in given)
+    is_mask = are_finite and all(isinstance(value, bool) for value in plain)  # not 0 and 1
     if values is not None and (is_mask or not (given and are_finite)):
         raise KappaLensError(f"{name} is {values!r}; give a list of finite numbers.")
     return given or None

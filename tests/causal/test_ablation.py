@@ -284,3 +284,8 @@ def test_bad_input_is_refused_before_the_model_runs(model, probes, ran, settings
     with pytest.raises(kl.KappaLensError, match=message):
         ablate(model, probes, **settings)
     assert not ran
+
+
+def test_layers_may_be_a_tensor_that_numpy_cannot_read(model, probes):
+    layers = torch.tensor([3.0], requires_grad=True)
+    assert ablate(model, probes, over="mlp", layers=layers)["layer"].tolist() == [3]
