@@ -23,6 +23,7 @@ from ._kappa import Kappa as Kappa
 from ._kappa import Reader as Reader
 from ._kappa import Step as Step
 from ._kappa import fit_kappa as fit_kappa
+from ._loreft import LowRankEdit as LowRankEdit
 from ._maths.mlp import MlpProbe as MlpProbe
 from ._maths.softmax import LinearProbe as LinearProbe
 from ._measures import measure_doubt as measure_doubt

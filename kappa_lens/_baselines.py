@@ -125,10 +125,10 @@ def _entropy(probabilities: Float[Tensor, "*row token"]) -> Float[Tensor, "*row"
 
 def cyclic(training: Training, engine: "Engine") -> list[Rescoring]:
     """Average each option's probability over the rotations (Zheng et al. 2024)."""
-    return [Rescoring(_average_rotations)]
+    return [Rescoring(average_rotations)]
 
 
-def _average_rotations(activations: Activations) -> Float[Tensor, "prompt option"]:
+def average_rotations(activations: Activations) -> Float[Tensor, "prompt option"]:
     averaged = torch.zeros_like(activations.option_logits)
     for rows in question_rows(activations):
         orders = torch.tensor([prompt.order for prompt in activations.prompts[rows]])

@@ -18,6 +18,7 @@ from kappa_lens._probes import (
     read_layer,
     require_match,
     site_frame,
+    temperatures,
 )
 from kappa_lens._prompts import questions_of
 
@@ -30,8 +31,8 @@ def measure_gap(
     """One row a layer, on `split` (None for every row).
 
     `prediction_accuracy` and `agr` are how often the prediction probe and the knowledge probe
-    match the model's choice, and `kld` is KL(model ‖ knowledge probe) in nats. `option_accuracy`
-    is the option probe's, where there is one.
+    match the model's choice, and `kld` is KL(model ‖ knowledge probe) in nats, with the probe
+    calibrated on validation. `option_accuracy` is the option probe's, where there is one.
     Accuracies are over the prompts whose answer is known.
     """
     rows = measured_rows(probes, activations, split)
@@ -40,7 +41,7 @@ def measure_gap(
 
 
 def gap_by_layer(probes: Probes, rows: Activations) -> pd.DataFrame:
-    model = rows.option_logits
+    model, by_record = rows.option_logits, temperatures(probes)
     records = []
     for layer in range(rows.n_layers):
         for knowledge, prediction in zip(
@@ -50,7 +51,7 @@ def gap_by_layer(probes: Probes, rows: Activations) -> pd.DataFrame:
                 "knowledge_accuracy": accuracy(knowledge, rows.answers),
                 "prediction_accuracy": agreement(model, prediction),
                 "agr": agreement(model, knowledge),
-                "kld": divergence(model, knowledge),
+                "kld": divergence(model, knowledge / by_record[len(records)]),
             }
             if rows.lens_logits is not None:
                 record["lens_accuracy"] = accuracy(rows.lens_logits[:, layer], rows.answers)

@@ -23,7 +23,8 @@ def fit_option_probe(
     """The vectors, and each one's accuracy, loss and chosen penalty on validation."""
     vectors, records = [], []
     for layer in tqdm(range(train.n_layers), "Fitting the option probe", disable=not progress):
-        vector, loss, penalty = fit_shared(_examples(train, layer), _examples(validation, layer))
+        fitted, tuned = (option_examples(r.option_layer(layer), r) for r in (train, validation))
+        vector, loss, penalty = fit_shared(fitted, tuned)
         vectors.append(vector[0].cpu())
         logits = score_options(vectors[-1], validation, layer)
         records.append(
@@ -46,11 +47,12 @@ def best_option_layer(validation: pd.DataFrame, among: Sequence[int] | None = No
     return int((losses if among is None else losses.iloc[list(among)]).idxmin())
 
 
-def _examples(rows: Activations, layer: int) -> Examples:
+def option_examples(by_option: Float[Tensor, "prompt option d"], rows: Activations) -> Examples:
+    """What `fit_shared` takes, to learn the rows' answers from each option's features."""
     require_answers(rows)
-    residuals, n_slots = rows.option_layer(layer), rows.option_logits.shape[1]
+    n_slots = rows.option_logits.shape[1]
     # What a prompt's options share cancels in the softmax, and would only swell the scale.
-    differences = centered(residuals.mT, rows.n_options[:, None])
+    differences = centered(by_option.mT, rows.n_options[:, None])
     features = rearrange(differences, "prompt d option -> (option prompt) d")
     parts = features, torch.eye(n_slots)[rows.answers], slot_mask(rows.n_options, n_slots)
     device = "cuda" if torch.cuda.is_available() else "cpu"

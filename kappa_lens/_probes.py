@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from kappa_lens._activations import Activations, require_answers
 from kappa_lens._display import ShowsFrame
 from kappa_lens._errors import KappaLensError, require_kind
+from kappa_lens._maths.calibration import fit_temperature
 from kappa_lens._maths.mlp import PENALTY, MlpProbe, fit_mlp
 from kappa_lens._maths.options import accuracy, slot_mask
 from kappa_lens._maths.softmax import PENALTIES, Examples, LinearProbe, fit_softmax
@@ -74,7 +75,7 @@ class Probes(ShowsFrame):
         return score_options(option_vectors(self)[layer], activations, layer)
 
     def to_frame(self) -> pd.DataFrame:
-        """Each probe's accuracy, loss and chosen penalty on the validation split."""
+        """Each probe's accuracy, loss and chosen penalty on validation, and KLD's temperature."""
         return self.validation.copy()
 
 
@@ -84,6 +85,17 @@ def best_site(probes: Probes, end: float = math.inf) -> list[int]:
         ["knowledge_accuracy", "knowledge_loss"], ascending=[False, True], kind="stable"
     )
     return ranked.filter(["layer", "head"]).iloc[0].tolist()
+
+
+def temperatures(probes: Probes) -> Float[Tensor, " site"]:
+    """What KLD divides the knowledge logits by. Probes from release 1.0 have none."""
+    column = probes.validation.get("knowledge_temperature", [1.0] * len(probes.validation))
+    return torch.tensor(list(column))
+
+
+def best_temperature(probes: Probes) -> float:
+    sites = probes.validation.filter(["layer", "head"])
+    return temperatures(probes)[sites.to_numpy().tolist().index(best_site(probes))].item()
 
 
 def read_layer(probes: Probes, activations: Activations, layer: int) -> tuple[Tensor, Tensor]:
@@ -210,10 +222,16 @@ def fit_probes(
         ]
         frame[f"{name}_loss"] = losses[:, i].tolist()
         frame[f"{name}_penalty"] = [float(f"{p:.3g}") for p in penalties[:, i].tolist()]
-    if not activations.has_options:
-        return probes
+    frame["knowledge_temperature"] = [
+        fit_temperature(site, validation.answers) for pair in logits for site in by_site(pair[0])
+    ]
+    return with_option_probe(probes, activations, progress) if activations.has_options else probes
+
+
+def with_option_probe(probes: Probes, activations: Activations, progress: bool) -> Probes:
+    train, validation = activations.split("train"), activations.split("validation")
     vectors, by_layer = fit_option_probe(train, validation, progress)
-    return replace(probes, validation=frame.join(by_layer), option=vectors)
+    return replace(probes, validation=probes.validation.join(by_layer), option=vectors)
 
 
 def fit_layers(

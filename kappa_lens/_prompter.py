@@ -146,6 +146,22 @@ class Prompter:
         self._require_room(name, len(tokens) + reply_tokens)
         return tokens
 
+    def continuations(self, question: Question, pairs: Sequence[tuple[str, str]]) -> list[Prompt]:
+        """A prompt for each (request, reply), which follows "Answer:". They share their tokens.
+
+        Its `option_ids` are the reply's tokens, and its `tokens` end before the last of those.
+        """
+        openings = {request: self._opening([request]) + "Answer:" for request, _ in pairs}
+        asked = dict(zip(openings, self._encode_each(list(openings.values())), strict=True))
+        texts = [f"{openings[request]} {reply}" for request, reply in pairs]
+        order, prompts = list(range(len(question.options))), []
+        for number, (text, whole) in enumerate(zip(texts, self._encode_each(texts), strict=True)):
+            start = min(shared_length(asked[pairs[number][0]], whole), len(whole) - 1)
+            # As lm-evaluation-harness does, cut from the left what the context cannot hold.
+            tokens = (*self._start(), *whole[:-1])[-self.context :]
+            prompts.append(Prompt(question, number, order, tokens, tuple(whole[start:]), text))
+        return prompts
+
     def _require_room(self, name: str | None, tokens: int) -> None:
         if tokens > self.context:
             raise KappaLensError(

@@ -18,7 +18,7 @@ from kappa_lens._maths.options import Logits
 from kappa_lens._measures import about_slots
 from kappa_lens._origin import about_options, require_same_stream
 from kappa_lens._portable import PortableKappa
-from kappa_lens._probes import Probes, fitted_position, read_knowledge
+from kappa_lens._probes import Probes, best_temperature, fitted_position, read_knowledge
 from kappa_lens._prompts import PromptFormat, fitted_format, shown_as_examples
 from kappa_lens._questions.checks import some_of
 from kappa_lens._questions.question import Question
@@ -100,7 +100,9 @@ def evaluate(
     rows, logits, masses = run(fwd_hooks)
     unhooked = run([])[1] if fwd_hooks else logits
     twins: dict[Any, Logits] = {(name, "unhooked"): values for name, values in unhooked.items()}
-    scores = Scores(rows, logits | twins, seed, reference=next(iter(probes), "base"))
+    reference = next(iter(probes), "base")
+    temperature = best_temperature(probes[reference]) if probes else 1.0
+    scores = Scores(rows, logits | twins, seed, reference, temperature=temperature)
     warn(*about_options(int(rows.n_options.max()), origins), *about_slots(rows))
     warn(*about_overflow(scores, logits))
     for edit in scored.values():

@@ -25,7 +25,9 @@ def run(
     mlp: Annotated[bool, Parameter(negative=())] = False,
     portable: Annotated[bool, Parameter(show_default=False)] = True,
     folds: int | None = None,
+    seeds: int | None = None,
     baselines: str = "all",
+    extras: str | None = None,
     controls: Annotated[bool, Parameter(show_default=False)] = True,
     memory: float = DEFAULT_MEMORY,
     cache: CacheFlag = True,
@@ -48,6 +50,9 @@ def run(
         mlp: Also fit a non-linear knowledge probe, and its edit.
         portable: Also fit the option probe and portable KAPPA, as is the default.
         folds: Test every question, by cross-validation with this many folds.
+        seeds: Also repeat the study over this many new splits, and report the spread.
+        extras: all, or a list of few_shot, true_false, label_curve, held_out_categories and
+            loreft, which are slower.
         baselines: all, none, or a list such as caa,dola,cyclic,pride,recalibration.
         controls: Run the controls and measure side effects, as is the default.
         memory: GiB for activations, beyond which they go to disk.
@@ -70,7 +75,9 @@ def run(
         "portable": portable,
         "baselines": {"all": list(BASELINES), "none": []}.get(baselines, listed),
         "controls": controls,
+        "extras": [name.strip() for name in extras.split(",")] if extras else [],
         "folds": folds,
+        "seeds": seeds,
         "seed": seed,
     }
     Plan.of(questions, **settings)  # so that bad input stops before the model loads

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from kappa_lens._activations import hook_name
 from kappa_lens._engine.model import Model
@@ -213,6 +214,17 @@ class Batch(ABC):
                 found += torch.autograd.grad(torch.stack(means).sum(), [t.offsets for t in taps])
         return torch.stack(found, dim=2)
 
+    def loss_gradients(
+        self, layer: int, shifts: Float[Tensor, "prompt d_model"]
+    ) -> Float[Tensor, "prompt d_model"]:
+        """Of the right label's cross-entropy, by what is added to the last token after `layer`."""
+        labels = self.option_ids[range(len(self.prompts)), [p.answer for p in self.prompts]]
+        with torch.enable_grad():
+            tap = _Tap([layer], offsets=shifts[:, None].detach().requires_grad_())
+            (logits,) = self.rerun(self.editing([tap])[0], gradients=True)
+            loss = cross_entropy(logits.float(), labels.to(logits.device), reduction="sum")
+            return torch.autograd.grad(loss, tap.offsets)[0][:, 0]
+
     def _calls(self, edits: Sequence[Steering]) -> Iterator[list[int]]:
         """Edits that start at the same layer and token share a call."""
         alike = defaultdict(list)
@@ -312,7 +324,7 @@ class Batch(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class _Tap(Place):
-    """Adds zeros, whose gradient is the residual's."""
+    """Adds `offsets`, whose gradient is the residual's."""
 
     offsets: Float[Tensor, "prompt layer d_model"]
 

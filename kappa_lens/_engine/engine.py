@@ -23,6 +23,7 @@ from kappa_lens._engine.readouts import (
     blank_activations,
     read_activations,
     read_after_answer,
+    read_likelihoods,
     read_options,
     token_at,
 )
@@ -30,6 +31,7 @@ from kappa_lens._engine.results import Results, distinct_keys
 from kappa_lens._engine.routes import Proven
 from kappa_lens._engine.runner import Readout, Runner
 from kappa_lens._engine.steering import FollowUp, Outcome, Place, Steering, require_within
+from kappa_lens._engine.untrained import untrained_twin
 from kappa_lens._errors import KappaLensError
 from kappa_lens._locating.locator import Locator
 from kappa_lens._maths.options import masked
@@ -42,6 +44,10 @@ from kappa_lens._resources.cache import cache_is_off, model_folder
 from kappa_lens._resources.fingerprint import OpaqueError, fingerprint
 from kappa_lens._resources.shards import Shards, Values
 from kappa_lens._resources.stack import Stack
+
+LossGradients = Callable[
+    [Sequence[int], Float[Tensor, "row d_model"]], Float[Tensor, "row d_model"]
+]
 
 
 @dataclass
@@ -89,15 +95,7 @@ class Engine:
         self._hook_point, self._position = hook_point.removeprefix("hook_"), position
         if options and self._hook_point != "resid_post":
             raise KappaLensError("The options are read at resid_post; leave hook_point as it is.")
-        self._runner = partial(
-            Runner,
-            self.model,
-            budget=self.budget,
-            notes=self.notes,
-            proven=Proven(),
-            fast=fast,
-            progress=progress,
-        )
+        self._fast, self._proven = fast, Proven()
         self._homes: dict[int, tuple[_Prepared, int]] = {}  # each prompt's list and row, by `id`
 
     def asking(self, **changes: Any) -> "Engine":
@@ -105,6 +103,15 @@ class Engine:
         other = copy.copy(self)
         other.prompter = replace(self.prompter, format=replace(self.prompter.format, **changes))
         other._homes = {}
+        return other
+
+    def untrained(self, seed: int) -> "Engine":
+        """The same prompt format and resources, for a model of this shape with random weights."""
+        other = self.asking()
+        other.model = Model(untrained_twin(self.model, seed, self.budget))
+        other.notes, other._proven = [], Proven()
+        other._can_cache = self._can_cache
+        other.fingerprint = fingerprint(self._can_cache and self.fingerprint, "untrained", seed)
         return other
 
     def prompts(self, questions: Sequence[Question]) -> Sequence[Prompt]:
@@ -205,6 +212,39 @@ class Engine:
         prepared.runner.fill(rows, readouts, "Collecting")
         return results.values["residuals"].select(rows)
 
+    def likelihoods(self, prompts: Sequence[Prompt], description: str) -> Float[Tensor, " prompt"]:
+        """The log-probability of each of `Prompter.continuations`."""
+        depth = self.model.n_layers
+        earliest = min(len(prompt.tokens) - len(prompt.option_ids) for prompt in prompts)
+        runner = self._runner(prompts, [hook_name("resid_post", depth - 1)], earliest, [])
+        results = Results(self._shards("likelihoods"), dict(enumerate(runner.keys)), self.budget)
+        readouts = {results: read_likelihoods}
+        runner.fill(range(len(prompts)), readouts, description, stop_at_layer=depth)
+        return results.values["likelihoods"]
+
+    def loss_gradients(self, prompts: Sequence[Prompt], layer: int) -> LossGradients:
+        """For training an edit: from some rows and their shifts to `Batch.loss_gradients`.
+
+        Batches are kept for as long as the result lives, and serve when the same rows come again.
+        """
+        prompts = [replace(prompt, option_ends=()) for prompt in prompts]  # so that less is kept
+        places, last = [Place([layer])], min(len(prompt.tokens) for prompt in prompts) - 1
+        runner = self._runner(prompts, [], last, places, quiet=True)
+
+        def gradients(rows: Sequence[int], shifts: Tensor) -> Tensor:
+            shift_of = {id(prompts[row]): shift for row, shift in zip(rows, shifts, strict=True)}
+
+            def readout(batch: Batch) -> Values:
+                in_order = torch.stack([shift_of[id(prompt)] for prompt in batch.prompts])
+                return {"gradients": batch.loss_gradients(layer, in_order)}
+
+            keys = {row: runner.keys[row] for row in rows}
+            results = Results(Shards(None, self.notes), keys, self.budget)
+            runner.fill(rows, {results: readout}, "Training", edits=places, keep=True)
+            return results.values["gradients"]
+
+        return gradients
+
     @torch.inference_mode(False)  # whose tensors take no gradients
     def gradients(
         self, prompts: Sequence[Prompt], tokens: Sequence[Sequence[int]], layers: Sequence[int]
@@ -301,6 +341,13 @@ class Engine:
         prompter = self.prompter
         symbols, prefix = prompter.format.symbols, prompter.format.answer_prefix
         return Locator.of(prompter.tokenizer, prompter.reply_header, symbols, prefix)
+
+    def _runner(self, *layout: Any, singly: bool = False, quiet: bool = False) -> Runner:
+        shared: dict[str, Any] = {"budget": self.budget, "notes": self.notes, "fast": self._fast}
+        progress = self.progress and not quiet
+        return Runner(
+            self.model, *layout, **shared, proven=self._proven, progress=progress, singly=singly
+        )
 
     def _find(self, prompts: Sequence[Prompt]) -> tuple[_Prepared, list[int]]:
         if id(prompts[0]) not in self._homes:

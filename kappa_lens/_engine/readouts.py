@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from kappa_lens._activations import STREAM_POINTS, Activations, hook_name
 from kappa_lens._engine.batch import Batch
@@ -17,6 +18,7 @@ from kappa_lens._resources.shards import Values
 from kappa_lens._resources.stack import Stack
 
 Position = int | Callable[[Prompt], int]
+_LOGITS_AT_ONCE = 2**24
 
 
 def token_at(position: Position, prompt: Prompt) -> int:
@@ -63,6 +65,25 @@ def read_after_answer(batch: Batch, layers: Sequence[int]) -> Values:
         right = residuals[prompt.answer]
         contrasts.append(right - (residuals[:count].sum(0) - right) / (count - 1))
     return {"residuals": require_finite(torch.stack(contrasts), batch.model)}
+
+
+def read_likelihoods(batch: Batch) -> Values:
+    """Each prompt's `option_ids` are the tokens that follow its last positions."""
+    model, counts = batch.model, batch.n_options.tolist()
+    name = hook_name("resid_post", model.n_layers - 1)
+    residuals = torch.cat(
+        [
+            batch.read_row(name, row, range(length - count, length))
+            for row, (length, count) in enumerate(zip(batch.lengths.tolist(), counts, strict=True))
+        ]
+    )
+    targets, terms = batch.option_ids[batch.option_ids >= 0], []
+    step = max(1, _LOGITS_AT_ONCE // len(model.lens.bias))
+    for some, wanted in zip(residuals.split(step), targets.split(step), strict=True):
+        logits = model.lens.logits(some)
+        terms.append(-cross_entropy(logits, wanted.to(logits.device), reduction="none").cpu())
+    totals = torch.stack([part.sum() for part in torch.cat(terms).split(counts)])
+    return {"likelihoods": require_finite(totals, model)}
 
 
 def require_finite(values: Tensor, model: Model) -> Tensor:

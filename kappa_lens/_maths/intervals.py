@@ -49,6 +49,12 @@ def paired_interval(differences: ArrayLike, clusters: Sequence[int], seed: int =
     )
 
 
+def share_interval(values: ArrayLike, clusters: Sequence[int], seed: int = 0) -> Estimate:
+    """The same for values in [0, 1], such as whether each row is right."""
+    estimate = paired_interval(values, clusters, seed)
+    return estimate._replace(low=max(estimate.low, 0.0))
+
+
 def resampled_interval(
     statistic: Callable[[NDArray], NDArray],
     count: int,

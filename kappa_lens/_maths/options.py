@@ -6,6 +6,7 @@ import scipy.linalg
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 Logits = Float[Tensor, "prompt option"]
 
@@ -17,6 +18,12 @@ def slot_mask(n_options: Int[Tensor, "*row"], n_slots: int) -> Bool[Tensor, "*ro
 def padded_ids(ids: Sequence[Sequence[int]], n_slots: int) -> Int[Tensor, "row option"]:
     """With −1 past each row's last option."""
     return torch.tensor([[*row, *[-1] * (n_slots - len(row))] for row in ids])
+
+
+def padded_logits(rows: Sequence[Float[Tensor, " shown"]], n_slots: int) -> Logits:
+    """With −inf past each row's last option."""
+    parts = [torch.zeros(n_slots), *(row.float() for row in rows)]
+    return pad_sequence(parts, batch_first=True, padding_value=-torch.inf)[1:]
 
 
 def masked(

@@ -15,6 +15,7 @@ from kappa_lens._questions.question import SPLITS, Question, content_key
 SHARES = {"train": 0.5, "validation": 0.2, "test": 0.3}
 FEW_TESTED = 100
 _FEWEST = {"train": 4, "validation": 2, "test": 2}
+_CATEGORY_GROUPS = 10
 
 
 def with_ids(questions: Iterable[Question]) -> list[Question]:
@@ -93,6 +94,18 @@ def cross_validation(questions: Sequence[Question], folds: int, seed: int) -> li
         inner = iter(deal(rest, {"train": 0.75, "validation": 0.25}, seed + int(fold)))
         plans.append(["test" if f == fold else next(inner) for f in fold_of])
     return plans
+
+
+def redealt(questions: Sequence[Question], splits: Sequence[str], seed: int) -> list[str]:
+    """New splits of about the sizes of `splits`, whatever the source says."""
+    return deal(clusters(questions), {name: splits.count(name) for name in SPLITS}, seed)
+
+
+def category_groups(questions: Sequence[Question]) -> list[int]:
+    """For each question, with which few categories its own is held out."""
+    categories = sorted({str(question.category) for question in questions})
+    group_of = {name: place % _CATEGORY_GROUPS for place, name in enumerate(categories)}
+    return [group_of[str(question.category)] for question in questions]
 
 
 def _too_few(counts: Counter[str | None]) -> bool:

@@ -16,6 +16,7 @@ from kappa_lens._edits import Edit
 from kappa_lens._errors import warn
 from kappa_lens._kappa import Kappa, Reader, Step
 from kappa_lens._locating.locator import Locator
+from kappa_lens._loreft import LowRankEdit
 from kappa_lens._maths.mlp import MlpProbe
 from kappa_lens._maths.softmax import LinearProbe
 from kappa_lens._portable import PortableKappa
@@ -31,6 +32,7 @@ _RECORDS: dict[str, Any] = {
     "activations": Activations,
     "kappa": Kappa,
     "locator": Locator,
+    "low_rank": LowRankEdit,
     "mlp": MlpProbe,
     "portable": PortableKappa,
     "probe": LinearProbe,

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from kappa_lens._activations import Activations, without_options
 from kappa_lens._baselines import BASELINES, caa_layers
-from kappa_lens._edits import Edit, Method, Training
+from kappa_lens._edits import Candidate, Edit, Method, Training
 from kappa_lens._engine.engine import Engine
 from kappa_lens._engine.jacobian import mean_jacobian
 from kappa_lens._engine.steering import Place
 from kappa_lens._errors import KappaLensError
 from kappa_lens._kappa import KappaSweep
-from kappa_lens._probes import Probes, fit_probes
+from kappa_lens._loreft import train_loreft
+from kappa_lens._probes import Probes, fit_probes, with_option_probe
 from kappa_lens._prompts import Prompt, questions_of
 from kappa_lens._resources import processes
 from kappa_lens._study.label_free import guess_answers
@@ -36,6 +37,7 @@ from kappa_lens._study.selection import (
     select,
     trials_of,
 )
+from kappa_lens._text import one_line
 
 _EARLY_DEPTH = 0.4  # edits seldom begin sooner, so earlier keys and values are not worth keeping
 
@@ -67,6 +69,7 @@ class Bench:
         self.engine, self.plan, self._repeated = engine, plan, repeated
         self.started = time.perf_counter()
         self.timings: dict[str, float] = defaultdict(float)
+        self._is_timing = False
         depth, first_layers = engine.model.n_layers, plan.sweep.get("first_layers") or []
         if not all(layer in range(depth) for layer in first_layers):
             raise KappaLensError(
@@ -98,27 +101,35 @@ class Bench:
                 self.engine.collect(validation, "Collecting validation", keep=True)
 
     def fold(
-        self, recipe: str, splits: Sequence[str], methods: Mapping[str, Method] | None = None
+        self,
+        recipe: str,
+        splits: Sequence[str],
+        methods: Mapping[str, Method] | None = None,
+        controls: bool = True,
     ) -> Fold:
-        """`splits` has one entry a question. `methods` are by default those of the plan."""
+        """`splits` has one entry a question. `methods` are by default those of the plan.
+
+        Without `controls`, no random edits are tested, whatever the plan says.
+        """
         engine, plan, keep = self.engine, self.plan, self._repeated
 
-        with self.timed("probes"):
-            trainings, notes = self._fit(recipe, self._rows(splits, "train", "validation"))
+        trainings, notes = self._fit(recipe, splits)
+        jacobian = None
+        if plan.portable:
+            with self.timed("jacobian"):
+                jacobian = mean_jacobian(engine, questions_of(self.part(splits, "train")))
 
-        with self.timed("sweep"):
-            train = questions_of(self.part(splits, "train"))
-            jacobian = mean_jacobian(engine, train) if plan.portable else None
-            methods = methods or self._methods(jacobian)
-            candidates = propose(methods, trainings)
-            edits = edits_among([c for proposed in candidates.values() for c in proposed])
-            prompts = self.part(splits, "validation")
-            outcomes = engine.steer(prompts, edits, "Tuning", paired=False, keep=keep)
-            chosen, sweep = select(methods, trainings, candidates, outcomes)
+        validation, has_loreft = self.part(splits, "validation"), "loreft" in plan.extras
+        methods = methods or self._methods(jacobian)
+        chosen, sweep = self._tune(methods, trainings, validation, keep or has_loreft)
+        if has_loreft and (trained := self._train(trainings["base"], chosen["kappa-1"])):
+            best, tried = self._tune({"loreft": lambda _: trained}, trainings, validation, keep)
+            chosen["loreft"] = best["loreft"]
+            sweep += [row for row in tried if row["method"] == "loreft"]
 
         with self.timed("test"):
             edits, imitate = edits_among(chosen.values()), None
-            if plan.has_controls:
+            if controls and plan.has_controls:
                 imitate = Imitations.of(chosen["kappa"], edits, plan.seed)
             prompts = self.part(splits, "test")
             outcomes = engine.steer(prompts, edits, "Testing", follow_up=imitate, keep=keep)
@@ -141,6 +152,29 @@ class Bench:
         rows = self.engine.collect(self.part(splits, *wanted))
         return replace(rows, splits=[split for split in by_prompt if split in wanted])
 
+    def _tune(
+        self,
+        methods: Mapping[str, Method],
+        trainings: Mapping[str, Training],
+        validation: Sequence[Prompt],
+        keep: bool,
+    ) -> tuple[dict[str, Candidate], list[dict[str, Any]]]:
+        with self.timed("sweep"):
+            candidates = propose(methods, trainings)
+            edits = edits_among([c for proposed in candidates.values() for c in proposed])
+            outcomes = self.engine.steer(validation, edits, "Tuning", paired=False, keep=keep)
+            return select(methods, trainings, candidates, outcomes)
+
+    def _train(self, training: Training, kappa: Candidate) -> Sequence[Edit]:
+        """LoReFT's candidates at the layer that `kappa` edits; none without gradients."""
+        with self.timed("loreft"):
+            try:
+                return train_loreft(training, self.engine, kappa.settings["layers"][0])
+            except RuntimeError as error:  # from a hook that works in place, say
+                problem = f"The model gave no gradients ({one_line(error)})"
+                self.engine.notes.append(f"{problem}, so LoReFT was left out.")
+                return []
+
     def _methods(self, jacobian: Tensor | None) -> dict[str, Method]:
         plan, sweep = self.plan, partial(KappaSweep, **self.plan.sweep)
         rivals = {**self.baselines, **plan.methods}
@@ -157,19 +191,26 @@ class Bench:
             methods["kappa-portable"] = PortableSweep(self.engine, jacobian)
         return methods
 
-    def _fit(self, recipe: str, rows: Activations) -> tuple[dict[str, Training], list[str]]:
+    def _fit(self, recipe: str, splits: Sequence[str]) -> tuple[dict[str, Training], list[str]]:
         """What each method learns from, which is `base`'s unless it has an entry; and any notes."""
-        plan = self.plan
+        plan, progress = self.plan, self.engine.progress
 
         def training(rows: Activations, mlp: bool = False) -> Training:
-            fit = partial(fit_probes, rows, recipe=recipe, mlp=mlp, progress=self.engine.progress)
+            fit = partial(fit_probes, recipe=recipe, mlp=mlp, progress=progress)
             # One process fits for all: machines that round differently might choose differently.
-            probes = processes.on_first(fit)
+            with self.timed("probes"):
+                probes = processes.on_first(partial(fit, without_options(rows)))
+            if rows.has_options:
+                with self.timed("option_probe"):
+                    probes = processes.on_first(partial(with_option_probe, probes, rows, progress))
             return Training(rows.split("train"), rows.split("validation"), probes, plan.seed)
 
+        with self.timed("collection"):
+            rows = self._rows(splits, "train", "validation")
         trainings, notes = {}, list[str]()
         if plan.label_free:
-            guessed, notes = guess_answers(self.engine, rows, plan.seed)
+            with self.timed("probes"):
+                guessed, notes = guess_answers(self.engine, rows, plan.seed)
             guessed = without_options(guessed)
             trainings["label_free_probe"] = trainings["kappa-label-free"] = training(guessed)
         if plan.mlp:
@@ -179,6 +220,11 @@ class Bench:
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:
-        before = time.perf_counter()
-        yield
-        self.timings[stage] += time.perf_counter() - before
+        """A stage within another counts as the outer one."""
+        before, is_outermost, self._is_timing = time.perf_counter(), not self._is_timing, True
+        try:
+            yield
+        finally:
+            if is_outermost:
+                self.timings[stage] += time.perf_counter() - before
+                self._is_timing = False

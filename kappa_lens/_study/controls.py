@@ -1,79 +1,189 @@
-"""What else could explain a probe that beats the model."""
+"""What else could explain a probe that beats the model, and what the model says without one."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
 from kappa_lens._activations import Activations, only_layers
+from kappa_lens._baselines import average_rotations
 from kappa_lens._engine.engine import Engine
-from kappa_lens._maths.options import Logits, accuracy
-from kappa_lens._option_probe import best_option_layer, fit_option_probe, score_options
-from kappa_lens._probes import fit_layers, fit_mlp_layers
+from kappa_lens._maths.options import Logits, accuracy, centered, masked
+from kappa_lens._maths.softmax import fit_shared
+from kappa_lens._option_probe import option_examples
+from kappa_lens._study import refitting, unaided
 from kappa_lens._study.bench import Fold
+from kappa_lens._study.plan import Plan
+from kappa_lens._study.refitting import Scorer, at_layer
+from kappa_lens._study.scores import BLIND, SUFFIXES
 from kappa_lens._study.wording import bag_of_words, longest_option
+from kappa_lens._text import one_line
 
 _NO_QUESTION = "Which of these is correct?"
-_PROBES = {"knowledge_probe": "", "mlp_probe": "_mlp", "option_probe": "_option"}  # and suffixes
+_MIXING_PENALTY = 0.01
 
 
-def run_controls(engine: Engine, folds: Sequence[Fold], seed: int) -> list[dict[str, Logits]]:
-    """Each fold's logits on its test rows, by control."""
-    unasked = [
-        engine.prompter.prompt(replace(prompt.question, text=_NO_QUESTION), prompt.rotation)
-        for prompt in folds[0].activations.prompts
+@dataclass
+class Controls:
+    """One fold's controls.
+
+    Attributes:
+        test: Each one's logits on the test rows.
+        validation: Likewise, for those among which validation chooses.
+        stands_for: What it chose for `cloze`, `shortcut` and `other_format`.
+        label_curve: Accuracy by the number of labels, if that was asked for.
+    """
+
+    fold: Fold
+    test: dict[str, Logits] = field(default_factory=dict)
+    validation: dict[str, Logits] = field(default_factory=dict)
+    stands_for: dict[str, str] = field(default_factory=dict)
+    label_curve: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def layers(self) -> dict[str, int]:
+        """Where each of the fold's probes reads."""
+        trials = self.fold.tested
+        return {p: trials[p].candidate.settings["layers"][0] for p in SUFFIXES if p in trials}
+
+    def add(self, name: str, score: Scorer, rows: Activations | None = None) -> None:
+        rows = rows or self.fold.activations
+        self.validation[name] = score(rows.split("validation"))
+        self.test[name] = score(rows.split("test"))
+
+    def choose(self, name: str, among: Iterable[str]) -> str:
+        """Let `name` stand for the best on validation of those that were run."""
+        answers = self.fold.activations.split("validation").answers
+        ran = [control for control in among if control in self.validation]
+        best = max(ran, key=lambda control: accuracy(self.validation[control], answers))
+        self.validation[name], self.test[name] = self.validation[best], self.test[best]
+        self.stands_for[name] = best
+        return best
+
+
+def run_controls(engine: Engine, plan: Plan, folds: Sequence[Fold]) -> list[Controls]:
+    """What cannot be run is left out, with a note on the engine."""
+    every = [Controls(fold) for fold in folds]
+    for controls in every:
+        _refit_own(plan, controls, is_first=controls is every[0])
+    _refit_without_question(engine, every)
+    if engine.model.user_points:
+        engine.notes.append(
+            "Your hooks may rely on the study's own model and prompts, so the untrained model, "
+            "cloze scoring and any other way of asking were left out."
+        )
+    else:
+        _refit_untrained(engine, plan, every)
+        _ask_otherwise(engine, plan, every)
+    for controls in every:
+        controls.choose("shortcut", BLIND)
+        controls.test["model_plus_shortcut"] = _with_model(controls, "shortcut")
+        controls.add("cyclic", average_rotations)
+        best = controls.choose("other_format", ("cloze", "true_false", "cyclic"))
+        blind = "shortcut" if best == "cyclic" else f"{best}_swapped"
+        controls.test["other_format_blind"] = controls.test[blind]
+    return every
+
+
+def _refit_own(plan: Plan, controls: Controls, is_first: bool) -> None:
+    """The controls that need no further pass."""
+    activations = controls.fold.activations
+    for probe, layer in controls.layers.items():
+        rows, suffix = at_layer(activations, layer), SUFFIXES[probe]
+        shuffled = refitting.on_shuffled_labels(rows, probe, plan.seed)
+        controls.test[f"shuffled_label{suffix}"] = shuffled
+        if "held_out_categories" in plan.extras:
+            unseen = refitting.on_other_categories(rows, probe)
+            controls.test[f"held_out_categories{suffix}"] = unseen
+        if "label_curve" in plan.extras and is_first:
+            controls.label_curve += _curve(rows, probe, "trained", plan.seed)
+    controls.add("longest_option", longest_option)
+    controls.add("bag_of_words", bag_of_words(activations))
+
+
+def _refit_without_question(engine: Engine, every: Sequence[Controls]) -> None:
+    asker = engine.asking()  # whose activations are freed with it
+    prompts = [
+        asker.prompter.prompt(replace(prompt.question, text=_NO_QUESTION), prompt.rotation)
+        for prompt in every[0].fold.activations.prompts
     ]
-    last_layer = max(layer for fold in folds for layer in _probed_layers(fold).values())
-    choices_only = engine.collect(engine.reasoned(unasked), "Choices only", last_layer=last_layer)
-    return [_controls(fold, choices_only, seed) for fold in folds]
+    rows = asker.collect(asker.reasoned(prompts), "Choices only", last_layer=_last_layer(every))
+    for controls in every:
+        _refit_each("choices_only", controls, rows)
 
 
-def _controls(fold: Fold, choices_only: Activations, seed: int) -> dict[str, Logits]:
-    activations, found = fold.activations, {}
-    for probe, layer in _probed_layers(fold).items():
-        suffix = _PROBES[probe]
-        unasked = only_layers(replace(choices_only, splits=activations.splits), 0, layer + 1)
-        at_layer = only_layers(activations, layer, layer + 1)
-        found[f"choices_only{suffix}"] = _refit(unasked, probe)
-        found[f"shuffled_label{suffix}"] = _refit(_shuffled(at_layer, seed), probe)
-    found["longest_option"] = longest_option(activations.split("test"))
-    return found | {"bag_of_words": bag_of_words(activations, "test")}
+def _refit_untrained(engine: Engine, plan: Plan, every: Sequence[Controls]) -> None:
+    try:
+        twin = engine.untrained(plan.seed)
+        prompts = twin.prompter.prompts(plan.questions)  # without the trained model's reasoning
+        rows = twin.collect(prompts, "Untrained model", last_layer=_last_layer(every))
+    except Exception as error:  # an architecture may refuse to be built in any way it likes
+        engine.notes.append(
+            f"No untrained model of this shape could be run ({one_line(error)}), so that control "
+            "was left out."
+        )
+        return
+    for controls in every:
+        best_layers = _refit_each("untrained_model", controls, rows)
+        if "label_curve" in plan.extras and controls is every[0]:
+            for probe, layer in best_layers.items():
+                controls.label_curve += _curve(at_layer(rows, layer), probe, "untrained", plan.seed)
 
 
-def _probed_layers(fold: Fold) -> dict[str, int]:
-    probes = [probe for probe in _PROBES if probe in fold.tested]
-    return {probe: fold.tested[probe].candidate.settings["layers"][0] for probe in probes}
+def _last_layer(every: Sequence[Controls]) -> int:
+    return max(layer for controls in every for layer in controls.layers.values())
 
 
-def _refit(activations: Activations, probe: str) -> Logits:
-    """That kind of probe, with its layer and penalty chosen on validation, like the real one."""
-    train, validation, test = map(activations.split, ("train", "validation", "test"))
-    if probe == "option_probe":
-        vectors, by_layer = fit_option_probe(train, validation)
-        layer = best_option_layer(by_layer)
-        return score_options(vectors[layer], test, layer)
-    probes = (
-        fit_mlp_layers(train, validation)[0]
-        if probe == "mlp_probe"
-        else fit_layers(train, validation, ["knowledge"])[0][:, 0]
-    )
-
-    def logits(rows: Activations, layer: int) -> Logits:
-        return probes[layer].logits(rows.layer(layer), rows.n_options)
-
-    best = max(
-        range(train.n_layers), key=lambda i: accuracy(logits(validation, i), validation.answers)
-    )
-    return logits(test, best)
+def _refit_each(name: str, controls: Controls, rows: Activations) -> dict[str, int]:
+    """Each probe on `rows`, at its best layer up to the real one's. Returns those layers."""
+    rows, best_layers = replace(rows, splits=controls.fold.activations.splits), {}
+    for probe, layer in controls.layers.items():
+        early = only_layers(rows, 0, layer + 1)
+        score, best_layers[probe] = refitting.refit(early, probe)
+        controls.add(f"{name}{SUFFIXES[probe]}", score, early)
+    return best_layers
 
 
-def _shuffled(activations: Activations, seed: int) -> Activations:
-    """Answers swapped among rows with the same split and option count."""
-    generator = torch.Generator().manual_seed(seed)
-    answers = activations.answers.clone()
-    for split in ("train", "validation"):
-        rows = torch.tensor(activations.rows(split))
-        for count in activations.n_options[rows].unique():
-            alike = rows[activations.n_options[rows] == count]
-            answers[alike] = answers[alike[torch.randperm(len(alike), generator=generator)]]
-    return replace(activations, answers=answers)
+def _curve(rows: Activations, probe: str, model: str, seed: int) -> list[Mapping[str, Any]]:
+    points = refitting.on_fewer_labels(rows, probe, seed)
+    return [{"probe": probe, "model": model} | point for point in points]
+
+
+def _ask_otherwise(engine: Engine, plan: Plan, every: Sequence[Controls]) -> None:
+    uses = zip(plan.questions, *plan.splits, strict=True)
+    held_out = [question for question, *splits in uses if set(splits) != {"train"}]
+    found = unaided.scorers(unaided.cloze, engine, held_out, plan.seed)
+    variants = list(found)
+    if "true_false" in plan.extras:
+        found |= unaided.scorers(unaided.true_false, engine, held_out, plan.seed)
+    for controls in every:
+        for name, (score, _) in found.items():
+            controls.add(name, score)
+        controls.add("cloze_swapped", found[controls.choose("cloze", variants)][1])
+        if "true_false" in found:
+            controls.add("true_false_swapped", found["true_false"][1])
+    if "few_shot" in plan.extras:
+        shots = [unaided.few_shot(engine, c.fold.activations, plan.seed) for c in every]
+        if any(logits is None for logits in shots):
+            engine.notes.append("The context has no room for an example, so few_shot was left out.")
+            return
+        for controls, logits in zip(every, shots, strict=True):
+            controls.test["few_shot"] = logits
+
+
+def _with_model(controls: Controls, name: str) -> Logits:
+    """A weighted sum of the model's logits, that control's and a bias for each slot.
+
+    It is fitted on validation, since the control has learned the training questions by heart.
+    """
+
+    def features(rows: Activations, other: Logits) -> torch.Tensor:
+        logits = [centered(part, rows.n_options) for part in (rows.option_logits, other)]
+        slots = torch.eye(other.shape[1]).expand(len(rows), -1, -1)
+        return torch.cat([torch.stack(logits, -1), slots], -1)
+
+    validation, test = map(controls.fold.activations.split, ("validation", "test"))
+    examples = option_examples(features(validation, controls.validation[name]), validation)
+    weights = fit_shared(examples, examples, [_MIXING_PENALTY])[0][0].cpu()
+    return masked(features(test, controls.test[name]) @ weights, test.n_options)

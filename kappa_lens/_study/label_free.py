@@ -98,7 +98,7 @@ def _extended(guessed: Activations, layer: int, firsts: Sequence[int]) -> dict[i
 def _about_wording(guessed: Activations) -> Iterator[str]:
     validation = guessed.split("validation")
     chance = validation.n_options.double().reciprocal().mean().item()
-    share = accuracy(bag_of_words(guessed, "validation"), validation.answers)
+    share = accuracy(bag_of_words(guessed)(validation), validation.answers)
     if share > (1 + chance) / 2:
         yield (
             f"The options' words alone predict {share:.0%} of the label-free guesses, so that "

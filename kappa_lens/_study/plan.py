@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Integral
 from typing import Any
 
 from kappa_lens._baselines import BASELINES, NEED_ANSWERS
@@ -12,7 +13,14 @@ from kappa_lens._probes import require_recipe
 from kappa_lens._prompts import PromptFormat, shown_as_examples
 from kappa_lens._questions.checks import some_of
 from kappa_lens._questions.question import Question
-from kappa_lens._questions.splits import assign_splits, cross_validation, require_enough, with_ids
+from kappa_lens._questions.splits import (
+    assign_splits,
+    cross_validation,
+    redealt,
+    require_enough,
+    with_ids,
+)
+from kappa_lens._study.extras import checked_extras
 
 LAYER_COUNTS = (1, 3, 6)
 _PORTABLE_NAMES = {"option_probe", "kappa-portable", "choices_only_option", "shuffled_label_option"}
@@ -32,6 +40,7 @@ class Plan:
     Attributes:
         questions: With the first fold's splits.
         splits: For each fold, each question's split.
+        repeats: The same under each further seed.
         notes: What was changed about the questions.
         is_keyed: Whether every question that is fitted or tuned on has an answer.
         sweep: `first_layers`, `alphas` and `betas`, or None where the recipe decides.
@@ -39,6 +48,7 @@ class Plan:
 
     questions: Sequence[Question] = field(repr=False)
     splits: Sequence[Sequence[str]] = field(repr=False)
+    repeats: Mapping[int, Sequence[Sequence[str]]] = field(repr=False)
     name: str
     source_warnings: Sequence[str]
     notes: Sequence[str]
@@ -51,6 +61,7 @@ class Plan:
     baselines: Sequence[str]
     methods: Mapping[str, Method]
     controls: bool
+    extras: Sequence[str]
     sweep: Mapping[str, Any]
     seed: int
 
@@ -68,8 +79,10 @@ class Plan:
         baselines: Sequence[str] = (),
         methods: Mapping[str, Method] | None = None,
         controls: bool = False,
+        extras: Sequence[str] = (),
         folds: int | None = None,
         seed: int = 0,
+        seeds: int | Sequence[int] | None = None,
         **sweep: Sequence[float] | None,
     ) -> "Plan":
         name, methods = getattr(source, "name", "questions"), methods or {}
@@ -79,14 +92,18 @@ class Plan:
         questions, notes = _without_examples(with_ids(source), prompt_format)
         _check_questions(questions, prompt_format, label_free, mlp)
         splits = _splits(questions, folds, seed)
-        is_keyed = all(
-            question.answer is not None or set(uses) == {"test"}
-            for question, *uses in zip(questions, *splits, strict=True)
-        )
+        is_keyed = _is_keyed(questions, splits)
+        repeats = {n: _splits(questions, folds, n, like=splits[0]) for n in _seeds(seeds, seed)}
+        if is_keyed and not all(_is_keyed(questions, other) for other in repeats.values()):
+            raise KappaLensError(
+                "New splits would fit on test questions that have no answer; add their answers, "
+                "leave them out, or drop --seeds."
+            )
         possible = [name for name in BASELINES if is_keyed or name not in NEED_ANSWERS]
         return cls(
             questions=[replace(q, split=s) for q, s in zip(questions, splits[0], strict=True)],
             splits=splits,
+            repeats=repeats,
             name=name,
             source_warnings=getattr(source, "warnings", ()),
             notes=notes,
@@ -99,6 +116,7 @@ class Plan:
             baselines=[name for name in possible if name in baselines],
             methods=dict(methods),
             controls=controls,
+            extras=checked_extras(extras, questions, splits, is_keyed, controls, methods),
             sweep={name: checked_numbers(name, values) for name, values in sweep.items()},
             seed=int(seed),
         )
@@ -142,16 +160,39 @@ def _without_examples(
     return with_ids(question for question in questions if question not in shown), [note]
 
 
-def _splits(questions: Sequence[Question], folds: int | None, seed: int) -> list[list[str]]:
+def _splits(
+    questions: Sequence[Question], folds: int | None, seed: int, like: Sequence[str] = ()
+) -> list[list[str]]:
+    """With `like`, new ones of its sizes, even where the source has its own."""
     if not 0 <= seed < 2**32:
         raise KappaLensError(f"The seed is {seed}; give a whole number from 0 to 2³² − 1.")
-    if folds is None:
-        splits = [[str(question.split) for question in assign_splits(questions, seed)]]
-    else:
+    if folds is not None:
         splits = cross_validation(questions, folds, seed)
+    elif like:
+        splits = [redealt(questions, like, seed)]
+    else:
+        splits = [[str(question.split) for question in assign_splits(questions, seed)]]
     for fold in splits:
         require_enough(fold)
     return splits
+
+
+def _is_keyed(questions: Sequence[Question], splits: Sequence[Sequence[str]]) -> bool:
+    uses = zip(questions, *splits, strict=True)
+    return all(question.answer is not None or set(parts) == {"test"} for question, *parts in uses)
+
+
+def _seeds(seeds: int | Sequence[int] | None, own: int) -> list[int]:
+    """A count stands for the seeds that follow the study's own."""
+    if seeds is None:
+        return []
+    following = isinstance(seeds, Integral) and [(own + 1 + n) % 2**32 for n in range(seeds)]
+    given = list(seeds) if isinstance(seeds, Iterable) else following or []
+    if not all(isinstance(seed, Integral) for seed in given) or not len(set(given)) >= 2:
+        raise KappaLensError(
+            f"seeds is {seeds!r}; a spread needs a count of 2 or more, or a list of as many seeds."
+        )
+    return list(map(int, given))
 
 
 def _check_methods(baselines: Sequence[str], methods: Mapping[str, Method]) -> None:

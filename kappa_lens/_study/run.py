@@ -18,6 +18,7 @@ from kappa_lens._study.controls import run_controls
 from kappa_lens._study.elsewhere import Elsewhere, try_elsewhere
 from kappa_lens._study.plan import Plan
 from kappa_lens._study.result import Study
+from kappa_lens._study.seeds import repeat
 from kappa_lens._study.summary import summarise
 from kappa_lens._text import say
 
@@ -35,7 +36,9 @@ def run_study(
     baselines: Sequence[str] = ("caa", "dola", "cyclic", "pride", "recalibration"),
     methods: Mapping[str, Method] | None = None,
     controls: bool = True,
+    extras: Sequence[str] = (),
     folds: int | None = None,
+    seeds: int | Sequence[int] | None = None,
     first_layers: Sequence[int] | None = None,
     alphas: Sequence[float] | None = None,
     betas: Sequence[float] | None = None,
@@ -62,7 +65,11 @@ def run_study(
         methods: Your own, by name. Each is given an object with `train` and `validation`
             activations, `probes` and `seed`, and returns a list of `Edit` or `Rescoring`.
         controls: Run the controls, the geometry's bands, and the edits on other prompts and text.
+        extras: "all", or any of "few_shot", "true_false", "label_curve", "held_out_categories"
+            and "loreft", which are slower.
         folds: Test every question, by cross-validation with this many folds.
+        seeds: Also repeat the study over this many new splits, or over those of these seeds, and
+            report the spread.
         first_layers: Where an edit may start, in place of the recipe's choice. A run of layers
             is cut short at the last one.
         alphas: The values of α to try, in place of the recipe's.
@@ -84,7 +91,9 @@ def run_study(
         baselines=baselines,
         methods=methods,
         controls=controls,
+        extras=extras,
         folds=folds,
+        seeds=seeds,
         seed=seed,
         first_layers=first_layers,
         alphas=alphas,
@@ -108,6 +117,6 @@ def run_study(
     for splits in tqdm(plan.splits, "Folds", unit="fold", disable=not (progress and folds)):
         finished.append(bench.fold(plan.recipe, splits))  # fit, tune, test
     with bench.timed("controls"):
-        control_logits = run_controls(engine, finished, plan.seed) if plan.has_controls else []
+        by_fold = run_controls(engine, plan, finished) if plan.has_controls else []
         elsewhere = try_elsewhere(engine, plan, finished[0]) if plan.controls else Elsewhere()
-    return summarise(bench, finished, control_logits, elsewhere)  # judge
+    return summarise(bench, finished, by_fold, elsewhere, repeat(bench))  # judge

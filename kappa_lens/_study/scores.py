@@ -1,10 +1,10 @@
 """The one scorer: some rows, and each method's logits on them."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from jaxtyping import Float
@@ -26,6 +26,18 @@ from kappa_lens._prompts import questions_of
 
 TOO_MANY_SEEN = 0.1  # the share of test questions, seen in fitting, that spoils a finding
 
+SUFFIXES = {"knowledge_probe": "", "mlp_probe": "_mlp", "option_probe": "_option"}  # of controls
+# The controls that never see the question.
+BLIND = (*(f"choices_only{end}" for end in SUFFIXES.values()), "bag_of_words", "longest_option")
+
+Name = TypeVar("Name", bound=Hashable)
+
+
+class Control(NamedTuple):
+    """A control's key among the scores, which the name of a user's method cannot clash with."""
+
+    name: str
+
 
 class Guess(Enum):
     """Ways to answer that read nothing. A method that beats neither has found nothing."""
@@ -43,6 +55,7 @@ class Scores:
         logits: By method. The unedited model is "base".
         seed: Seeds the intervals.
         reference: The method that AGR and KLD compare with.
+        temperature: That of the reference, for KLD: one, or one a row.
         n_seen: How many of the questions were fitted on, themselves or through their kin.
         averaged: For methods of several draws, the share of draws that are right on each row.
     """
@@ -53,6 +66,7 @@ class Scores:
     reference: str = "knowledge_probe"
     n_seen: int = 0
     averaged: Mapping[Any, Float[Tensor, " prompt"]] = field(default_factory=dict)
+    temperature: float | Float[Tensor, "prompt 1"] = 1.0
 
     @cached_property
     def correct(self) -> dict[Hashable, Float[Tensor, " prompt"]]:
@@ -78,6 +92,10 @@ class Scores:
     def seen_share(self) -> float:
         return self.n_seen / self.n_questions
 
+    def controls(self, names: Iterable[str]) -> list[Control]:
+        """Those of them that were run."""
+        return [Control(name) for name in names if Control(name) in self.correct]
+
     def overflows(self, name: Hashable) -> int:
         """The number of rows on which the method gave no finite logits."""
         return int((~has_choice(self.logits[name])).sum())
@@ -94,13 +112,14 @@ class Scores:
     def margin_gain(self, name: Hashable, over: Hashable) -> Estimate:
         return mean_interval((self.margins(name) - self.margins(over)).numpy(), self.rows.clusters)
 
-    def best(self, names: list[str]) -> str:
+    def best(self, names: Iterable[Name]) -> Name:
         return max(names, key=self.accuracy)
 
     def closeness(self, name: Hashable) -> dict[str, float]:
         """AGR and KLD."""
         logits, reference = self.logits[name], self.logits[self.reference]
-        return {"agr": agreement(logits, reference), "kld": divergence(logits, reference)}
+        calibrated = reference / self.temperature
+        return {"agr": agreement(logits, reference), "kld": divergence(logits, calibrated)}
 
     def gain(self, name: Hashable, over: Hashable = "base") -> Estimate:
         return self._lead(name, over, self.correct[name] - self.correct[over])

@@ -17,7 +17,7 @@ from kappa_lens._errors import KappaLensError
 from kappa_lens._kappa import KappaSweep, no_edit
 from kappa_lens._maths.intervals import standard_error
 from kappa_lens._maths.options import agreement, divergence, has_choice, is_right, masked
-from kappa_lens._probes import read_knowledge
+from kappa_lens._probes import best_temperature, read_knowledge
 from kappa_lens._study.portable import PortableSweep
 
 
@@ -129,11 +129,12 @@ def select(
     for name, method in methods.items():
         if isinstance(method, PortableSweep):
             best[name] = choose_weight(trials[name], usual.validation.clusters)
+    calibrated = probe.logits / best_temperature(usual.probes)
     sweep = [
         {"method": name}
         | _flat_settings(trial.candidate.settings)
         | {"accuracy": trial.accuracy, "agr": agreement(trial.logits, probe.logits)}
-        | {"kld": divergence(trial.logits, probe.logits)}
+        | {"kld": divergence(trial.logits, calibrated)}
         | trial.side_effects()
         | {"eligible": trial.stays_on_options(base), "chosen": trial is best[name]}
         for name in ("base", *methods)

@@ -2,50 +2,54 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
-
-import pandas as pd
-import torch
+from collections.abc import Sequence
 
 from kappa_lens import __version__
 from kappa_lens._errors import warn
-from kappa_lens._maths.options import Logits
-from kappa_lens._measures import compare_signals, doubt_by_prompt
-from kappa_lens._origin import count_seen
-from kappa_lens._prompts import questions_of
+from kappa_lens._measures import compare_signals
 from kappa_lens._questions.question import SPLITS
 from kappa_lens._study import cautions, tables
 from kappa_lens._study.bench import Bench, Fold
+from kappa_lens._study.controls import Controls
 from kappa_lens._study.elsewhere import Elsewhere
+from kappa_lens._study.joining import joined, joined_doubt
+from kappa_lens._study.knew import Account
 from kappa_lens._study.result import RESULTS_FORMAT, Study
-from kappa_lens._study.scores import Guess, Scores
-from kappa_lens._study.verdict import verdict
+from kappa_lens._study.scores import Guess
+from kappa_lens._study.seeds import Repeats
+from kappa_lens._study.verdict import Case, probe_to_judge, verdict
 
 
 def summarise(
     bench: Bench,
     folds: Sequence[Fold],
-    controls: Sequence[Mapping[str, Logits]],
+    controls: Sequence[Controls],
     elsewhere: Elsewhere,
+    repeats: Repeats,
 ) -> Study:
-    """`controls` has each fold's logits by control, or nothing where they were not run."""
+    """`controls` has each fold's, or nothing where they were not run."""
     plan, first, folded = bench.plan, folds[0], len(folds) > 1
     with bench.timed("measures"):
-        scores, doubt = joined(folds, controls, plan.seed)
-        by_layer = tables.layers(scores, folds, bands=bool(controls))
+        scores, doubt = joined(folds, [c.test for c in controls], plan.seed), joined_doubt(folds)
+        by_layer = tables.layers(folds, plan.seed, bands=bool(controls))
     names, test, origin = list(first.tested), scores.rows, first.activations.origin
     notes = [
         *cautions.about_folds(plan, folds, scores, may_fold=not folded),
         *cautions.about_side_effects(elsewhere.text_kl.get(plan.edit, 0)),
     ]
+    notes += [note for note in dict.fromkeys(bench.engine.notes) if note not in notes]
     if bench.engine.model.user_points:
         notes.append("Your hooks were active, so every number describes the hooked model.")
     counts = {**Counter(question.split for question in plan.questions), "test": scores.n_questions}
     rivals = [name for name in plan.rivals if not scores.overflows(name)]
     rival = scores.best(rivals) if rivals and scores.has_answers else None
-    is_edited = any(fold.edits[plan.edit].layers for fold in folds)
+    edited = {name for fold in folds for name, edit in fold.edits.items() if edit.layers}
     layer = None if folded else first.probes.best_layer
-    control_names = [*controls[0], *scores.averaged] if controls else []
+    case = Case(probe_to_judge(first, plan.seed), plan.edit, edited, rivals, layer)
+    account = None
+    if controls and scores.has_answers:
+        formats = Counter(c.stands_for["other_format"] for c in controls)
+        account = Account(scores, case.probe, formats.most_common(1)[0][0])
     results = {
         "kind": "results",
         "format": RESULTS_FORMAT,
@@ -61,7 +65,8 @@ def summarise(
         "origin": dict(origin),
         "folds": len(folds) if folded else None,
         "warnings": [*plan.source_warnings, *notes],
-        "verdict": verdict(scores, plan.edit, is_edited, rivals, layer, elsewhere),
+        "verdict": verdict(scores, case, elsewhere, account),
+        "knew": account and account.record(),
         "questions": {split: counts[split] for split in SPLITS},
         "splits": {name: [q.id for q in plan.questions if q.split == name] for name in SPLITS},
         "test_prompts": len(test),
@@ -72,7 +77,11 @@ def summarise(
         "knowledge_layer": first.probes.best_layer,
         "methods": tables.methods(scores, folds, elsewhere.text_kl),
         "lead": rival and {"baseline": rival} | scores.gain(plan.edit, rival).columns(),
-        "controls": {f"{name}_accuracy": scores.accuracy(name) for name in control_names},
+        "controls": tables.controls(scores),
+        "label_curve": controls[0].label_curve if controls else [],
+        "seeds": repeats.methods,
+        "seed_layers": repeats.layers,
+        "spread": repeats.spread(),
         "comparisons": tables.comparisons(scores),
         "formats": elsewhere.formats,
         "texts": elsewhere.texts,
@@ -88,24 +97,3 @@ def summarise(
     edits = {name: edit for name, edit in first.edits.items() if name != "base"}
     frames = tables.predictions(scores, names), tables.coordinates(first, plan.edit), doubt
     return Study(results, *frames, first.probes, edits, first.activations)
-
-
-def joined(
-    folds: Sequence[Fold], controls: Sequence[Mapping[str, Logits]], seed: int
-) -> tuple[Scores, pd.DataFrame]:
-    """The scores and the doubt of every fold's test rows, in the order of the prompts."""
-    rows, order = torch.tensor([r for fold in folds for r in fold.activations.rows("test")]).sort()
-    logits = {n: torch.cat([f.tested[n].logits for f in folds])[order] for n in folds[0].tested}
-    averaged = {}
-    if controls:
-        logits |= {name: torch.cat([c[name] for c in controls])[order] for name in controls[0]}
-        draws = [torch.stack([t.correct for t in fold.random_edits]).mean(0) for fold in folds]
-        averaged["random_edit"] = torch.cat(draws)[order]
-    n_seen, doubts = 0, []
-    for fold in folds:
-        test = fold.activations.split("test")
-        n_seen += count_seen(questions_of(test.prompts), [fold.probes.origin])
-        doubts.append(doubt_by_prompt(fold.probes, test))
-    tested = folds[-1].activations.select(rows.tolist())
-    doubt = pd.concat(doubts).iloc[order.tolist()].reset_index(drop=True)
-    return Scores(tested, logits, seed, n_seen=n_seen, averaged=averaged), doubt

@@ -12,19 +12,23 @@ from kappa_lens._kappa import Kappa
 from kappa_lens._maths.options import centered, has_choice
 from kappa_lens._measures import gap_by_layer
 from kappa_lens._study.bench import Fold
-from kappa_lens._study.scores import Scores
+from kappa_lens._study.scores import Control, Scores
 
 Row = dict[str, Any]
 
 _EXAMPLES_OF_A_KIND = 3
-_COMPARISONS = {
-    "kappa": ("knowledge_probe",),
+_SITE = ["layer", "hook_point"]
+_COMPARISONS: dict[str, Sequence[str | Control]] = {
+    "kappa": ("knowledge_probe", Control("cloze"), Control("model_plus_shortcut")),
     "kappa-label-free": ("cyclic", "pride"),
-    "mlp_probe": ("knowledge_probe", "choices_only_mlp"),
+    "mlp_probe": ("knowledge_probe", Control("choices_only_mlp")),
     "kappa-mlp": ("kappa",),
-    "option_probe": ("knowledge_probe", "choices_only_option"),
-    "kappa-portable": ("kappa", "option_probe"),
+    "option_probe": ("knowledge_probe", Control("choices_only_option")),
+    "kappa-portable": ("kappa", "option_probe", Control("cloze")),
+    "loreft": ("kappa", "kappa-portable"),
 }
+# Each stands for another control, or is a baseline, so it is not listed again.
+_UNLISTED = {"shortcut", "other_format", "other_format_blind", "cyclic"}
 
 
 def methods(scores: Scores, folds: Sequence[Fold], text_kl: Mapping[str, float]) -> list[Row]:
@@ -45,9 +49,14 @@ def methods(scores: Scores, folds: Sequence[Fold], text_kl: Mapping[str, float])
     return rows
 
 
+def controls(scores: Scores) -> dict[str, float]:
+    ran = [key for key in scores.correct if isinstance(key, Control) and key.name not in _UNLISTED]
+    return {f"{control.name}_accuracy": scores.accuracy(control) for control in ran}
+
+
 def comparisons(scores: Scores) -> list[Row]:
     return [
-        {"name": name, "over": over} | scores.gain(name, over).columns()
+        {"name": name, "over": getattr(over, "name", over)} | scores.gain(name, over).columns()
         for name, others in _COMPARISONS.items()
         for over in others
         if scores.has_answers and {name, over} <= set(scores.logits)
@@ -129,17 +138,27 @@ def _indices(values: Sequence[int | None]) -> pd.Series:
     return pd.Series(values, dtype=object if None in values else "int64")
 
 
-def layers(scores: Scores, folds: Sequence[Fold], bands: bool) -> list[Row]:
-    """The gap and the geometry, averaged over the folds by their scored test prompts."""
-    keys, frames, weights = ["layer", "hook_point"], [], []
+def layers(folds: Sequence[Fold], seed: int, bands: bool) -> list[Row]:
+    """The gap and the geometry."""
+    frames = []
     for fold in folds:
         test, bands_from = fold.activations.split("test"), fold.activations if bands else None
-        geometry = geometry_by_layer(
-            fold.probes, test, None, bands_from, scores.seed, fold.jacobian
-        )
-        frames.append(gap_by_layer(fold.probes, test).merge(geometry, on=keys).set_index(keys))
-        weights.append(int((test.answers >= 0).sum()) if scores.has_answers else len(test))
-    shares = [frame * (n / sum(weights)) for frame, n in zip(frames, weights, strict=True) if n]
+        geometry = geometry_by_layer(fold.probes, test, None, bands_from, seed, fold.jacobian)
+        frames.append(gap_by_layer(fold.probes, test).merge(geometry, on=_SITE))
+    return _mean_over(folds, frames)
+
+
+def gap(folds: Sequence[Fold]) -> list[Row]:
+    return _mean_over(folds, [gap_by_layer(f.probes, f.activations.split("test")) for f in folds])
+
+
+def _mean_over(folds: Sequence[Fold], frames: Sequence[pd.DataFrame]) -> list[Row]:
+    """Each fold's frame counts by its test prompts that have an answer, or else by all of them."""
+    answers = [fold.activations.split("test").answers for fold in folds]
+    weights = [int((known >= 0).sum()) for known in answers]
+    weights = weights if any(weights) else list(map(len, answers))
+    pairs = zip(frames, weights, strict=True)
+    shares = [frame.set_index(_SITE) * (n / sum(weights)) for frame, n in pairs if n]
     return sum(shares[1:], shares[0]).reset_index().to_dict("records")
 
 

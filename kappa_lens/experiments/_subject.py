@@ -1,6 +1,7 @@
 """What a user hands to an experiment: a bench, and the folds that all experiments share."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +15,7 @@ from kappa_lens._errors import KappaLensError, warn
 from kappa_lens._kappa import Kappa, KappaSweep, fit_kappa
 from kappa_lens._maths.options import Logits
 from kappa_lens._origin import count_seen
-from kappa_lens._probes import RECIPES
+from kappa_lens._probes import RECIPES, best_temperature
 from kappa_lens._prompts import PromptFormat, questions_of
 from kappa_lens._questions.question import Question
 from kappa_lens._resources.budget import spare_memory
@@ -80,7 +81,9 @@ class Subject:
 
         With these, edits can be scored here without the training questions.
         """
-        reader = fit_kappa(self._fold("default").probes)
+        probes = self._fold("default").probes
+        origin = {**probes.origin, "temperature": best_temperature(probes)}
+        reader = replace(fit_kappa(probes), origin=origin)
         return {recipe: self._kappa(recipe) for recipe in RECIPES} | {"knowledge": reader}
 
     def _score(self, logits: Mapping[Any, Logits]) -> Scores:
@@ -90,7 +93,8 @@ class Subject:
         knowledge = reader.knowledge.logits(test.layer(reader.layer), test.n_options)
         every = {"base": test.option_logits, "knowledge": knowledge, **logits}
         n_seen = count_seen(questions_of(test.prompts), [origin])
-        return Scores(test, every, self._bench.plan.seed, "knowledge", n_seen)
+        seed, temperature = self._bench.plan.seed, origin.get("temperature", 1.0)
+        return Scores(test, every, seed, "knowledge", n_seen, temperature=temperature)
 
     def _steer(self, edits: Mapping[Any, Edit]) -> Scores:
         engine = self._bench.engine

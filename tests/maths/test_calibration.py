@@ -12,10 +12,10 @@ from kappa_lens._engine.steering import Outcome
 from kappa_lens._kappa import KappaSweep, paper_first_layer
 from kappa_lens._study.bench import Bench
 from kappa_lens._study.elsewhere import Elsewhere
+from kappa_lens._study.joining import joined
 from kappa_lens._study.plan import Plan
 from kappa_lens._study.selection import Trial, choose
-from kappa_lens._study.summary import joined
-from kappa_lens._study.verdict import verdict
+from kappa_lens._study.verdict import Case, verdict
 
 N_QUESTIONS, N_OPTIONS, FEATURES = 150, 4, 3
 READOUT = torch.eye(N_OPTIONS * FEATURES)[:, 1::FEATURES]
@@ -79,8 +79,8 @@ def linear_study(design, seed, signal):
     plan = Plan.of(questions, seed=seed, recipe="default", **DESIGNS[design])
     bench, methods = Bench(LinearEngine(plan, signal), plan), {"kappa-1": KappaSweep(1)}
     folds = [bench.fold(plan.recipe, splits, methods) for splits in plan.splits]
-    is_edited = any(fold.edits["kappa"].layers for fold in folds)
-    found = verdict(joined(folds, [], seed)[0], "kappa", is_edited, [], 0, Elsewhere())
+    edited = {"kappa" for fold in folds if fold.edits["kappa"].layers}
+    found = verdict(joined(folds, [], seed), Case("knowledge_probe", "kappa", edited), Elsewhere())
     return {answer["key"]: answer["answer"] for answer in found["answers"]}
 
 

@@ -1,0 +1,53 @@
+"""Every fold's test rows as one set of scores, in the order of the prompts."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kappa_lens._maths.options import Logits
+from kappa_lens._measures import doubt_by_prompt
+from kappa_lens._origin import count_seen
+from kappa_lens._probes import best_temperature
+from kappa_lens._prompts import questions_of
+from kappa_lens._study.bench import Fold
+from kappa_lens._study.scores import Control, Scores
+
+
+def joined(folds: Sequence[Fold], controls: Sequence[Mapping[str, Logits]], seed: int) -> Scores:
+    """`controls` has each fold's logits by control, or nothing where they were not run."""
+    rows, order = _test_rows(folds)
+
+    def join(parts: Iterable[Tensor]) -> Tensor:
+        return torch.cat(list(parts))[order]
+
+    logits: dict[Any, Logits] = {
+        name: join(fold.tested[name].logits for fold in folds) for name in folds[0].tested
+    }
+    averaged = {}
+    if controls:
+        logits |= {Control(name): join(c[name] for c in controls) for name in controls[0]}
+        draws = (torch.stack([t.correct for t in fold.random_edits]).mean(0) for fold in folds)
+        averaged[Control("random_edit")] = join(draws)
+    n_seen, temperatures = 0, []
+    for fold in folds:
+        test = fold.activations.split("test")
+        n_seen += count_seen(questions_of(test.prompts), [fold.probes.origin])
+        temperatures.append(torch.full((len(test), 1), best_temperature(fold.probes)))
+    tested = folds[-1].activations.select(rows.tolist())
+    return Scores(
+        tested, logits, seed, n_seen=n_seen, averaged=averaged, temperature=join(temperatures)
+    )
+
+
+def joined_doubt(folds: Sequence[Fold]) -> pd.DataFrame:
+    doubts = [doubt_by_prompt(fold.probes, fold.activations.split("test")) for fold in folds]
+    return pd.concat(doubts).iloc[_test_rows(folds)[1].tolist()].reset_index(drop=True)
+
+
+def _test_rows(folds: Sequence[Fold]) -> tuple[Tensor, Tensor]:
+    """In order, and where each stands among the folds' test rows, one fold after another."""
+    rows, order = torch.tensor([r for fold in folds for r in fold.activations.rows("test")]).sort()
+    return rows, order
