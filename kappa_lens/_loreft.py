@@ -94,7 +94,7 @@ def _descend(
     reader, offset = torch.zeros(width, rank), torch.zeros(rank)
     for parameter in (span, reader, offset):
         parameter.requires_grad_()
-    groups = [{"params": [reader, offset]}, {"params": [span], "lr": _TURNING * rate}]
+    groups: Any = [{"params": [reader, offset]}, {"params": [span], "lr": _TURNING * rate}]
     optimiser = torch.optim.Adam(groups, lr=rate)
     for rows in schedule:
         with torch.enable_grad():

@@ -42,7 +42,7 @@ def measure_gap(
 
 def gap_by_layer(probes: Probes, rows: Activations) -> pd.DataFrame:
     model, by_record = rows.option_logits, temperatures(probes)
-    records = []
+    records: list[dict[str, float]] = []
     for layer in range(rows.n_layers):
         for knowledge, prediction in zip(
             *map(by_site, read_layer(probes, rows, layer)), strict=True

@@ -60,7 +60,7 @@ def _new_matrices(replacement: Callable[[Tensor], Tensor]) -> AbstractContextMan
     """Replaces each as this thread makes it. Gains and biases keep their usual first values."""
     thread = threading.get_ident()
 
-    def replaced(_: Module, name: str, parameter: Parameter) -> Parameter | None:
+    def replaced(_: Module, name: str, parameter: Parameter) -> Any:
         is_matrix = parameter.ndim > 1 and not name.startswith("b_")  # biases may have heads
         if is_matrix and threading.get_ident() == thread:
             return Parameter(replacement(parameter.detach()), requires_grad=False)

@@ -47,6 +47,14 @@ def interval(row: Mapping[str, Any]) -> str:
     return f"[{points(low)}, {points(high)}]"
 
 
+def spread(row: Mapping[str, Any]) -> tuple[str, str, str]:
+    """A method's accuracy over seeds, its range, and the range of its layer if it has one."""
+    mean, deviation = row["accuracy_mean"], points(row["accuracy_std"]).lstrip("+")
+    layers = dict.fromkeys(str(n) for n in (row["layer_min"], row["layer_max"]) if n is not None)
+    reach = f"{percent(row['accuracy_min'])} to {percent(row['accuracy_max'])}"
+    return f"{percent(mean)} ± {deviation}", reach, "–".join(layers)
+
+
 def duration(seconds: float | None) -> str:
     if not isinstance(seconds, int | float):
         return UNKNOWN

@@ -22,7 +22,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-for _name in ("percent", "number", "points", "gain", "interval", "duration", "settings"):
+for _name in ("percent", "number", "points", "gain", "interval", "spread", "duration", "settings"):
     _TEMPLATES.filters[_name] = getattr(formats, _name)
 
 
@@ -72,6 +72,7 @@ def _result_plots(results: dict[str, Any]) -> dict[str, Any]:
         (figures.gap, layers, ["agr", "kld"]),
         (figures.geometry, layers, ["mean_angle", "cka"]),
         (figures.methods, methods, ["gain", "gain_low", "gain_high"]),
+        (figures.label_curve, pd.DataFrame(results.get("label_curve")), ["accuracy"]),
     ]
     edits = sweep.reindex(columns=["method", "n_layers", "alpha", "beta"]).dropna()
     edits = edits[edits["method"].astype(str).str.fullmatch(r"kappa-\d+")].drop_duplicates()

@@ -1,6 +1,7 @@
 """The finding and the methods table as plain text."""
 
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 from kappa_lens._report import formats
@@ -15,19 +16,31 @@ def render_table(results: dict[str, Any]) -> str:
     """The verdict's summary and one line a method, at most 80 columns wide."""
     results = formats.plain(results)
     summary = printable((results.get("verdict") or {}).get("summary") or "")
-    rows = [_row(method) for method in results.get("methods") or []]
-    widths = [max(map(len, column)) for column in zip(_HEADER, *rows, strict=True)]
-    lines = [
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-        for name, *cells in ([_HEADER, *rows] if rows else [])
-    ]
-    return "\n\n".join(filter(None, [textwrap.fill(summary, _WIDTH), "\n".join(lines)]))
+    parts = [textwrap.fill(summary, _WIDTH)]
+    if methods := results.get("methods"):
+        parts.append(_table([_HEADER, *map(_row, methods)]))
+    if spread := results.get("spread"):
+        header = f"over {spread[0]['seeds']} new splits", "accuracy", "range", "layer"
+        parts.append(_table([header, *((_name(row), *formats.spread(row)) for row in spread)]))
+    return "\n\n".join(filter(None, parts))
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+        for name, *cells in rows
+    )
+
+
+def _name(method: dict[str, Any]) -> str:
+    name = printable(" ".join(str(method["name"]).split()))
+    return name if len(name) <= _NAME_WIDTH else name[: _NAME_WIDTH - 3] + "..."
 
 
 def _row(method: dict[str, Any]) -> tuple[str, ...]:
-    name = printable(" ".join(str(method["name"]).split()))
     return (
-        name if len(name) <= _NAME_WIDTH else name[: _NAME_WIDTH - 3] + "...",
+        _name(method),
         formats.percent(method.get("accuracy")),
         formats.gain(method),
         formats.interval(method),

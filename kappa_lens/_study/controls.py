@@ -1,6 +1,6 @@
 """What else could explain a probe that beats the model, and what the model says without one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from kappa_lens._engine.engine import Engine
 from kappa_lens._maths.options import Logits, accuracy, centered, masked
 from kappa_lens._maths.softmax import fit_shared
 from kappa_lens._option_probe import option_examples
+from kappa_lens._questions.question import Question
 from kappa_lens._study import refitting, unaided
 from kappa_lens._study.bench import Fold
 from kappa_lens._study.plan import Plan
@@ -48,7 +49,7 @@ class Controls:
         return {p: trials[p].candidate.settings["layers"][0] for p in SUFFIXES if p in trials}
 
     def add(self, name: str, score: Scorer, rows: Activations | None = None) -> None:
-        rows = rows or self.fold.activations
+        rows = self.fold.activations if rows is None else rows
         self.validation[name] = score(rows.split("validation"))
         self.test[name] = score(rows.split("test"))
 
@@ -145,31 +146,35 @@ def _refit_each(name: str, controls: Controls, rows: Activations) -> dict[str, i
     return best_layers
 
 
-def _curve(rows: Activations, probe: str, model: str, seed: int) -> list[Mapping[str, Any]]:
+def _curve(rows: Activations, probe: str, model: str, seed: int) -> list[dict[str, Any]]:
     points = refitting.on_fewer_labels(rows, probe, seed)
     return [{"probe": probe, "model": model} | point for point in points]
 
 
 def _ask_otherwise(engine: Engine, plan: Plan, every: Sequence[Controls]) -> None:
-    uses = zip(plan.questions, *plan.splits, strict=True)
-    held_out = [question for question, *splits in uses if set(splits) != {"train"}]
-    found = unaided.scorers(unaided.cloze, engine, held_out, plan.seed)
-    variants = list(found)
-    if "true_false" in plan.extras:
-        found |= unaided.scorers(unaided.true_false, engine, held_out, plan.seed)
-    for controls in every:
-        for name, (score, _) in found.items():
-            controls.add(name, score)
-        controls.add("cloze_swapped", found[controls.choose("cloze", variants)][1])
-        if "true_false" in found:
-            controls.add("true_false_swapped", found["true_false"][1])
+    held_out, tested = (_used_for(plan, *splits) for splits in (["validation", "test"], ["test"]))
+    for name, ask in {"cloze": unaided.cloze, "true_false": unaided.true_false}.items():
+        if name == "cloze" or name in plan.extras:
+            own = unaided.scorers(ask(engine, held_out), held_out)
+            swapped = unaided.scorers(ask(engine, unaided.swapped(tested, plan.seed)), tested)
+            for controls in every:
+                for variant, score in own.items():
+                    controls.add(variant, score)
+                score = swapped[controls.choose(name, own)]
+                controls.test[f"{name}_swapped"] = score(controls.fold.activations.split("test"))
     if "few_shot" in plan.extras:
-        shots = [unaided.few_shot(engine, c.fold.activations, plan.seed) for c in every]
-        if any(logits is None for logits in shots):
+        asked = (unaided.few_shot(engine, c.fold.activations, plan.seed) for c in every)
+        if len(shots := [logits for logits in asked if logits is not None]) < len(every):
             engine.notes.append("The context has no room for an example, so few_shot was left out.")
             return
         for controls, logits in zip(every, shots, strict=True):
             controls.test["few_shot"] = logits
+
+
+def _used_for(plan: Plan, *names: str) -> list[Question]:
+    """The questions that some fold puts in one of those splits."""
+    uses = zip(plan.questions, *plan.splits, strict=True)
+    return [question for question, *splits in uses if not set(names).isdisjoint(splits)]
 
 
 def _with_model(controls: Controls, name: str) -> Logits:

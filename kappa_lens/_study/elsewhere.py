@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any
 
 from kappa_lens._edits import Edit
@@ -24,7 +25,7 @@ class Elsewhere:
 
     Attributes:
         text_kl: Every edit's divergence on prose.
-        texts: The two KAPPAs' divergence on each kind of text.
+        texts: The divergence of both KAPPAs, and of LoReFT, on each kind of text.
         formats: Their accuracy and the model's in each other prompt format.
     """
 
@@ -32,12 +33,22 @@ class Elsewhere:
     texts: list[dict[str, Any]] = field(default_factory=list)
     formats: list[dict[str, Any]] = field(default_factory=list)
 
+    def worst_kl(self, name: str) -> float | None:
+        """Over the kinds of text."""
+        found = [row["kl"] for row in self.texts if row["name"] == name]
+        return max(found, default=self.text_kl.get(name))
+
+    def formats_accuracy(self, name: str) -> float | None:
+        found = [row["accuracy"] for row in self.formats if row["name"] == name]
+        return fmean(found) if found else None
+
 
 def try_elsewhere(engine: Engine, plan: Plan, fold: Fold) -> Elsewhere:
     text_kl = text_divergences(engine, fold.edits)
-    if not plan.portable:
+    rivals = ["kappa-portable"] * plan.portable + ["loreft"] * ("loreft" in plan.extras)
+    edits = {name: fold.edits[name] for name in (plan.edit, *rivals) if name in fold.edits}
+    if len(edits) < 2:
         return Elsewhere(text_kl)
-    edits = {name: fold.edits[name] for name in (plan.edit, "kappa-portable")}
     texts = []
     for kind in TEXTS if text_kl else ():
         found = text_kl if kind == "prose" else text_divergences(engine, edits, kind)

@@ -50,6 +50,9 @@ def summarise(
     if controls and scores.has_answers:
         formats = Counter(c.stands_for["other_format"] for c in controls)
         account = Account(scores, case.probe, formats.most_common(1)[0][0])
+    trained = []
+    if "loreft" in plan.extras and "loreft" in names:
+        trained = tables.against_loreft(scores, plan.edit, elsewhere, bench.timings)
     results = {
         "kind": "results",
         "format": RESULTS_FORMAT,
@@ -83,6 +86,7 @@ def summarise(
         "seed_layers": repeats.layers,
         "spread": repeats.spread(),
         "comparisons": tables.comparisons(scores),
+        "loreft": trained,
         "formats": elsewhere.formats,
         "texts": elsewhere.texts,
         "doubt": compare_signals(doubt, test.clusters, plan.seed),

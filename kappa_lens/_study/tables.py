@@ -12,6 +12,7 @@ from kappa_lens._kappa import Kappa
 from kappa_lens._maths.options import centered, has_choice
 from kappa_lens._measures import gap_by_layer
 from kappa_lens._study.bench import Fold
+from kappa_lens._study.elsewhere import Elsewhere
 from kappa_lens._study.scores import Control, Scores
 
 Row = dict[str, Any]
@@ -47,6 +48,24 @@ def methods(scores: Scores, folds: Sequence[Fold], text_kl: Mapping[str, float])
             row | {"text_kl": text_kl.get(name), "settings": dict(trial.candidate.settings)}
         )
     return rows
+
+
+def against_loreft(
+    scores: Scores, edit: str, elsewhere: Elsewhere, timings: Mapping[str, float]
+) -> list[Row]:
+    """The accuracy, harm and time to fit of both KAPPAs and of their trained rival."""
+    stages = {
+        edit: ["probes"],
+        "kappa-portable": ["option_probe", "jacobian"],
+        "loreft": ["loreft"],
+    }
+    return [
+        {"name": name, "accuracy": scores.accuracy(name), "text_kl": elsewhere.worst_kl(name)}
+        | {"formats_accuracy": elsewhere.formats_accuracy(name)}
+        | {"seconds": sum(timings.get(stage, 0) for stage in own)}
+        for name, own in stages.items()
+        if name in scores.logits
+    ]
 
 
 def controls(scores: Scores) -> dict[str, float]:

@@ -41,24 +41,19 @@ def true_false(engine: Engine, questions: Sequence[Question]) -> dict[str, Optio
     return {"true_false": [values[0::2] - values[1::2] for values in found]}
 
 
-def scorers(
-    ask: Callable[[Engine, Sequence[Question]], Mapping[str, OptionScores]],
-    engine: Engine,
-    questions: Sequence[Question],
-    seed: int,
-) -> dict[str, tuple[Scorer, Scorer]]:
-    """For each of `ask`'s scores, one on these questions and one on them with swapped texts.
+def swapped(questions: Sequence[Question], seed: int) -> list[Question]:
+    """Each with another's text, which shows what the model makes of its options alone."""
+    circle = random.Random(seed).sample(range(len(questions)), len(questions))
+    donors = {number: questions[circle[place - 1]] for place, number in enumerate(circle)}
+    return [replace(question, text=donors[n].text) for n, question in enumerate(questions)]
 
-    The second keeps the options, and so shows what the model makes of those alone.
-    """
-    circle = random.Random(seed).sample(list(questions), len(questions))
-    swapped = [replace(q, text=circle[place - 1].text) for place, q in enumerate(circle)]
-    own, blind = ask(engine, circle), ask(engine, swapped)
 
-    def scorer(scores: OptionScores) -> Scorer:
-        return partial(_as_shown, dict(zip(map(id, circle), scores, strict=True)))
-
-    return {name: (scorer(own[name]), scorer(blind[name])) for name in own}
+def scorers(found: Mapping[str, OptionScores], questions: Sequence[Question]) -> dict[str, Scorer]:
+    """From the scores of those questions to logits on any of their prompts."""
+    return {
+        name: partial(_as_shown, dict(zip(map(id, questions), scores, strict=True)))
+        for name, scores in found.items()
+    }
 
 
 def few_shot(engine: Engine, activations: Activations, seed: int) -> Logits | None:

@@ -102,10 +102,8 @@ def _answers(scores: Scores, case: Case, account: Account | None) -> dict[str, A
     if gap[0] != "yes":
         later = {key: doubted(a, "But there is no clear gap.") for key, a in later.items()}
     if case.probe == "option_probe":
-        gap = (
-            gap[0],
-            f"{gap[1]} On validation the knowledge probe showed none, so it is not judged.",
-        )
+        why = "On validation the knowledge probe showed none, so it is not judged."
+        gap = gap[0], f"{gap[1]} {why}"
     return {"gap": gap} | later
 
 
@@ -202,10 +200,8 @@ def _harm(edit: str, elsewhere: Elsewhere) -> Answer:
     """Of the portable edit where there is one, since that is the one to leave on."""
     if edit not in elsewhere.text_kl:
         return "not checked", "That needs the controls, on a model without hooks of your own."
-    worst = dict(elsewhere.text_kl)
-    for row in elsewhere.texts:
-        worst[row["name"]] = max(worst[row["name"]], row["kl"])
-    judged = "kappa-portable" if elsewhere.texts else edit
+    worst = {name: elsewhere.worst_kl(name) or 0.0 for name in elsewhere.text_kl}
+    judged = "kappa-portable" if elsewhere.texts and "kappa-portable" in worst else edit
     texts = "prose, code and lists by at most" if elsewhere.texts else "prose by"
     reason = f"Left on, {TITLES[judged]} changes {texts} {worst[judged]:.3f} nats a token"
     reason += "." if judged == edit else f", where {TITLES[edit]} reaches {worst[edit]:.3f}."

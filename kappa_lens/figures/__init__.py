@@ -5,6 +5,7 @@ from kappa_lens.figures._doubt import doubt
 from kappa_lens.figures._effects import coordinates, methods
 from kappa_lens.figures._experiments import experiment
 from kappa_lens.figures._export import save
+from kappa_lens.figures._labels import label_curve
 from kappa_lens.figures._layers import accuracy, gap, geometry, overlay
 from kappa_lens.figures._readouts import attribution, trace
 from kappa_lens.figures._sweeps import layer_sweep, strength_sweep
@@ -19,6 +20,7 @@ __all__ = [
     "gap",
     "geometry",
     "interchange",
+    "label_curve",
     "layer_sweep",
     "methods",
     "overlay",

@@ -128,6 +128,27 @@ def flat_line(x: Sequence[float], y: float, name: str, colour: str, dash: str) -
     )
 
 
+def error_band(line: go.Scatter, low: pd.Series, high: pd.Series) -> list[go.Scatter]:
+    """The shading around a line, which shows and hides with it; none where the ends are unknown."""
+    edges = pd.DataFrame({"x": line.x, "low": low.to_numpy(), "high": high.to_numpy()}).dropna()
+    if edges.empty:
+        return []
+    x, lows, highs = (edges[column].tolist() for column in edges)
+    shading = go.Scatter(
+        x=x + x[::-1],
+        y=lows + highs[::-1],
+        legendgroup=line.legendgroup,
+        showlegend=False,
+        mode="lines",
+        fill="toself",
+        fillcolor=line.line.color,
+        opacity=0.15,
+        line={"width": 0},
+        hoverinfo="skip",
+    )
+    return [shading]
+
+
 def literal(value: object, width: int | None = None) -> str:
     """A user's text, cut to `width`, which plotly will not read as HTML, LaTeX or a template."""
     text = " ".join(str(value).split())

@@ -20,6 +20,7 @@ import tiny
 from command import main
 
 import kappa_lens as kl
+from kappa_lens import _loreft
 
 QUESTIONS = tiny.questions(24)
 
@@ -34,7 +35,9 @@ def write_samples(folder):
         model = kl.load_model(tiny.save("tiny"), device="cpu")
         sweep = {"first_layers": [1], "alphas": [3], "betas": [1], "progress": False}
         # With this seed KAPPA edits, so that every part of the results is filled.
-        study = kl.run_study(model, QUESTIONS, label_free=True, mlp=True, seed=5, **sweep)
+        extras = {"label_free": True, "mlp": True, "extras": ["all"], "seeds": 2}
+        with patch.object(_loreft, "FEWEST_STEPS", 8):
+            study = kl.run_study(model, QUESTIONS, seed=5, **extras, **sweep)
         study.save(folder / "study.safetensors")
         study.write_report(folder)
         for name in ("kappa-3", "kappa-mlp"):

@@ -39,6 +39,16 @@ def layers(n=30, hook_point="resid_post", peak=0.85):
     )
 
 
+def label_curve():
+    curves = {"trained": [0.6, 0.75, 0.85], "untrained": [0.33, 0.35, 0.4]}
+    return pd.DataFrame(
+        {"probe": "knowledge_probe", "model": model, "questions": questions, "accuracy": accuracy}
+        | {"accuracy_low": accuracy - 0.05, "accuracy_high": accuracy + 0.05}
+        for model, curve in curves.items()
+        for questions, accuracy in zip((8, 16, 140), curve, strict=True)
+    )
+
+
 def heads(n=12, n_heads=4):
     frames = [layers(n, "z", 0.4 + 0.1 * head).assign(head=head) for head in range(n_heads)]
     return pd.concat(frames).assign(lens_accuracy=None)

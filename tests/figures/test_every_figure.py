@@ -20,6 +20,7 @@ CASES = {
     "interchange": (made_up.interchange(), "model", "interchange"),
     "trace": (made_up.question(3), "probability", "trace_question"),
     "doubt": (DOUBT, "doubt", "measure_doubt"),
+    "label_curve": (made_up.label_curve(), "accuracy", "label_curve"),
     "methods": (made_up.methods(), "gain", "methods"),
 }
 TEXT = "<b>$x$</b> %{y}"
@@ -55,6 +56,7 @@ def test_unknown_values_are_drawn_without_changing_the_frame_or_plotly(name):
         ("ablation", made_up.ablation(heads=[None], component=TEXT)),
         ("patching", made_up.patching().replace("last", TEXT)),
         ("interchange", made_up.interchange().replace("jacobian", TEXT)),
+        ("label_curve", made_up.label_curve().replace("untrained", TEXT)),
         ("methods", made_up.methods().assign(name=TEXT)),
     ],
 )

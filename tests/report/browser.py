@@ -58,6 +58,9 @@ def check_report(path, screenshots=None):
         page.goto(address)
         assert not problems, problems
         assert page.locator(".plot").count(), "the report has no figures"
+        for link in page.locator("nav a").all():  # each unfolds its section
+            link.click()
+            page.wait_for_function("!document.querySelector(':target > details:not([open])')")
         page.wait_for_function(_DRAWN)
         for width in WIDTHS:
             page.set_viewport_size({"width": width, "height": 800})
@@ -67,7 +70,7 @@ def check_report(path, screenshots=None):
             assert not page.evaluate(_LOST_LEGENDS), "a legend is outside its figure"
             if screenshots:
                 page.screenshot(path=Path(screenshots) / f"report-{width}.png", full_page=True)
-        injected = page.locator("main :is(script, img, iframe, a:not(.modebar-btn))").count()
+        injected = page.locator("main :is(script, img, iframe, a:not(.modebar-btn, nav a))").count()
         assert not injected, "text became markup"
         assert not problems, problems
         return page.locator("main").text_content()

@@ -49,6 +49,13 @@ def results(text="Which of these is a fruit?", name="my-method"):
         },
         "layers": made_up.layers().to_dict("records"),
         "methods": methods,
+        "knew": {"probe": "knowledge_probe", "gap": 0.44}
+        | {"said": 0.3, "activations_only": 0.1, "taught": 0.04},
+        "label_curve": made_up.label_curve().to_dict("records"),
+        "spread": [
+            {"name": name, "seeds": 3, "accuracy_mean": 0.5, "accuracy_std": 0.021}
+            | {"accuracy_min": 0.48, "accuracy_max": 0.52, "layer_min": 17, "layer_max": 21}
+        ],
         "lead": {"baseline": name, "gain": 0.32, "gain_low": 0.21, "gain_high": 0.43},
         "controls": {"choices_only_accuracy": 0.37, "random_edit_accuracy": 0.4, "other": 0.777},
         "categories": [

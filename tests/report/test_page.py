@@ -9,7 +9,9 @@ from report.made_up_results import results
 from kappa_lens._report.page import render_page, render_summary
 from kappa_lens._report.terminal import render_table
 
-SECTIONS = ["gap", "geometry", "methods", "controls", "side-effects", "examples", "categories"]
+FINDINGS = ["gap", "knew", "methods", "seeds"]
+DETAIL = ["controls", "side-effects", "examples", "categories", "comparisons", "agreement"]
+DETAIL += ["geometry", "prompts", "sweep", "setup"]
 
 
 def body(page):
@@ -35,8 +37,9 @@ def page():
 
 def test_the_page_opens_with_the_finding_and_keeps_its_order(page):
     assert words(body(page)).startswith(results()["verdict"]["summary"])
-    assert sections(page) == [*SECTIONS, "sweep", "setup"]
-    assert len(set(plots(page))) == 8
+    assert sections(page) == re.findall('<a href="#(.+?)"', body(page)) == FINDINGS + DETAIL
+    assert re.findall(r'<section id="(.+?)">\s*<details>', body(page)) == DETAIL
+    assert len(set(plots(page))) == 9
     assert page.count("* plotly.js v") == 1
 
 
@@ -50,6 +53,8 @@ def test_the_page_opens_with_the_finding_and_keeps_its_order(page):
         "kappa 0.18 93.0% 0.012",
         "a hammer before a pear right answer after my-method",
         "fruit 30 62.5% 62.5% 62.5%",
+        "30.0 The model can already say it",
+        "my-method 50.0% ± 2.1 48.0% to 52.0% 17–21",
         "140 train, 40 validation, 60 test",
     ],
 )
@@ -79,7 +84,7 @@ def test_unknown_numbers_and_a_declined_edit():
     given["layers"] = [row | {"mean_angle": None, "cka": None} for row in given["layers"]]
     given["sweep"] = [row for row in given["sweep"] if row["chosen"] is True]
     page = render_page(given, None)
-    assert plots(page) == ["accuracy", "gap", "layer_sweep"]
+    assert plots(page) == ["accuracy", "label_curve", "gap", "layer_sweep"]
     assert "kappa validation chose not to edit - -" in words(body(page))
     assert not re.search(r"\b(None|nan)\b", body(page))
 
