@@ -177,10 +177,19 @@ def _slowdown(asker: Asker, edit: kl.Edit, text: str) -> None:
 
 
 @app.command
-def real(model: str, data: str, limit: int, orders: int | None = None, out: str = "") -> None:
+def real(
+    model: str,
+    data: str,
+    limit: int,
+    orders: int | None = None,
+    dtype: str = "float32",
+    out: str = "",
+) -> None:
     """A study, and whether adding the last-token probe to the option probe would help."""
     questions, shown = kl.load_questions(data, limit=limit), kl.PromptFormat(orders=orders)
-    study = kl.run_study(kl.load_model(model), questions, prompt_format=shown, memory=6)
+    study = kl.run_study(
+        kl.load_model(model, dtype=dtype), questions, prompt_format=shown, memory=6
+    )
     print(hardware(), study, study.edits["kappa-portable"], study.controls, sep="\n")
     print(study.methods.to_string(), study.results["timings"], sep="\n")
     if out:

@@ -20,7 +20,7 @@ from kappa_lens._resources import processes
 if TYPE_CHECKING:  # the command checks its flags before it imports transformers
     from kappa_lens._engine.engine import Engine, LossGradients
 
-RATES = (0.001, 0.005)
+RATES = (0.005, 0.025)
 QUESTIONS_A_STEP = 16
 FEWEST_STEPS, FEWEST_EPOCHS = 160, 4
 _TURNING = 20  # the subspace starts at random, so it learns this many times as fast

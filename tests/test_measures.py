@@ -1,6 +1,7 @@
 """Probes, gap and geometry on activations where the truth is planted."""
 
 import math
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from scipy import stats
 from torch.testing import assert_close
 
 import kappa_lens as kl
+from kappa_lens import _probes
 
 
 def planted(angle, rows=3000, seed=0):
@@ -151,9 +153,28 @@ def test_mismatched_input_is_named(probes, activations):
 def test_kld_puts_the_model_first(probes, activations):
     test = activations.split("test")
     model = test.option_logits.softmax(-1)
-    knowledge = probes.knowledge[2].logits(test.layer(2), test.n_options).softmax(-1)
+    knowledge = probes.knowledge[2].logits(test.layer(2), test.n_options)
+    knowledge = (knowledge / probes.to_frame()["knowledge_temperature"][2]).softmax(-1)
     expected = stats.entropy(model.numpy(), knowledge.numpy(), axis=1).mean()
     assert kl.measure_gap(probes, activations)["kld"][2] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_probes_scale_does_not_move_the_kld():
+    """A penalty mostly scales a probe, and its steps between layers once showed in the KLD."""
+    generator = torch.Generator().manual_seed(0)
+    answers = torch.arange(900) % 3
+    features = torch.randn(900, 3, generator=generator) + torch.eye(3)[answers]
+    model_logits = torch.randn(900, 3, generator=generator)
+    groups = torch.arange(900) // 3  # as rotations do, these keep the slots balanced
+    rows = kl.Activations.from_tensors(features[:, None], answers, model_logits, groups=groups)
+    curves = []
+    for penalty in (1e-4, 1.0):
+        with patch.object(_probes.fit_layers, "__defaults__", ([penalty], False)):
+            probes = fit(rows)
+        curves.append((probes.knowledge.weight.norm(), kl.measure_gap(probes, rows)["kld"][0]))
+    (loose_norm, loose_kld), (tight_norm, tight_kld) = curves
+    assert loose_norm > 3 * tight_norm
+    assert loose_kld == pytest.approx(tight_kld, rel=0.02)
 
 
 def test_the_test_split_plays_no_part_in_fitting(probes, activations):

@@ -2,6 +2,7 @@
 
 import os
 import timeit
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
@@ -47,8 +48,10 @@ class _OneDnn(TorchFunctionMode):
             super().__exit__(*details)
 
 
-def end_fast_linear_layers() -> None:
+def end_fast_linear_layers(interruption: BaseException) -> None:
     """For after Ctrl-C, which can come between entering the mode and noting that."""
+    # A frame may hold PyTorch's promise to put the mode back, which it keeps when it is freed.
+    traceback.clear_frames(interruption.__traceback__)
     while isinstance(mode := torch.overrides._get_current_function_mode(), _OneDnn):
         mode.__exit__(None, None, None)
 

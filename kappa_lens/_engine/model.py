@@ -166,7 +166,7 @@ class Model:
                 loan.end()
                 if not isinstance(error, Exception):
                     loan.remove_new_hooks(self.modules)
-                    end_fast_linear_layers()
+                    end_fast_linear_layers(error)
                 raise
             loan.require_alone()
             self._require_same_hooks()

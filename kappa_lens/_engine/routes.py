@@ -31,7 +31,7 @@ class Proven:
 
 
 class Routes:
-    """Making one checks the fast paths against the plain one, and adds any failure to `notes`.
+    """A fast path is used once its `try_` method finds it right; a failure goes into `notes`.
 
     `names` are the activations to cache, `earliest` is the first position to be read, and `reach`
     is how many of a prompt's last tokens will be edited. What is `proven` is not checked again.
@@ -57,12 +57,7 @@ class Routes:
         self._longest_packed, self._fuses = 0, False
         self._unpacked_kind: type[PlainBatch] = PlainBatch
         # A user's hook may index positions, or carry state from one layer to a later one.
-        if fast and not model.user_points:
-            if model.is_bridge:
-                self._try_packing()
-            longest = max(range(len(prompts)), key=self._length)
-            if reach and not self._packs(longest):
-                self._try_replay(longest)
+        self._may_hurry = fast and not model.user_points
 
     def plan(self, rows: Sequence[int], tokens: int) -> Iterator[list[int]]:
         """The rows of each batch. The longest come first, so that lack of memory shows early.
@@ -108,7 +103,9 @@ class Routes:
     def _unpacked(self, kind: type[PlainBatch], rows: Sequence[int]) -> Batch:
         return kind(self._model, [self._prompts[row] for row in rows], self._n_slots)
 
-    def _try_packing(self) -> None:
+    def try_packing(self) -> None:
+        if not (self._may_hurry and self._model.is_bridge):
+            return
         window = _window(self._model)
         rows = [row for row in range(len(self._prompts)) if self._length(row) < window]
         if skipped := len(self._prompts) - len(rows):
@@ -146,7 +143,11 @@ class Routes:
                 return
         self._notes.append(f"Packing {problem}, so a slower, exact path was used.")
 
-    def _try_replay(self, row: int) -> None:
+    def try_replay(self) -> None:
+        """For the prompts that are not packed."""
+        row = max(range(len(self._prompts)), key=self._length)
+        if not (self._may_hurry and self._reach) or self._packs(row):
+            return
         kind = ResumedBatch if self._model.is_bridge else CachedBatch
         expected = self._sample(self._unpacked(PlainBatch, [row]))
         try:

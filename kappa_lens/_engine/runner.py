@@ -90,7 +90,11 @@ class Runner:
         if not (remaining := sorted(set().union(*lacking.values()))):
             return
         try:
-            routes = self._routes = self._routes or self._new_routes(reach=self._reach)
+            if (routes := self._routes) is None:
+                routes = self._new_routes(reach=self._reach)
+                routes.try_packing()
+                routes.try_replay()
+                self._routes = routes
         except (RuntimeError, MemoryError) as error:  # their checks run the longest prompt
             if not is_out_of_memory(error):
                 raise

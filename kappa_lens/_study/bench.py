@@ -121,11 +121,15 @@ class Bench:
 
         validation, has_loreft = self.part(splits, "validation"), "loreft" in plan.extras
         methods = methods or self._methods(jacobian)
-        chosen, sweep = self._tune(methods, trainings, validation, keep or has_loreft)
+        with self.timed("sweep"):
+            candidates = propose(methods, trainings)
+            edits = edits_among([c for proposed in candidates.values() for c in proposed])
+            kept = keep or has_loreft
+            outcomes = engine.steer(validation, edits, "Tuning", paired=False, keep=kept)
+            chosen, sweep = select(methods, trainings, candidates, outcomes)
         if has_loreft and (trained := self._train(trainings["base"], chosen["kappa-1"])):
-            best, tried = self._tune({"loreft": lambda _: trained}, trainings, validation, keep)
-            chosen["loreft"] = best["loreft"]
-            sweep += [row for row in tried if row["method"] == "loreft"]
+            chosen["loreft"], tried = self._tune_trained(trained, trainings, validation)
+            sweep += tried
 
         with self.timed("test"):
             edits, imitate = edits_among(chosen.values()), None
@@ -152,18 +156,18 @@ class Bench:
         rows = self.engine.collect(self.part(splits, *wanted))
         return replace(rows, splits=[split for split in by_prompt if split in wanted])
 
-    def _tune(
-        self,
-        methods: Mapping[str, Method],
-        trainings: Mapping[str, Training],
-        validation: Sequence[Prompt],
-        keep: bool,
-    ) -> tuple[dict[str, Candidate], list[dict[str, Any]]]:
+    def _tune_trained(
+        self, trained: Sequence[Edit], trainings: Mapping[str, Training], prompts: Sequence[Prompt]
+    ) -> tuple[Candidate, list[dict[str, Any]]]:
+        """A sweep of LoReFT's own, since it can be trained only once KAPPA has chosen a layer."""
+        methods: dict[str, Method] = {"loreft": lambda _: trained}
         with self.timed("sweep"):
             candidates = propose(methods, trainings)
             edits = edits_among([c for proposed in candidates.values() for c in proposed])
-            outcomes = self.engine.steer(validation, edits, "Tuning", paired=False, keep=keep)
-            return select(methods, trainings, candidates, outcomes)
+            keep = self._repeated
+            outcomes = self.engine.steer(prompts, edits, "Tuning", paired=False, keep=keep)
+            chosen, sweep = select(methods, trainings, candidates, outcomes)
+        return chosen["loreft"], [row for row in sweep if row["method"] == "loreft"]
 
     def _train(self, training: Training, kappa: Candidate) -> Sequence[Edit]:
         """LoReFT's candidates at the layer that `kappa` edits; none without gradients."""

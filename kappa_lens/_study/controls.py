@@ -1,6 +1,6 @@
 """What else could explain a probe that beats the model, and what the model says without one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -62,6 +62,13 @@ class Controls:
         self.stands_for[name] = best
         return best
 
+    def add_way(self, name: str, own: Mapping[str, Scorer], swapped: Mapping[str, Scorer]) -> None:
+        """A way of asking: each variant, the best of them, and that one under swapped texts."""
+        for variant, score in own.items():
+            self.add(variant, score)
+        score = swapped[self.choose(name, own)]
+        self.test[f"{name}_swapped"] = score(self.fold.activations.split("test"))
+
 
 def run_controls(engine: Engine, plan: Plan, folds: Sequence[Fold]) -> list[Controls]:
     """What cannot be run is left out, with a note on the engine."""
@@ -76,7 +83,14 @@ def run_controls(engine: Engine, plan: Plan, folds: Sequence[Fold]) -> list[Cont
         )
     else:
         _refit_untrained(engine, plan, every)
-        _ask_otherwise(engine, plan, every)
+        held_out, tested = _used_for(plan, "validation", "test"), _used_for(plan, "test")
+        for way in (way for way in unaided.WAYS if way.name in ("cloze", *plan.extras)):
+            own = unaided.scorers(unaided.ask(engine, way, held_out), held_out)
+            swapped = unaided.ask(engine, way, unaided.swapped(tested, plan.seed))
+            for controls in every:
+                controls.add_way(way.name, own, unaided.scorers(swapped, tested))
+        if "few_shot" in plan.extras:
+            _add_few_shot(engine, every, plan.seed)
     for controls in every:
         controls.choose("shortcut", BLIND)
         controls.test["model_plus_shortcut"] = _with_model(controls, "shortcut")
@@ -151,24 +165,13 @@ def _curve(rows: Activations, probe: str, model: str, seed: int) -> list[dict[st
     return [{"probe": probe, "model": model} | point for point in points]
 
 
-def _ask_otherwise(engine: Engine, plan: Plan, every: Sequence[Controls]) -> None:
-    held_out, tested = (_used_for(plan, *splits) for splits in (["validation", "test"], ["test"]))
-    for name, ask in {"cloze": unaided.cloze, "true_false": unaided.true_false}.items():
-        if name == "cloze" or name in plan.extras:
-            own = unaided.scorers(ask(engine, held_out), held_out)
-            swapped = unaided.scorers(ask(engine, unaided.swapped(tested, plan.seed)), tested)
-            for controls in every:
-                for variant, score in own.items():
-                    controls.add(variant, score)
-                score = swapped[controls.choose(name, own)]
-                controls.test[f"{name}_swapped"] = score(controls.fold.activations.split("test"))
-    if "few_shot" in plan.extras:
-        asked = (unaided.few_shot(engine, c.fold.activations, plan.seed) for c in every)
-        if len(shots := [logits for logits in asked if logits is not None]) < len(every):
-            engine.notes.append("The context has no room for an example, so few_shot was left out.")
-            return
-        for controls, logits in zip(every, shots, strict=True):
-            controls.test["few_shot"] = logits
+def _add_few_shot(engine: Engine, every: Sequence[Controls], seed: int) -> None:
+    asked = (unaided.few_shot(engine, controls.fold.activations, seed) for controls in every)
+    if len(shots := [logits for logits in asked if logits is not None]) < len(every):
+        engine.notes.append("The context has no room for an example, so few_shot was left out.")
+        return
+    for controls, logits in zip(every, shots, strict=True):
+        controls.test["few_shot"] = logits
 
 
 def _used_for(plan: Plan, *names: str) -> list[Question]:

@@ -1,7 +1,7 @@
 """What the model says when it is asked in another way, with no probe and no edit."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -16,29 +16,49 @@ from kappa_lens._prompts import questions_of, with_answer_at
 from kappa_lens._questions.question import Question
 from kappa_lens._study.refitting import Scorer
 
-OptionScores = list[Float[Tensor, " option"]]  # for each question, in its own order
+OptionScores = Float[Tensor, " option"]  # in the question's own order
 
 _IS_TRUE = "{}\nProposed answer: {}\nIs the proposed answer correct? Reply Yes or No."
 _SHOTS = 5
 
 
-def cloze(engine: Engine, questions: Sequence[Question]) -> dict[str, OptionScores]:
+class Cloze:
     """The log-probability of each option's text, as the reply to the question without options."""
-    totals = _likelihoods(engine, questions, lambda q: [(q.text, o) for o in q.options], "Cloze")
-    lengths = [torch.tensor([max(len(option), 1) for option in q.options]) for q in questions]
-    normalised = list(map(torch.div, totals, lengths))
-    return {"cloze_per_character": normalised, "cloze_unnormalised": totals}
+
+    name = "cloze"
+
+    def exchanges(self, question: Question) -> list[tuple[str, str]]:
+        """Each request, and the reply whose log-probability is wanted."""
+        return [(question.text, option) for option in question.options]
+
+    def scores(self, question: Question, likelihoods: Tensor) -> dict[str, OptionScores]:
+        lengths = torch.tensor([max(len(option), 1) for option in question.options])
+        return {"cloze_per_character": likelihoods / lengths, "cloze_unnormalised": likelihoods}
 
 
-def true_false(engine: Engine, questions: Sequence[Question]) -> dict[str, OptionScores]:
+class TrueFalse:
     """The log-odds of "Yes" over "No", when each option is proposed by itself."""
 
-    def exchanges(question: Question) -> list[tuple[str, str]]:
+    name = "true_false"
+
+    def exchanges(self, question: Question) -> list[tuple[str, str]]:
         requests = [_IS_TRUE.format(question.text, option) for option in question.options]
         return [(request, reply) for request in requests for reply in ("Yes", "No")]
 
-    found = _likelihoods(engine, questions, exchanges, "True or false")
-    return {"true_false": [values[0::2] - values[1::2] for values in found]}
+    def scores(self, question: Question, likelihoods: Tensor) -> dict[str, OptionScores]:
+        return {"true_false": likelihoods[0::2] - likelihoods[1::2]}
+
+
+WAYS: Sequence[Cloze | TrueFalse] = Cloze(), TrueFalse()
+
+
+def ask(
+    engine: Engine, way: Cloze | TrueFalse, questions: Sequence[Question]
+) -> list[dict[str, OptionScores]]:
+    """For each question, its options' scores by variant."""
+    asked = [engine.prompter.continuations(q, way.exchanges(q)) for q in questions]
+    found = engine.likelihoods([p for prompts in asked for p in prompts], f"Scoring {way.name}")
+    return list(map(way.scores, questions, found.split(list(map(len, asked)))))
 
 
 def swapped(questions: Sequence[Question], seed: int) -> list[Question]:
@@ -48,12 +68,17 @@ def swapped(questions: Sequence[Question], seed: int) -> list[Question]:
     return [replace(question, text=donors[n].text) for n, question in enumerate(questions)]
 
 
-def scorers(found: Mapping[str, OptionScores], questions: Sequence[Question]) -> dict[str, Scorer]:
-    """From the scores of those questions to logits on any of their prompts."""
-    return {
-        name: partial(_as_shown, dict(zip(map(id, questions), scores, strict=True)))
-        for name, scores in found.items()
-    }
+def scorers(
+    found: Sequence[Mapping[str, OptionScores]], questions: Sequence[Question]
+) -> dict[str, Scorer]:
+    """From what `ask` found for those questions to logits on any of their prompts."""
+    by_question = dict(zip(map(id, questions), found, strict=True))
+
+    def as_shown(variant: str, rows: Activations) -> Logits:
+        scores = [by_question[id(p.question)][variant][p.order] for p in rows.prompts]
+        return padded_logits(scores, rows.option_logits.shape[1])
+
+    return {variant: partial(as_shown, variant) for variant in found[0]}
 
 
 def few_shot(engine: Engine, activations: Activations, seed: int) -> Logits | None:
@@ -70,19 +95,3 @@ def few_shot(engine: Engine, activations: Activations, seed: int) -> Logits | No
             logits = asker.collect(asker.prompts(test), "Few-shot").option_logits
             return padded_logits(list(logits), activations.option_logits.shape[1])
     return None
-
-
-def _likelihoods(
-    engine: Engine,
-    questions: Sequence[Question],
-    exchanges: Callable[[Question], list[tuple[str, str]]],
-    description: str,
-) -> list[Tensor]:
-    asked = [engine.prompter.continuations(q, exchanges(q)) for q in questions]
-    found = engine.likelihoods([prompt for prompts in asked for prompt in prompts], description)
-    return list(found.split(list(map(len, asked))))
-
-
-def _as_shown(by_question: Mapping[int, Tensor], rows: Activations) -> Logits:
-    scores = [by_question[id(prompt.question)][prompt.order] for prompt in rows.prompts]
-    return padded_logits(scores, rows.option_logits.shape[1])

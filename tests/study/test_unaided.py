@@ -62,18 +62,18 @@ def asked(model):
 @pytest.mark.parametrize(("kind", "family"), tiny.KINDS)
 def test_cloze_is_each_options_log_probability(kind, family, tmp_path):
     model, questions = tiny.build(kind, family, tmp_path), tiny.questions(4)
-    found = unaided.cloze(Engine(model, progress=False), questions)
+    found = unaided.ask(Engine(model, progress=False), unaided.Cloze(), questions)
     for number, question in enumerate(questions):
         expected = cloze(model, question)
-        assert_close(found["cloze_unnormalised"][number], expected, atol=1e-3, rtol=1e-4)
+        assert_close(found[number]["cloze_unnormalised"], expected, atol=1e-3, rtol=1e-4)
         lengths = torch.tensor([len(option) for option in question.options])
-        assert_close(found["cloze_per_character"][number], expected / lengths, atol=1e-3, rtol=1e-4)
+        assert_close(found[number]["cloze_per_character"], expected / lengths, atol=1e-3, rtol=1e-4)
 
 
 def test_cloze_runs_a_question_once_for_all_its_options(model_folder, ran):
     question = kl.Question("Which is it? " * 10, ["the first", "the second", "no third", "four"], 0)
     engine = Engine(kl.load_model(model_folder), progress=False)
-    unaided.cloze(engine, [question])
+    unaided.ask(engine, unaided.Cloze(), [question])
     once = len(engine.prompter.tokenizer.encode(opening(engine.model.raw, question.text)))
     # The check of packing against one plain prompt comes first.
     assert once < sum(shape.numel() for shape in ran[1:]) < 2 * once
@@ -108,10 +108,10 @@ def test_cloze_matches_lm_evaluation_harness(model_folder, chat):
     referee = HFLM(tiny.hugging_face(), tokenizer=tiny.tokenizer(), add_bos_token=False)
     found = lm_eval.evaluate(referee, {"cloze": ConfigurableTask(config=task)}, bootstrap_iters=0)
 
-    ours = unaided.cloze(Engine(model, shown, progress=False), questions)["cloze_unnormalised"]
+    ours = unaided.ask(Engine(model, shown, progress=False), unaided.Cloze(), questions)
     for scores, sample in zip(ours, found["samples"]["cloze"], strict=True):
         theirs = [value for value, _ in sample["filtered_resps"]]
-        assert_close(scores, torch.tensor(theirs), atol=1e-3, rtol=1e-4)
+        assert_close(scores["cloze_unnormalised"], torch.tensor(theirs), atol=1e-3, rtol=1e-4)
     for metric, name in (("acc", "unnormalised"), ("acc_norm", "per_character")):
         expected = found["results"]["cloze"][f"{metric},none"]
         assert study.controls[f"cloze_{name}_accuracy"] == pytest.approx(expected)
@@ -119,9 +119,9 @@ def test_cloze_matches_lm_evaluation_harness(model_folder, chat):
 
 def test_true_or_false_is_the_log_odds_of_yes(model):
     questions = tiny.questions(4)
-    found = unaided.true_false(Engine(model, progress=False), questions)["true_false"]
+    found = unaided.ask(Engine(model, progress=False), unaided.TrueFalse(), questions)
     for scores, question in zip(found, questions, strict=True):
-        assert_close(scores, true_false(model, question), atol=1e-3, rtol=1e-4)
+        assert_close(scores["true_false"], true_false(model, question), atol=1e-3, rtol=1e-4)
 
 
 def test_a_study_reports_those_scores_on_its_test_prompts(model, asked):
