@@ -5,6 +5,8 @@ from ._analyses.attribution import attribute_gap as attribute_gap
 from ._analyses.causal.ablation import ablate as ablate
 from ._analyses.causal.interchange import interchange as interchange
 from ._analyses.causal.patching import patch_rotations as patch_rotations
+from ._analyses.closeup import trace_reply as trace_reply
+from ._analyses.closeup import trace_tokens as trace_tokens
 from ._analyses.evaluation import evaluate as evaluate
 from ._analyses.generation import generate as generate
 from ._analyses.trace import trace_question as trace_question
@@ -18,6 +20,8 @@ from ._engine.jacobian import measure_jacobian as measure_jacobian
 from ._engine.load import load_model as load_model
 from ._errors import KappaLensError as KappaLensError
 from ._errors import KappaLensWarning as KappaLensWarning
+from ._explorer.widget import Explorer as Explorer
+from ._explorer.widget import explore as explore
 from ._geometry import measure_geometry as measure_geometry
 from ._kappa import Kappa as Kappa
 from ._kappa import Reader as Reader

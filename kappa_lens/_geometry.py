@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kappa_lens._activations import Activations
 from kappa_lens._errors import KappaLensError, warn
-from kappa_lens._maths.subspaces import compare, orthonormal, readout_basis
+from kappa_lens._maths.subspaces import cka_band, compare, orthonormal, readout_basis
 from kappa_lens._measures import measured_rows
 from kappa_lens._probes import Probes, fit_layers, linear_knowledge, site_frame
 from kappa_lens._questions.splits import deal
@@ -35,8 +35,8 @@ def measure_geometry(
     Each subspace is also compared with the option tokens' unembedding, and with the span of your
     own directions in `against`: [d], [direction, d] or [layer, direction, d], alone or by name.
     `jacobian`, from `measure_jacobian`, is compared with both probes and with the unembedding.
-    `bands` adds what random subspaces score, and what two knowledge probes from disjoint halves
-    of the training questions score.
+    `bands` adds CKA's 95% interval, what random subspaces score, and what two knowledge probes
+    from disjoint halves of the training questions score.
     """
     rows = measured_rows(probes, activations, split)
     if jacobian is not None and jacobian.shape[:-1] != rows.shape[1:]:
@@ -44,7 +44,8 @@ def measure_geometry(
             f"The Jacobian has shape {list(jacobian.shape)}, but these activations have "
             f"{list(rows.shape[1:])} a prompt; measure both on one model's residual stream."
         )
-    return geometry_by_layer(probes, rows, against, activations if bands else None, seed, jacobian)
+    bands_from = activations if bands else None
+    return geometry_by_layer(probes, rows, against, bands_from, seed, jacobian, bands)
 
 
 def geometry_by_layer(
@@ -54,6 +55,7 @@ def geometry_by_layer(
     bands_from: Activations | None = None,
     seed: int = 0,
     jacobian: Float[Tensor, "layer d label"] | None = None,
+    with_interval: bool = True,
 ) -> pd.DataFrame:
     n_answers, n_options = (
         int(counts.mode().values) for counts in (rows.n_answers, rows.n_options)
@@ -77,6 +79,9 @@ def geometry_by_layer(
         if jacobian is not None and "unembedding" in others:
             angle, cka = compare(others["jacobian"][site[0]], others["unembedding"][0], seen)
             record |= {"jacobian_unembedding_angle": angle, "jacobian_unembedding_cka": cka}
+        if with_interval:
+            ends = cka_band(seen @ knowledge, seen @ prediction, rows.clusters, int(seed))
+            record["cka_low"], record["cka_high"] = ends
         if bands_from:
             draws = torch.randn(_NULL_DRAWS, len(knowledge), n_options - 1, generator=generator)
             null = [compare(knowledge, draw, seen) for draw in torch.linalg.qr(draws.double()).Q]

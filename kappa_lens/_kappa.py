@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,9 @@ from kappa_lens._maths.softmax import LinearProbe
 from kappa_lens._probes import (
     Probes,
     best_site,
+    probe_tensors,
     require_last_residual,
+    stored_probe,
 )
 from kappa_lens._resources import storage
 from kappa_lens._resources.atomic import write_file
@@ -158,29 +161,17 @@ class Kappa(Edit, ShowsFrame):
     def load(cls, path: str | Path) -> "Kappa":
         """What `save` or `kappa-lens run` wrote, in this or any earlier release."""
         about, tensors = storage.read(path, "kappa")
-
-        def probe(name: str) -> LinearProbe:
-            return LinearProbe(tensors[f"{name}.weight"], tensors[f"{name}.bias"])
-
-        def knowledge(name: str) -> LinearProbe | MlpProbe:
-            if f"{name}.weight" in tensors:
-                return probe(name)
-            return MlpProbe(probe(f"{name}.hidden"), probe(f"{name}.output"))
-
-        readers = [Reader(n, knowledge(f"{n}.knowledge")) for n in about["read_layers"]]
+        probe = partial(stored_probe, tensors)
+        readers = [Reader(n, probe(f"{n}.knowledge")) for n in about["read_layers"]]
         steps = [Step(n, probe(f"{n}.prediction"), tensors[f"{n}.write"]) for n in about["layers"]]
         return cls(readers, steps, about["alpha"], about["beta"], about["origin"])
 
 
 def kappa_bytes(kappa: Kappa) -> bytes:
-    probes = {f"{step.layer}.prediction": step.prediction for step in kappa.steps}
-    for reader in kappa.readers:
-        name, probe = f"{reader.layer}.knowledge", reader.knowledge
-        if isinstance(probe, MlpProbe):
-            probes |= {f"{name}.hidden": probe.hidden, f"{name}.output": probe.output}
-        else:
-            probes[name] = probe
-    tensors = {f"{name}.{part}": t for name, p in probes.items() for part, t in vars(p).items()}
+    tensors = probe_tensors(
+        {f"{step.layer}.prediction": step.prediction for step in kappa.steps}
+        | {f"{reader.layer}.knowledge": reader.knowledge for reader in kappa.readers}
+    )
     tensors |= {f"{step.layer}.write": step.write for step in kappa.steps}
     layers = {"layers": kappa.layers, "read_layers": [reader.layer for reader in kappa.readers]}
     about = layers | {"alpha": kappa.alpha, "beta": kappa.beta, "origin": kappa.origin}

@@ -1,15 +1,20 @@
 """What probes show of activations, as tables: the gap, and doubt of the model."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from kappa_lens._activations import Activations
 from kappa_lens._errors import require_kind, warn
 from kappa_lens._maths.detection import COVERAGES, accuracy_by_coverage, auroc, auroc_lead
-from kappa_lens._maths.intervals import standard_error
-from kappa_lens._maths.options import accuracy, agreement, commonest_slot, divergence, is_right
+from kappa_lens._maths.intervals import mean_bands, standard_error
+from kappa_lens._maths.options import commonest_slot, divergences, is_right
 from kappa_lens._origin import about_options, about_overlap, require_same_stream
 from kappa_lens._probes import (
     Probes,
@@ -26,41 +31,62 @@ SIGNALS = ("doubt", "uncertainty")
 
 
 def measure_gap(
-    probes: Probes, activations: Activations, *, split: str | None = "test"
+    probes: Probes,
+    activations: Activations,
+    *,
+    split: str | None = "test",
+    bands: bool = False,
+    seed: int = 0,
 ) -> pd.DataFrame:
     """One row a layer, on `split` (None for every row).
 
     `prediction_accuracy` and `agr` are how often the prediction probe and the knowledge probe
     match the model's choice, and `kld` is KL(model ‖ knowledge probe) in nats, with the probe
     calibrated on validation. `option_accuracy` is the option probe's, where there is one.
-    Accuracies are over the prompts whose answer is known.
+    Accuracies are over the prompts whose answer is known. `bands` adds the 95% interval of each
+    measure, as `<column>_low` and `<column>_high`, by resampling whole questions or groups.
     """
     rows = measured_rows(probes, activations, split)
     warn(*about_slots(rows))
-    return gap_by_layer(probes, rows)
+    return gap_by_layer([(probes, rows)], seed if bands else None)
 
 
-def gap_by_layer(probes: Probes, rows: Activations) -> pd.DataFrame:
-    model, by_record = rows.option_logits, temperatures(probes)
-    records: list[dict[str, float]] = []
+def gap_by_layer(
+    parts: Sequence[tuple[Probes, Activations]], bands_seed: int | None = None
+) -> pd.DataFrame:
+    """Over the rows of all `parts`, such as folds, each of which is read by its own probes."""
+    by_part = [_gap_by_prompt(probes, rows) for probes, rows in parts]
+    clusters = [cluster for _, rows in parts for cluster in rows.clusters]
+    frame, ends = site_frame(parts[0][1]), {}
+    for column in by_part[0]:
+        values = torch.cat([part[column] for part in by_part])
+        frame[column] = values.nanmean(0).expand(len(frame)).tolist()
+        if bands_seed is not None and column != "chance":
+            found = mean_bands(values.numpy(), clusters, bands_seed, are_shares=column != "kld")
+            for end, by_layer in zip(("low", "high"), found, strict=True):
+                ends[f"{column}_{end}"] = np.broadcast_to(by_layer, len(frame))
+    return frame.assign(**ends)
+
+
+def _gap_by_prompt(probes: Probes, rows: Activations) -> dict[str, Float[Tensor, "prompt site"]]:
+    """The model's own accuracy and chance have one site, which stands for all."""
+    model, temperature = rows.option_logits, iter(temperatures(probes))
+    columns = defaultdict(list)
     for layer in range(rows.n_layers):
-        for knowledge, prediction in zip(
-            *map(by_site, read_layer(probes, rows, layer)), strict=True
-        ):
-            record = {
-                "knowledge_accuracy": accuracy(knowledge, rows.answers),
-                "prediction_accuracy": agreement(model, prediction),
-                "agr": agreement(model, knowledge),
-                "kld": divergence(model, knowledge / by_record[len(records)]),
-            }
-            if rows.lens_logits is not None:
-                record["lens_accuracy"] = accuracy(rows.lens_logits[:, layer], rows.answers)
-            if probes.option is not None and rows.has_options:
-                record["option_accuracy"] = accuracy(probes.read_options(rows, layer), rows.answers)
-            records.append(record)
-    frame = site_frame(rows).join(pd.DataFrame(records))
-    chance = rows.n_answers.double().reciprocal().mean().item()
-    return frame.assign(model_accuracy=accuracy(model, rows.answers), chance=chance)
+        readings = map(by_site, read_layer(probes, rows, layer))
+        for knowledge, prediction in zip(*readings, strict=True):
+            columns["knowledge_accuracy"].append(is_right(knowledge, rows.answers))
+            columns["prediction_accuracy"].append(is_right(model, prediction.argmax(-1)))
+            columns["agr"].append(is_right(model, knowledge.argmax(-1)))
+            columns["kld"].append(divergences(model, knowledge / next(temperature)))
+        if rows.lens_logits is not None:
+            columns["lens_accuracy"].append(is_right(rows.lens_logits[:, layer], rows.answers))
+        if probes.option is not None and rows.has_options:
+            options = probes.read_options(rows, layer)
+            columns["option_accuracy"].append(is_right(options, rows.answers))
+    columns["model_accuracy"].append(is_right(model, rows.answers))
+    columns["chance"].append(rows.n_answers.double().reciprocal())
+    return {column: torch.stack(sites, 1) for column, sites in columns.items()}
 
 
 def measure_doubt(

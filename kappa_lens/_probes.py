@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -22,6 +23,8 @@ from kappa_lens._maths.softmax import PENALTIES, Examples, LinearProbe, fit_soft
 from kappa_lens._option_probe import best_option_layer, fit_option_probe, score_options
 from kappa_lens._origin import record_of
 from kappa_lens._prompts import questions_of
+from kappa_lens._resources import storage
+from kappa_lens._resources.atomic import write_file
 
 RECIPES = ("paper", "default")
 _FEATURES_A_FIT = 2**22  # values; layers are fitted together up to this, which bounds memory
@@ -77,6 +80,42 @@ class Probes(ShowsFrame):
     def to_frame(self) -> pd.DataFrame:
         """Each probe's accuracy, loss and chosen penalty on validation, and KLD's temperature."""
         return self.validation.copy()
+
+    def save(self, path: str | Path) -> None:
+        """One small safetensors file. Of the questions it holds only short hashes.
+
+        It also holds the prompt format, and so any examples that the prompts begin with.
+        """
+        tensors = probe_tensors({"knowledge": self.knowledge, "prediction": self.prediction})
+        if self.option is not None:
+            tensors["option"] = self.option
+        about = {name: getattr(self, name) for name in ("recipe", "hook_point", "origin")}
+        about["validation"] = self.validation.to_dict("list")
+        write_file(path, storage.serialise("probes", about, tensors))
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Probes":
+        """What `save` wrote, in this or any earlier release."""
+        about, tensors = storage.read(path, "probes")
+        probes = (stored_probe(tensors, name) for name in ("knowledge", "prediction"))
+        validation = pd.DataFrame(about.pop("validation"))
+        return cls(*probes, validation, **about, option=tensors.get("option"))
+
+
+def probe_tensors(probes: Mapping[str, LinearProbe | MlpProbe]) -> dict[str, Tensor]:
+    """As stored files name them."""
+    tensors = {}
+    for name, probe in probes.items():
+        parts = {f"{name}.{part}": value for part, value in vars(probe).items()}
+        tensors |= probe_tensors(parts) if isinstance(probe, MlpProbe) else parts
+    return tensors
+
+
+def stored_probe(tensors: Mapping[str, Tensor], name: str) -> Any:
+    """The `LinearProbe` or `MlpProbe` that `probe_tensors` gave that name."""
+    if f"{name}.weight" in tensors:
+        return LinearProbe(tensors[f"{name}.weight"], tensors[f"{name}.bias"])
+    return MlpProbe(*(stored_probe(tensors, f"{name}.{part}") for part in ("hidden", "output")))
 
 
 def best_site(probes: Probes, end: float = math.inf) -> list[int]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from itertools import pairwise, takewhile
 from typing import Any
 
@@ -184,6 +185,22 @@ class Prompter:
         texts = ((q, "\n".join([q.text, *q.options])) for q in questions)
         if marked := [q for q, text in texts if any(token in text for token in controls)]:
             yield f"The tokenizer reads text in {some_of(marked)} as the model's control tokens."
+
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """Each token's text. A character that takes several tokens goes with the last of them."""
+        decode = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
+        texts, start, shown = [], 0, ""
+        for end in range(1, len(tokens) + 1):
+            # With the token before, because SentencePiece drops a lone token's leading space.
+            text = decode(tokens[start:end])
+            if text.endswith("\ufffd") and end < len(tokens) and end - start < 8:
+                texts.append("")
+            else:
+                texts.append(text[len(shown) :])
+                start, shown = end - 1, decode(tokens[end - 1 : end])
+                if "\ufffd" in shown:
+                    start, shown = end, ""
+        return texts
 
     def encode_plain(self, text: str) -> list[int]:
         """Text outside any chat template, begun as `model.to_tokens` would begin it."""

@@ -1,10 +1,13 @@
 """One question, layer by layer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from kappa_lens._edits import Edit
 from kappa_lens._engine.engine import Engine
@@ -12,7 +15,7 @@ from kappa_lens._engine.model import Hook
 from kappa_lens._errors import KappaLensError, require_kind
 from kappa_lens._origin import require_same_stream
 from kappa_lens._probes import Probes, fitted_position, read_layer, require_match
-from kappa_lens._prompts import fitted_format
+from kappa_lens._prompts import Prompt, fitted_format
 from kappa_lens._questions.question import Question
 
 
@@ -23,11 +26,12 @@ def trace_question(
     *,
     edit: Edit | None = None,
     rotation: int = 0,
+    options: bool = False,
     fwd_hooks: Sequence[Hook] = (),
 ) -> pd.DataFrame:
     """Each option's probability under both probes and the logit lens, before and after `edit`.
 
-    `fwd_hooks` apply to both, and run before the edit's.
+    `options` adds the option probe. `fwd_hooks` apply to both stages, and run before the edit's.
     """
     require_kind(probes, Probes, "study.probes")
     require_kind(question, Question, "questions[0]")
@@ -38,6 +42,7 @@ def trace_question(
     site: dict[str, Any] = {
         "hook_point": probes.hook_point,
         "position": fitted_position(probes, "A trace"),
+        "options": options,
     }
     engine = partial(Engine, model, fitted_format([probes]), fast=False, progress=False, **site)
     stages = {"before": engine(fwd_hooks=fwd_hooks)}
@@ -48,18 +53,38 @@ def trace_question(
     require_same_stream(probes.origin, stages["before"].model.description)
     prompter = stages["before"].prompter
     (prompt,) = stages["before"].reasoned([prompter.prompt(question, rotation)])
-    records = []
+    frames = []
     for stage in stages:
         row = stages[stage].collect([prompt])
         require_match(probes, row)
         assert row.lens_logits is not None
-        for layer in range(row.n_layers):
-            readings = (*read_layer(probes, row, layer), row.lens_logits[:, layer])
-            for reader, logits in zip(("knowledge", "prediction", "lens"), readings, strict=True):
-                for slot, probability in enumerate(logits[0].softmax(-1).tolist()):
-                    option = prompter.format.symbols[slot], question.options[prompt.order[slot]]
-                    records.append(
-                        (stage, reader, layer, *option, slot == prompt.answer, probability)
-                    )
+        by_layer = [read_layer(probes, row, layer) for layer in range(row.n_layers)]
+        knowledge, prediction = map(torch.cat, zip(*by_layer, strict=True))
+        logits = {"knowledge": knowledge, "prediction": prediction, "lens": row.lens_logits[0]}
+        if options:
+            by_option = [probes.read_options(row, layer) for layer in range(row.n_layers)]
+            logits["option"] = torch.cat(by_option)
+        edited = edit.layers if edit and stage == "after" else ()
+        frames.append(trace_frame(prompt, prompter.format.symbols, stage, logits, edited))
+    return pd.concat(frames, ignore_index=True)
+
+
+def trace_frame(
+    prompt: Prompt,
+    symbols: Sequence[str],
+    stage: str,
+    logits: Mapping[str, Float[Tensor, "layer option"]],
+    edited: Sequence[int],
+) -> pd.DataFrame:
+    """One stage's rows, from each reader's logits."""
+    by_layer = torch.stack(list(logits.values()), 1).softmax(-1).tolist()
+    options = [prompt.question.options[index] for index in prompt.order]
+    records = [
+        (stage, reader, layer, symbols[slot], options[slot], slot == prompt.answer, probability)
+        for layer, by_reader in enumerate(by_layer)
+        for reader, probabilities in zip(logits, by_reader, strict=True)
+        for slot, probability in enumerate(probabilities)
+    ]
     columns = ["stage", "reader", "layer", "option", "text", "is_answer", "probability"]
-    return pd.DataFrame(records, columns=columns)
+    frame = pd.DataFrame(records, columns=columns)
+    return frame.assign(is_edited=frame["layer"].isin(edited), question=prompt.question.text)

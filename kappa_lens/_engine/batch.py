@@ -235,9 +235,14 @@ class Batch(ABC):
             for start in range(0, len(indices), step := self.copies(span)):
                 yield indices[start : start + step]
 
-    def editing(self, edits: Sequence[Steering]) -> tuple[Rerun, list[list[Tensor]]]:
-        """A *replay*: one copy an edit. As it runs, each edit's list gains its norm by layer."""
-        span, first = edits[0].span, min(edits[0].layers)
+    def editing(
+        self, edits: Sequence[Steering], after: int = sys.maxsize
+    ) -> tuple[Rerun, list[list[Tensor]]]:
+        """A *replay*: one copy an edit. As it runs, each edit's list gains its norm by layer.
+
+        It starts from the edits' first layer, or from `after` if that is earlier.
+        """
+        span, first = edits[0].span, min(*edits[0].layers, after)
         states = list(map(self._first_state, edits))
         norms: list[list[Tensor]] = [[] for _ in edits]
 

@@ -27,8 +27,9 @@ from kappa_lens._engine.readouts import (
     read_options,
     token_at,
 )
+from kappa_lens._engine.replaying import Replayer
 from kappa_lens._engine.results import Results, distinct_keys
-from kappa_lens._engine.routes import Proven
+from kappa_lens._engine.routes import Proven, Routes
 from kappa_lens._engine.runner import Readout, Runner
 from kappa_lens._engine.steering import FollowUp, Outcome, Place, Steering, require_within
 from kappa_lens._engine.untrained import untrained_twin
@@ -317,6 +318,16 @@ class Engine:
             for rows, values in loop.run(lacking, plan, write, "Generating"):
                 results.add(rows, values)
         return [tokens[tokens >= 0].tolist() for tokens in results.values["tokens"]]
+
+    def replayer(self, prompt: Prompt, span: int = 1) -> Replayer:
+        """One prompt's whole pass, kept for edits of that span and for switching off heads."""
+        heads = {hook_name("z", n) for n in range(self.model.n_layers)} & set(self.model.points)
+        about = self.model, [prompt], sorted(heads), 0, span, self._fast, self.notes, self._proven
+        routes = Routes(*about)
+        routes.try_packing()
+        routes.try_replay()
+        batch = routes.batch([0])
+        return Replayer(batch, batch.run(routes.names)[0])
 
     def remembered(self, about: Any, compute: Callable[[], Tensor]) -> Tensor:
         """A result that depends only on the model and `about`."""

@@ -1,5 +1,6 @@
 """Uncertainty of a paired difference, where rows of one cluster are not independent."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -32,17 +33,12 @@ class Estimate(NamedTuple):
         return f"{value} points, 95% interval {low} to {high}"
 
 
-def _totals(differences: ArrayLike, clusters: Sequence[int]) -> tuple[NDArray, NDArray]:
-    _, cluster_of, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
-    return np.bincount(cluster_of, np.asarray(differences, dtype=float)), sizes
-
-
 def paired_interval(differences: ArrayLike, clusters: Sequence[int], seed: int = 0) -> Estimate:
     """The mean of differences in [−1, 1], leaving out NaN, and its 95% interval."""
     known = ~np.isnan(differences := np.asarray(differences, dtype=float))
     if not known.any():
         return Estimate(np.nan, np.nan, np.nan)
-    sums, sizes = _totals(differences[known], np.asarray(clusters)[known].tolist())
+    sums, sizes = cluster_sums(differences[known], np.asarray(clusters)[known].tolist())
     count = len(sums)
     return resampled_interval(
         lambda draws: sums[draws].sum(1) / sizes[draws].sum(1), count, count, seed
@@ -70,15 +66,64 @@ def resampled_interval(
     Nor can it draw an outcome that it has not seen, though up to 3/n of all clusters may have
     one. So each side is at least 3/`fewest` long: the smallest sample that the statistic rests on.
     """
-    estimate = float(statistic(np.arange(count)[None])[0])
-    if count < 2:
-        return Estimate(estimate, *limits)
-    rng = np.random.default_rng(seed)
-    chunks = (rng.integers(count, size=(_RESAMPLES // 8, count)) for _ in range(8))  # bounds memory
-    ends = np.nanquantile(np.concatenate(list(map(statistic, chunks))), [0.025, 0.975])
-    stretch = np.sqrt(count / (count - 1)) * stats.t.ppf(0.975, count - 1) / stats.norm.ppf(0.975)
-    below, above = np.maximum(stretch * np.abs(ends - estimate), 3 / fewest)
-    return Estimate(estimate, *np.clip([estimate - below, estimate + above], *limits).tolist())
+    return Estimate(*map(float, resampled_ends(statistic, count, seed, 3 / fewest, limits)))
+
+
+def resampled_ends(
+    statistic: Callable[[NDArray], NDArray],
+    count: int,
+    seed: int,
+    least: float,
+    limits: tuple[float, float],
+) -> tuple[NDArray, NDArray, NDArray]:
+    """Likewise for a statistic with any number of columns. Each side is at least `least` long."""
+    estimate = statistic(np.arange(count)[None])[0]
+    below = above = np.full_like(estimate, np.inf)
+    if count > 1:
+        rng = np.random.default_rng(seed)
+        chunks = (rng.integers(count, size=(_RESAMPLES // 8, count)) for _ in range(8))  # memory
+        resampled = np.concatenate(list(map(statistic, chunks)))
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # all NaN
+            ends = np.nanquantile(resampled, [0.025, 0.975], axis=0)
+        student = stats.t.ppf(0.975, count - 1) / stats.norm.ppf(0.975)
+        stretch = np.sqrt(count / (count - 1)) * student
+        below, above = np.maximum(stretch * np.abs(ends - estimate), least)
+    return estimate, np.clip(estimate - below, *limits), np.clip(estimate + above, *limits)
+
+
+def drawn_counts(draws: NDArray) -> NDArray:
+    """How often each row of draws holds each cluster, so that its sums are one matrix product."""
+    rows, count = draws.shape
+    places = draws + count * np.arange(rows)[:, None]
+    return np.bincount(places.ravel(), minlength=draws.size).reshape(rows, count).astype(float)
+
+
+def cluster_sums(values: NDArray, clusters: Sequence[int]) -> tuple[NDArray, NDArray]:
+    """The sum of each cluster's rows, and how many it has."""
+    _, cluster_of, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
+    sums = np.zeros((len(sizes), *values.shape[1:]))
+    np.add.at(sums, cluster_of, values)
+    return sums, sizes
+
+
+def mean_bands(
+    values: ArrayLike, clusters: Sequence[int], seed: int, are_shares: bool = True
+) -> tuple[NDArray, NDArray]:
+    """The ends of each column's `share_interval`, from one set of draws. Rows of NaN are left out.
+
+    Values that are no shares may be any size from zero up, and get no least width.
+    """
+    values = np.asarray(values, dtype=float)
+    if not (known := ~np.isnan(values).all(1)).any():
+        return values[0], values[0]
+    sums, sizes = cluster_sums(values[known], np.asarray(clusters)[known].tolist())
+
+    def means(draws: NDArray) -> NDArray:
+        counts = drawn_counts(draws)
+        return (counts @ sums) / (counts @ sizes)[:, None]
+
+    least, most = (3 / len(sizes), 1.0) if are_shares else (0.0, np.inf)
+    return resampled_ends(means, len(sizes), seed, least, (0.0, most))[1:]
 
 
 def mean_interval(values: ArrayLike, clusters: Sequence[int]) -> Estimate:
@@ -90,7 +135,7 @@ def mean_interval(values: ArrayLike, clusters: Sequence[int]) -> Estimate:
 
 def standard_error(differences: ArrayLike, clusters: Sequence[int]) -> float:
     """The cluster-robust standard error of the mean."""
-    sums, sizes = _totals(differences, clusters)
+    sums, sizes = cluster_sums(np.asarray(differences, dtype=float), clusters)
     deviations = sums - sizes * sums.sum() / sizes.sum()
     correction = len(sums) / max(len(sums) - 1, 1)
     return float(np.sqrt(correction * np.square(deviations).sum()) / sizes.sum())

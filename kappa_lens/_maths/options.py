@@ -100,6 +100,11 @@ def divergence(
     logits: Float[Tensor, "*row option"], reference: Float[Tensor, "*row option"]
 ) -> float:
     """The mean of KL(softmax(logits) ‖ softmax(reference)) in nats; KLD has the model first."""
+    return divergences(logits, reference).mean().item()
+
+
+def divergences(
+    logits: Float[Tensor, "*row option"], reference: Float[Tensor, "*row option"]
+) -> Float[Tensor, "*row"]:
     log_p, log_q = logits.double().log_softmax(-1), reference.double().log_softmax(-1)
-    terms = torch.where(log_p == -torch.inf, 0, log_p.exp() * (log_p - log_q))
-    return terms.sum(-1).mean().item()
+    return torch.where(log_p == -torch.inf, 0, log_p.exp() * (log_p - log_q)).sum(-1)

@@ -2,19 +2,20 @@
 
 import glob
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from kappa_lens._errors import KappaLensError
 
 
-def write_file(path: str | Path, content: bytes) -> None:
+def write_file(path: str | Path, content: bytes | Iterable[bytes]) -> None:
     path = Path(path).expanduser()
     draft = _draft_name(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.write_bytes(content)
+            with draft.open("wb") as file:
+                file.writelines([content] if isinstance(content, bytes) else content)
             draft.replace(path)
         finally:
             _remove_drafts(path)

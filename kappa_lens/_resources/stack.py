@@ -18,6 +18,8 @@ from kappa_lens._errors import KappaLensError
 from kappa_lens._resources.budget import Budget
 from kappa_lens._resources.cache import cache_folder
 
+_VALUES_A_CHUNK = 2**21
+
 
 @dataclass(frozen=True, eq=False)
 class Stack:
@@ -41,6 +43,15 @@ class Stack:
     @property
     def shape(self) -> torch.Size:
         return torch.Size([len(self.rows), len(self.layers), *self.source.shape[2:]])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.source.dtype
+
+    def chunks(self) -> Iterator[Float[Tensor, "prompt layer ..."]]:
+        """The whole, a few rows at a time."""
+        step = max(1, _VALUES_A_CHUNK // max(self.shape[1:].numel(), 1))
+        return (replace(self, rows=rows).whole() for rows in self.rows.split(step))
 
     def select(self, rows: Sequence[int]) -> "Stack":
         return replace(self, rows=self.rows[list(rows)])

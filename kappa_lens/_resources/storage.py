@@ -1,50 +1,83 @@
 """Stored files: safetensors with a kind, a format version, a description and a checksum."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import safetensors
-import safetensors.torch
+import torch
 import xxhash
 from torch import Tensor
 
 from kappa_lens import __version__
 from kappa_lens._errors import KappaLensError
 from kappa_lens._resources.fingerprint import raw_bytes
+from kappa_lens._resources.stack import Stack
 
-FORMATS = {"kappa": 2, "portable": 1, "study": 2, "table": 2, "shard": 2}
+Tensors = Mapping[str, Tensor | Stack]
+
+FORMATS = {"kappa": 2, "portable": 1, "probes": 1, "study": 2, "table": 2, "shard": 2}
+_FIRST_RELEASE = ("kappa", "study", "table", "shard")
+_DTYPES = {
+    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
+    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"},
+    **{torch.uint8: "U8", torch.bool: "BOOL"},
+}
+_OPENERS = {"kappa": "kl.load_edit", "portable": "kl.load_edit"}
+_OPENERS |= {"probes": "kl.Probes.load", "study": "kl.Study.load"}
 
 
-def serialise(kind: str, description: dict[str, Any], tensors: dict[str, Tensor]) -> bytes:
-    """The description goes in the header, which safetensors limits to 100 MB."""
-    # safetensors refuses tensors that share memory, as a probe's layers do.
-    copies = {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
+def serialise(kind: str, description: dict[str, Any], tensors: Tensors) -> bytes:
+    return b"".join(pieces(kind, description, tensors))
+
+
+def pieces(kind: str, description: dict[str, Any], tensors: Tensors) -> Iterator[Any]:
+    """The file, a few megabytes at a time. The library's own writer needs it all in memory.
+
+    The description goes in the header, which safetensors limits to 100 MB.
+    """
     text = to_json(description)
-    metadata = {
-        "kind": kind,
-        "format": str(FORMATS[kind]),
-        "version": __version__,
-        "description": text,
-        "checksum": _checksum(kind, FORMATS[kind], text, copies),
+    header: dict[str, Any] = {
+        "__metadata__": {
+            "kind": kind,
+            "format": str(FORMATS[kind]),
+            "version": __version__,
+            "description": text,
+            "checksum": _checksum(kind, FORMATS[kind], text, tensors),
+        }
     }
-    return safetensors.torch.save(copies, metadata)
+    # The widest values first, so that every tensor is aligned.
+    ordered, start = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize), 0
+    for name, tensor in ordered:
+        end = start + tensor.shape.numel() * tensor.dtype.itemsize
+        shape = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape)}
+        header[name], start = shape | {"data_offsets": [start, end]}, end
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    yield len(encoded).to_bytes(8, "little") + encoded
+    for _, tensor in ordered:
+        yield from _contents(tensor)
+
+
+def _contents(tensor: Tensor | Stack) -> Iterator[memoryview]:
+    return map(raw_bytes, tensor.chunks() if isinstance(tensor, Stack) else [tensor])
 
 
 def to_json(value: Any) -> str:
     return json.dumps(value, default=_plain)
 
 
-def _checksum(kind: str, version: int, description: str, tensors: dict[str, Tensor]) -> str:
+def _checksum(kind: str, version: int, description: str, tensors: Tensors) -> str:
     """Part of the format: safetensors itself notices a cut file, but not a changed value."""
     digest = xxhash.xxh3_128(description.encode())
     for name in sorted(tensors):
         digest.update(name.encode())
-        if version > 1 or kind == "portable":  # the first format of the others left these out
+        if version > 1 or kind not in _FIRST_RELEASE:  # whose formats left these out
             digest.update(f"{tensors[name].dtype}{list(tensors[name].shape)}".encode())
-        digest.update(raw_bytes(tensors[name]))
+        for piece in _contents(tensors[name]):
+            digest.update(piece)
     return digest.hexdigest()
 
 
@@ -87,7 +120,8 @@ def _opened(path: str | Path, kind: str) -> Iterator[Any]:
             metadata = file.metadata() or {}
             if metadata.get("kind") != kind:
                 found = f"a saved {metadata['kind']}" if "kind" in metadata else "something else"
-                advice = "; kl.load_edit opens it" if metadata.get("kind") == "portable" else ""
+                opener = _OPENERS.get(metadata.get("kind", ""))
+                advice = f"; {opener} opens it" if opener else ""
                 raise KappaLensError(f"{path} holds {found}, not a saved {kind}{advice}.")
             if int(metadata["format"]) > FORMATS[kind]:
                 raise KappaLensError(

@@ -50,13 +50,13 @@ def save(path: str | Path, edits: Mapping[str, Edit], **parts: Any) -> None:
     ours = {name: edit for name, edit in edits.items() if type(edit) in _TAGS}
     if theirs := [name for name in edits if name not in ours]:
         warn(f"The edits {theirs} are your own classes, so only their results are saved.", depth=2)
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, Tensor | Stack] = {}
     contents = {name: _encode(part, tensors) for name, part in (parts | {"edits": ours}).items()}
     # As a tensor, because a large study's prompts would overflow the header.
     text = bytearray(storage.to_json(contents).encode())
     tensors["contents"] = torch.frombuffer(text, dtype=torch.uint8)
     description = {key: parts["results"][key] for key in ("model", "data", "seed", "recipe")}
-    write_file(path, storage.serialise("study", description, tensors))
+    write_file(path, storage.pieces("study", description, tensors))
 
 
 def load(path: str | Path) -> dict[str, Any]:
@@ -65,13 +65,11 @@ def load(path: str | Path) -> dict[str, Any]:
     return {name: _decode(part, tensors) for name, part in contents.items()}
 
 
-def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
+def _encode(value: Any, tensors: dict[str, Tensor | Stack]) -> Any:
     """JSON in which every object is one {tag: content} pair, so users' keys cannot pass as tags."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | Stack):
         tensors[key := str(len(tensors))] = value
-        return {"tensor": key}
-    if isinstance(value, Stack):
-        return {"stack": _encode(value.whole(), tensors)}
+        return {"tensor": key} if isinstance(value, Tensor) else {"stack": {"tensor": key}}
     if isinstance(value, pd.DataFrame):
         return {"frame": _encode(value.to_dict("list"), tensors)}
     if type(value) in _TAGS:

@@ -1,6 +1,6 @@
 """A finished study."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from kappa_lens._kappa import Kappa, kappa_bytes
 from kappa_lens._portable import PortableKappa, portable_bytes
 from kappa_lens._probes import Probes
 from kappa_lens._report.files import NAMES, as_csv, as_json, write_files
+from kappa_lens._report.latex import render_latex
 from kappa_lens._report.page import render_page, render_summary
 from kappa_lens._report.terminal import render_table
 from kappa_lens._study import archive
@@ -85,6 +86,20 @@ class Study:
     def to_frame(self) -> pd.DataFrame:
         """The same as `methods`."""
         return self.methods
+
+    def to_latex(
+        self,
+        *,
+        methods: Sequence[str] | None = None,
+        caption: str | None = None,
+        label: str | None = None,
+    ) -> str:
+        """The methods and the main controls as a table that needs only the booktabs package.
+
+        `methods` picks and orders the rows, and leaves the controls out. `caption` is your own
+        LaTeX, in place of a description of the study.
+        """
+        return render_latex(self.results, methods, caption, label)
 
     def __repr__(self) -> str:
         return render_table(self.results)

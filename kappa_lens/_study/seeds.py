@@ -45,7 +45,7 @@ def repeat(bench: Bench) -> Repeats:
         with bench.timed("seeds"):
             folds = [bench.fold(plan.recipe, splits, controls=False) for splits in all_splits]
         repeats.methods += [{"seed": seed} | row for row in _methods(folds, plan.seed)]
-        repeats.layers += [{"seed": seed} | row for row in tables.gap(folds)]
+        repeats.layers += [{"seed": seed} | row for row in tables.gap(folds).to_dict("records")]
     return repeats
 
 

@@ -15,7 +15,7 @@ from kappa_lens._edits import Candidate, Edit, Method, Rescoring, Training
 from kappa_lens._engine.steering import Outcome
 from kappa_lens._errors import KappaLensError
 from kappa_lens._kappa import KappaSweep, no_edit
-from kappa_lens._maths.intervals import standard_error
+from kappa_lens._maths.intervals import mean_bands, standard_error
 from kappa_lens._maths.options import agreement, divergence, has_choice, is_right, masked
 from kappa_lens._probes import best_temperature, read_knowledge
 from kappa_lens._study.portable import PortableSweep
@@ -130,6 +130,8 @@ def select(
         if isinstance(method, PortableSweep):
             best[name] = choose_weight(trials[name], usual.validation.clusters)
     calibrated = probe.logits / best_temperature(usual.probes)
+    tuned = [name for name in methods if methods[name] not in (read_probe, read_option_probe)]
+    listed = [(name, trial) for name in ("base", *tuned) for trial in trials[name]]
     sweep = [
         {"method": name}
         | _flat_settings(trial.candidate.settings)
@@ -137,10 +139,12 @@ def select(
         | {"kld": divergence(trial.logits, calibrated)}
         | trial.side_effects()
         | {"eligible": trial.stays_on_options(base), "chosen": trial is best[name]}
-        for name in ("base", *methods)
-        if methods.get(name) not in (read_probe, read_option_probe)
-        for trial in trials[name]
+        for name, trial in listed
     ]
+    correct = torch.stack([trial.correct for _, trial in listed], 1).numpy()
+    bands = mean_bands(correct, usual.validation.clusters, usual.seed)
+    for row, low, high in zip(sweep, *bands, strict=True):
+        row |= {"accuracy_low": float(low), "accuracy_high": float(high)}
     return {name: trial.candidate for name, trial in best.items()}, sweep
 
 

@@ -158,27 +158,18 @@ def _indices(values: Sequence[int | None]) -> pd.Series:
 
 
 def layers(folds: Sequence[Fold], seed: int, bands: bool) -> list[Row]:
-    """The gap and the geometry."""
-    frames = []
-    for fold in folds:
+    """The gap over all the folds' test rows, and the mean of their geometry."""
+    frames, sizes = [], [len(fold.activations.rows("test")) for fold in folds]
+    for fold, size in zip(folds, sizes, strict=True):
         test, bands_from = fold.activations.split("test"), fold.activations if bands else None
         geometry = geometry_by_layer(fold.probes, test, None, bands_from, seed, fold.jacobian)
-        frames.append(gap_by_layer(fold.probes, test).merge(geometry, on=_SITE))
-    return _mean_over(folds, frames)
+        frames.append(geometry.set_index(_SITE) * (size / sum(sizes)))
+    geometry = sum(frames[1:], frames[0]).reset_index()
+    return gap(folds, seed).merge(geometry, on=_SITE).to_dict("records")
 
 
-def gap(folds: Sequence[Fold]) -> list[Row]:
-    return _mean_over(folds, [gap_by_layer(f.probes, f.activations.split("test")) for f in folds])
-
-
-def _mean_over(folds: Sequence[Fold], frames: Sequence[pd.DataFrame]) -> list[Row]:
-    """Each fold's frame counts by its test prompts that have an answer, or else by all of them."""
-    answers = [fold.activations.split("test").answers for fold in folds]
-    weights = [int((known >= 0).sum()) for known in answers]
-    weights = weights if any(weights) else list(map(len, answers))
-    pairs = zip(frames, weights, strict=True)
-    shares = [frame.set_index(_SITE) * (n / sum(weights)) for frame, n in pairs if n]
-    return sum(shares[1:], shares[0]).reset_index().to_dict("records")
+def gap(folds: Sequence[Fold], bands_seed: int | None = None) -> pd.DataFrame:
+    return gap_by_layer([(f.probes, f.activations.split("test")) for f in folds], bands_seed)
 
 
 def coordinates(fold: Fold, edit: str) -> pd.DataFrame:

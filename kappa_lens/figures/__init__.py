@@ -7,8 +7,10 @@ from kappa_lens.figures._experiments import experiment
 from kappa_lens.figures._export import save
 from kappa_lens.figures._labels import label_curve
 from kappa_lens.figures._layers import accuracy, gap, geometry, overlay
+from kappa_lens.figures._paper import for_paper, panel
 from kappa_lens.figures._readouts import attribution, trace
 from kappa_lens.figures._sweeps import layer_sweep, strength_sweep
+from kappa_lens.figures._tokens import reply, tokens
 
 __all__ = [
     "ablation",
@@ -17,6 +19,7 @@ __all__ = [
     "coordinates",
     "doubt",
     "experiment",
+    "for_paper",
     "gap",
     "geometry",
     "interchange",
@@ -24,8 +27,11 @@ __all__ = [
     "layer_sweep",
     "methods",
     "overlay",
+    "panel",
     "patching",
+    "reply",
     "save",
     "strength_sweep",
+    "tokens",
     "trace",
 ]

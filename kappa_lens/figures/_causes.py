@@ -39,7 +39,7 @@ def ablation(frame: pd.DataFrame, *, column: str | None = None) -> go.Figure:
         require_choice("column", column, _MARGINS)
     usual = [name for name in _MARGINS if name != "edit" or name in getattr(frame, "columns", ())]
     columns = [column] if column else usual
-    optional = ["head", *_ends(columns)]
+    optional = ["head", *theme.ends(*columns)]
     frame = checked(frame, "kl.ablate()", ["layer", *columns], ["component"], optional)
     require_unique(frame, ["layer", "component", "head"], "Draw one kind of ablation at a time.")
     heads, whole = frame[frame["head"].notna()], frame[frame["head"].isna()]
@@ -61,7 +61,7 @@ def ablation(frame: pd.DataFrame, *, column: str | None = None) -> go.Figure:
 
 def patching(frame: pd.DataFrame) -> go.Figure:
     """How far the probe and the model follow each role's tokens to the other rotation's answer."""
-    optional = [*_ends(list(_READERS)), *(f"{reader}_whole" for reader in _READERS)]
+    optional = [*theme.ends(*_READERS), *(f"{reader}_whole" for reader in _READERS)]
     frame = checked(frame, "kl.patch_rotations()", ["layer", *_READERS], ["role"], optional)
     require_unique(frame, ["layer", "role"], "Draw one sweep at a time.")
     figure = theme.panels([220] * len(_READERS), list(_READERS.values()), gap=65)
@@ -78,7 +78,7 @@ def patching(frame: pd.DataFrame) -> go.Figure:
 
 def interchange(frame: pd.DataFrame) -> go.Figure:
     """How far the model follows a swap in each subspace, and a random one of the same norm."""
-    optional = ["random", "model_whole", *_ends(["model", "random"])]
+    optional = ["random", "model_whole", *theme.ends("model", "random")]
     frame = checked(frame, "kl.interchange()", ["layer", "model"], ["subspace"], optional)
     require_unique(frame, ["layer", "subspace"], "Draw one sweep at a time.")
     figure = theme.panels([300])
@@ -95,12 +95,8 @@ def interchange(frame: pd.DataFrame) -> go.Figure:
     return _by_layer(figure, frame, 1)
 
 
-def _ends(columns: list[str]) -> list[str]:
-    return [f"{column}_{end}" for column in columns for end in ("low", "high")]
-
-
 def _estimate(row: dict[str, Any], column: str) -> str:
-    value, low, high = (shown(row[name], "+.3f") for name in (column, *_ends([column])))
+    value, low, high = (shown(row[name], "+.3f") for name in (column, *theme.ends(column)))
     return f"{value} logits ({low} to {high})"
 
 

@@ -74,7 +74,7 @@ def experiment(name: str, frame: pd.DataFrame) -> go.Figure:
     for place, (_, rows, y) in enumerate(cells, 1):
         traces = [_heat(plot, rows, y)] if plot.kind == "heat" else _series(plot, rows, y, colours)
         for trace in traces:
-            seen = any(other.name == trace.name for other in figure.data)
+            seen = not trace.name or any(other.name == trace.name for other in figure.data)
             figure.add_trace(
                 trace.update(showlegend=plot.kind != "heat" and not seen), row=place, col=1
             )
@@ -135,6 +135,8 @@ def _series(plot: _Plot, rows: pd.DataFrame, y: str, colours: dict) -> list[go.S
                 "thickness": 1,
             }
         traces.append(trace)
+        if plot.kind == "lines" and f"{y}_low" in points:
+            traces += theme.error_band(trace, *(points[end] for end in theme.ends(y)))
     return traces
 
 

@@ -9,13 +9,14 @@ from plotly.offline import get_plotlyjs
 
 from kappa_lens._errors import KappaLensError
 from kappa_lens._resources.atomic import write_file
+from kappa_lens.figures._paper import FOR_PAPER
 
 
 def save(figure: go.Figure, path: str | Path) -> None:
     """Write a figure as PNG, SVG, PDF or self-contained HTML, by the path's suffix.
 
     Images need the `images` extra and Chrome or Chromium. They are 900 pixels wide unless the
-    figure's layout has a width, and PNGs are drawn at twice that.
+    figure's layout has a width, and PNGs are drawn at twice that, or after `for_paper` at 384 dpi.
     """
     path = Path(path)
     kind = path.suffix.lower().lstrip(".")
@@ -42,7 +43,8 @@ def _image(figure: go.Figure, kind: str) -> bytes:
             "Saving an image needs kaleido: pip install 'kaleido>=1', or the images extra."
         ) from None
     size = {"width": figure.layout.width or 900, "height": figure.layout.height or 500}
-    options: Any = {"format": kind, "scale": 2 if kind == "png" else 1, **size}
+    scale = 4 if figure.layout.meta == FOR_PAPER else 2
+    options: Any = {"format": kind, "scale": scale if kind == "png" else 1, **size}
     try:
         # plotly's own write_image fetches MathJax from the web, which no figure here uses.
         return kaleido.calc_fig_sync(figure_data(figure), opts=options, kopts={"mathjax": False})

@@ -15,7 +15,7 @@ _PROBES = {
 
 def label_curve(frame: pd.DataFrame) -> go.Figure:
     """Each probe's accuracy by its number of training questions, on the model and untrained."""
-    source, ends = 'a study\'s results["label_curve"]', ["accuracy_low", "accuracy_high"]
+    source, ends = 'a study\'s results["label_curve"]', theme.ends("accuracy")
     frame = checked(frame, source, ["questions", "accuracy"], ["probe", "model"], ends)
     figure, unit = theme.panels([280]), theme.share("Accuracy")
     for (probe, model), rows in frame.groupby(["probe", "model"], sort=False):

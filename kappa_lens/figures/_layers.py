@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -29,6 +30,7 @@ _UNITS = {
     "mean_angle": _ANGLE,
     "cka": _CKA,
 }
+_AGAINST_THE_ANSWER = ("knowledge_accuracy", "option_accuracy", "lens_accuracy")
 _READERS = {"knowledge": theme.KNOWLEDGE, "prediction": theme.PREDICTION, "jacobian": theme.KAPPA}
 _BANDS = {
     "null": ("Random subspaces", theme.NEUTRAL),
@@ -54,21 +56,26 @@ def accuracy(frame: pd.DataFrame) -> go.Figure:
         _Series("lens_accuracy", "Logit lens", theme.LENS),
     ]
     figure = _draw(layers, {share("Accuracy"): series})
-    for column, name, colour, dash in (
-        ("model_accuracy", "Model", theme.MODEL, "dash"),
-        ("chance", "Chance", theme.NEUTRAL, "dot"),
-    ):
-        if layers[column].notna().any() and layers["head"].isna().any():
-            line = theme.flat_line(layers["layer"], layers[column].mean(), name, colour, dash)
-            figure.add_trace(line, row=1, col=1)
-    return figure
+    whole, x = layers[layers["head"].isna()], layers["layer"]
+    # A weak model, its lens and chance coincide. So chance is a wide stripe under all lines, and
+    # the model is sparse dashes over them.
+    if whole["model_accuracy"].notna().any():
+        line = theme.flat_line(x, whole["model_accuracy"].mean(), "Model", theme.MODEL, "5px,7px")
+        ends = (whole[end].mean() for end in theme.ends("model_accuracy"))
+        shading = [band.update(opacity=0.07) for band in theme.error_band(line, *ends)]
+        figure.add_traces([line, *shading], rows=1, cols=1)
+    if whole["chance"].notna().any():
+        line = theme.flat_line(x, whole["chance"].mean(), "Chance", theme.CHANCE, "solid")
+        figure.add_trace(line.update(line_width=8, zorder=-1), row=1, col=1)
+    return _lines_first(figure)
 
 
 def gap(frame: pd.DataFrame) -> go.Figure:
     """How often the model agrees with each layer's knowledge probe (AGR), and their KLD."""
     layers = _read(frame, _GAP, ["agr", "kld"])
     name = "Model vs knowledge probe"
-    return _draw(layers, {_UNITS[c]: [_Series(c, name, theme.KNOWLEDGE)] for c in ("agr", "kld")})
+    plots = {_UNITS[c]: [_Series(c, name, theme.KNOWLEDGE)] for c in ("agr", "kld")}
+    return _lines_first(_draw(layers, plots))
 
 
 def geometry(frame: pd.DataFrame) -> go.Figure:
@@ -97,43 +104,70 @@ def geometry(frame: pd.DataFrame) -> go.Figure:
                 low, high = f"{band}_{measure}_low", f"{band}_{measure}_high"
                 if len(edges := rows[["layer", low, high]].dropna()):
                     figure.add_trace(_band(edges, name, colour, unit), row=row, col=1)
-    return _one_legend_entry_each(figure)
+    return _lines_first(_one_legend_entry_each(figure))
 
 
 def overlay(
-    studies: Mapping[str, pd.DataFrame], *, column: str = "knowledge_accuracy"
+    studies: Mapping[str, pd.DataFrame | Sequence[pd.DataFrame]],
+    *,
+    column: str = "knowledge_accuracy",
 ) -> go.Figure:
-    """One column of several studies' layer frames, by relative depth if their depths differ."""
+    """One column of several studies' layer frames, by relative depth if their depths differ.
+
+    A label may have a list of frames, or one with a `seed` column: its line is then their mean,
+    and its band their range. Under a probe's accuracy, each study's model is a dashed line.
+    """
     if not isinstance(studies, Mapping) or not studies:
         raise KappaLensError("Pass the studies as a dict of labels to layer frames.")
-    frames = {k: _read(v, f"{_GAP} or {_GEOMETRY}", [column]) for k, v in studies.items()}
+    frames = {label: _over_seeds(label, given, column) for label, given in studies.items()}
     relative = len({frame["layer"].max() for frame in frames.values()}) > 1
     kinds = {"angle": _ANGLE, "cka": _CKA, "accuracy": share(literal(column))}
     unit = _UNITS.get(column) or kinds.get(column.split("_")[-1], Unit(literal(column), ".3g"))
 
-    figure = theme.panels([300])
+    figure, models = theme.panels([300]), []
     for index, (label, frame) in enumerate(frames.items()):
-        if frame["head"].notna().any():
-            raise KappaLensError(f"{label!r} has a row a head. Select one head and drop 'head'.")
+        frame["depth"] = frame["layer"] / (max(frame["layer"].max(), 1) if relative else 1)
         hook_points = frame.groupby("hook_point", sort=False)
-        lap, colour = divmod(index, len(theme.OTHERS))
+        lap, colour = index // len(theme.OTHERS), theme.OTHERS[index % len(theme.OTHERS)]
         for style, (hook_point, rows) in enumerate(hook_points, lap):
             name = literal(label, 60) + (f", {literal(hook_point)}" if len(hook_points) > 1 else "")
-            line = _line(rows, _Series(column, name, theme.OTHERS[colour]), unit, style)
-            if relative:
-                line.x = (rows["layer"] / max(frame["layer"].max(), 1)).tolist()
-            figure.add_trace(line)
+            figure.add_traces(_line(rows, _Series(column, name, colour), unit, style))
+        if column in _AGAINST_THE_ANSWER and pd.notna(model := frame["model_accuracy"].mean()):
+            # Dashes of unequal lengths keep models that are equally good apart.
+            title, dash = f"{literal(label, 60)}: model", f"5px,{5 + 3 * index}px"
+            line = theme.flat_line(frame["depth"], model, title, colour, dash)
+            models.append(line.update(legendgroup=name))
     if relative:
         figure.update_xaxes(title="Relative depth (% of the last layer)", tickformat=".0%")
     else:
         figure.update_xaxes(title="Layer", **theme.whole_ticks(frame["layer"]))
-    return figure.update_yaxes(unit.axis()).update_layout(showlegend=True)
+    figure.add_traces(models).update_yaxes(unit.axis()).update_layout(showlegend=True)
+    return _lines_first(figure)
+
+
+def _over_seeds(label: str, given: Any, column: str) -> pd.DataFrame:
+    if "seed" in getattr(given, "columns", ()):
+        given = [rows for _, rows in given.groupby("seed", dropna=False)] or given
+    source, others = f"{_GAP} or {_GEOMETRY}", {"model_accuracy"} - {column}
+    seeds = given if isinstance(given, list | tuple) and given else [given]
+    frames = [_read(frame, source, [column], list(others)) for frame in seeds]
+    if any(frame["head"].notna().any() for frame in frames):
+        raise KappaLensError(f"{label!r} has a row a head. Select one head and drop 'head'.")
+    if len(frames) == 1:
+        return frames[0]
+    if len({tuple(frame["layer"]) for frame in frames}) > 1:
+        raise KappaLensError(f"The frames of {label!r} have other layers; give each its own label.")
+    sites = pd.concat(frames).groupby(["layer", "hook_point"], sort=False)
+    low, high = theme.ends(column)
+    summary = sites[[column, *others]].mean()
+    return summary.assign(**{low: sites[column].min(), high: sites[column].max()}).reset_index()
 
 
 def _read(
     layers: pd.DataFrame, source: str, columns: list[str], optional: Sequence[str] = ()
 ) -> pd.DataFrame:
-    layers = checked(layers, source, ["layer", *columns], optional=["head", *optional])
+    ends = theme.ends(*columns, *optional)
+    layers = checked(layers, source, ["layer", *columns], optional=["head", *optional, *ends])
     layers = layers.reindex(columns=layers.columns.union(["hook_point"], sort=False))
     layers["hook_point"] = layers["hook_point"].astype(object).fillna(_HOOK_POINTS[0])
     layers = layers.dropna(subset="layer").sort_values("layer", kind="stable")
@@ -170,7 +204,7 @@ def _draw(layers: pd.DataFrame, plots: dict[Unit, list[_Series]]) -> go.Figure:
                     colour = theme.OTHERS[order.index(hook_point) % len(theme.OTHERS)]
                     name = f"{series.name}, {literal(hook_point)}"
                     series, style = _Series(series.column, name, colour), index
-                figure.add_trace(_line(rows, series, unit, style), row=row, col=1)
+                figure.add_traces(_line(rows, series, unit, style), rows=row, cols=1)
         figure.update_yaxes(unit.axis(), row=row)
     for row, (unit, series) in enumerate(maps, len(lines) + 1):
         bar = theme.colour_bar(unit) | theme.beside(figure, row)
@@ -181,18 +215,21 @@ def _draw(layers: pd.DataFrame, plots: dict[Unit, list[_Series]]) -> go.Figure:
     return _one_legend_entry_each(figure.update_layout(showlegend=bool(lines)))
 
 
-def _line(rows: pd.DataFrame, series: _Series, unit: Unit, style: int) -> go.Scatter:
+def _line(rows: pd.DataFrame, series: _Series, unit: Unit, style: int) -> list[go.Scatter]:
+    """With its band, where the rows have one."""
     style %= len(theme.DASHES)
-    return go.Scatter(
-        x=rows["layer"].tolist(),
+    line = go.Scatter(
+        x=rows.get("depth", rows["layer"]).tolist(),
         y=rows[series.column].tolist(),
         customdata=rows["layer"].tolist(),
         name=series.name,
+        legendgroup=series.name,
         mode="lines+markers",
         line={"color": series.colour, "dash": theme.DASHES[style] if style else series.dash},
         marker={"size": 5, "symbol": _MARKERS[style]},
         hovertemplate=f"{series.name}<br>Layer %{{customdata}}: {unit.value('y')}<extra></extra>",
     )
+    return [line, *theme.error_band(line, *(rows[end] for end in theme.ends(series.column)))]
 
 
 def _head_map(heads: pd.DataFrame, series: _Series, unit: Unit) -> go.Heatmap:
@@ -228,7 +265,13 @@ def _band(edges: pd.DataFrame, name: str, colour: str, unit: Unit) -> go.Scatter
 
 def _one_legend_entry_each(figure: go.Figure) -> go.Figure:
     seen: set[str] = set()
-    for trace in figure.select_traces({"type": "scatter"}):
+    for trace in figure.select_traces(lambda trace: trace.type == "scatter" and trace.name):
         trace.update(legendgroup=trace.name, showlegend=trace.name not in seen)
         seen.add(trace.name)
+    return figure
+
+
+def _lines_first(figure: go.Figure) -> go.Figure:
+    """So that each line has the same place in `figure.data`, with or without bands."""
+    figure.data = sorted(figure.data, key=lambda trace: trace.name is None)
     return figure

@@ -1,5 +1,6 @@
 """The probes' logits up close: who writes them, and what they say on one question."""
 
+from itertools import product
 from typing import Any
 
 import pandas as pd
@@ -10,7 +11,12 @@ from kappa_lens.figures import _theme as theme
 from kappa_lens.figures._frames import checked, require_unique, shown, stages, with_gaps
 
 _WRITERS = {"attention": "Attention", "mlp": "MLP", "edit": "Edit"}
-_READERS = {"knowledge": "Knowledge probe", "prediction": "Prediction probe", "lens": "Logit lens"}
+_READERS = {
+    "knowledge": "Knowledge probe",
+    "option": "Option probe",
+    "prediction": "Prediction probe",
+    "lens": "Logit lens",
+}
 
 
 def attribution(frame: pd.DataFrame) -> go.Figure:
@@ -71,7 +77,7 @@ def _colours(gaps: pd.Series, place: dict[str, Any]) -> dict[str, Any]:
 def trace(frame: pd.DataFrame) -> go.Figure:
     """One question's option probabilities by layer, for each reader, before and after the edit."""
     numbers, labels = ["layer", "probability", "is_answer"], ["stage", "reader", "option", "text"]
-    frame = checked(frame, "kl.trace_question()", numbers, labels)
+    frame = checked(frame, "kl.trace_question()", numbers, labels, ["is_edited"])
     require_unique(frame, ["stage", "reader", "layer", "option"], "Pass one question's rows.")
     titles = stages(frame)
     readers = [reader for reader in _READERS if reader in set(frame["reader"].dropna())]
@@ -103,6 +109,13 @@ def trace(frame: pd.DataFrame) -> go.Figure:
     for row, reader in enumerate(readers, 1):
         figure.update_yaxes(title=f"{_READERS[reader]}<br>probability (%)", row=row, col=1)
     figure.update_xaxes(**theme.whole_ticks(frame["layer"].dropna()))
+    if len(edited := frame.loc[frame["is_edited"] == 1, "layer"]):
+        shading = {"fillcolor": theme.KAPPA, "opacity": 0.18, "line_width": 0, "layer": "below"}
+        for row, layer in product(range(1, len(readers) + 1), edited.unique()):
+            key = {"name": "Edited layer", "showlegend": not figure.layout.shapes}
+            figure.add_vrect(layer - 0.5, layer + 0.5, row=row, col=len(titles), **shading, **key)
+    if "question" in frame:
+        theme.add_title(figure, frame["question"].iloc[0])
     return figure.update_xaxes(title="Layer", row=len(readers)).update_layout(showlegend=True)
 
 

@@ -9,6 +9,7 @@ from kappa_lens.figures._frames import checked, shown
 
 _SOURCE = "a study's .sweep"
 _ACCURACY = theme.share("Validation accuracy")
+_ENDS = theme.ends("accuracy")
 _INELIGIBLE = "Pushes the model off the options"
 
 
@@ -58,7 +59,7 @@ def layer_sweep(frame: pd.DataFrame) -> go.Figure:
     cells = _best(edits, ["n_layers", "first_layer"] if by_place else ["n_layers"])
     lines = [(_layers(n), rows) for n, rows in cells.groupby("n_layers")]
 
-    figure = theme.panels([280])
+    figure, bands = theme.panels([280]), []
     for index, (name, rows) in enumerate(lines if by_place else [("KAPPA", cells)]):
         figure.add_scatter(
             x=rows[x].tolist(),
@@ -69,6 +70,8 @@ def layer_sweep(frame: pd.DataFrame) -> go.Figure:
             line={"color": theme.OTHERS[index % len(theme.OTHERS)] if by_place else theme.KAPPA},
             hovertemplate="%{hovertext}<extra></extra>",
         )
+        figure.data[-1].legendgroup = name
+        bands += theme.error_band(figure.data[-1], *(rows[end] for end in _ENDS))
     for name, rows, symbol, colour in (
         ("Chosen", cells[cells["chosen"]], "circle-open", theme.MODEL),
         (_INELIGIBLE, cells[~cells["eligible"]], "x-thin-open", theme.MODEL),
@@ -79,6 +82,7 @@ def layer_sweep(frame: pd.DataFrame) -> go.Figure:
             figure.add_scatter(**points, name=name, mode="markers", marker=marker, hoverinfo="skip")
     if pd.notna(base):
         figure.add_trace(theme.flat_line(cells[x], base, "Model", theme.MODEL, "dash"))
+    figure.add_traces(bands)
     title = "First edited layer" if by_place else "Number of edited layers"
     figure.update_xaxes(title=title, **theme.whole_ticks(cells[x]))
     return figure.update_yaxes(_ACCURACY.axis()).update_layout(showlegend=True)
@@ -87,7 +91,7 @@ def layer_sweep(frame: pd.DataFrame) -> go.Figure:
 def _read(sweep: pd.DataFrame, keys: list[str]) -> tuple[pd.DataFrame, float]:
     """KAPPA's rows, and the unedited model's accuracy."""
     optional = ["first_layer", "alpha", "beta", "edit_norm", "option_mass", "eligible", "chosen"]
-    sweep = checked(sweep, _SOURCE, [*keys, "accuracy"], ["method"], optional)
+    sweep = checked(sweep, _SOURCE, [*keys, "accuracy"], ["method"], [*optional, *_ENDS])
     sweep["fold"] = pd.factorize(sweep["fold"])[0] if "fold" in sweep else 0
     sweep["eligible"], sweep["chosen"] = sweep["eligible"] != 0, sweep["chosen"] == 1
     method = sweep["method"].astype(str)
@@ -106,7 +110,8 @@ def _best(edits: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     edits = edits.assign(chosen=edits.groupby(["fold", *keys])["chosen"].transform("any"))
     ranked = edits.sort_values(["eligible", "accuracy"], ascending=False, kind="stable")
     cells = ranked.drop_duplicates(["fold", *keys]).groupby(keys)
-    best = cells.agg({"accuracy": "mean", "chosen": "any", "eligible": "all"})
+    means = dict.fromkeys(["accuracy", *_ENDS], "mean")
+    best = cells.agg(means | {"chosen": "any", "eligible": "all"})
     return best.assign(hover=[_hover(folds) for _, folds in cells]).reset_index()
 
 

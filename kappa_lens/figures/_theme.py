@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
@@ -19,6 +20,7 @@ WRONG = "#D55E00"
 CEILING = "#56B4E9"
 MODEL = "#222222"
 NEUTRAL = "#8A8A8A"
+CHANCE = "#D0D0D0"
 OPTION = "#332288"
 # Paul Tol's muted colours, for things without a fixed one: studies, options, hook points.
 OTHERS = ("#332288", "#44AA99", "#999933", "#882255", "#88CCEE", "#AA4499", "#117733", "#CC6677")
@@ -91,6 +93,15 @@ def panels(
     return figure.update_annotations(font_size=13, yshift=3).update_layout(height=height + 110)
 
 
+def add_title(figure: go.Figure, text: object, width: int = 100) -> None:
+    """A user's text above the figure, in up to three lines of `width` characters."""
+    lines = textwrap.wrap(str(text), width, max_lines=3, placeholder=" …")
+    place = {"x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 20 if len(lines) > 1 else 6}}
+    title = {"text": "<br>".join(map(literal, lines)), "font": {"size": 14}} | place
+    room = 19 * len(lines)
+    figure.update_layout(title=title, margin_t=36 + room, height=figure.layout.height + room)
+
+
 def whole_ticks(values: Sequence[float]) -> dict[str, Any]:
     """Axis settings for layers and heads: on a short range plotly would tick at halves."""
     return {"dtick": 1} if max(values, default=0) - min(values, default=0) <= 12 else {}
@@ -122,15 +133,21 @@ def flat_line(x: Sequence[float], y: float, name: str, colour: str, dash: str) -
         x=points,
         y=[y] * len(points),
         name=name,
+        legendgroup=name,
         mode="lines",
         line={"color": colour, "dash": dash, "width": 1.5},
         hovertemplate=name + ": %{y:.1%}<extra></extra>",
     )
 
 
-def error_band(line: go.Scatter, low: pd.Series, high: pd.Series) -> list[go.Scatter]:
+def ends(*columns: str) -> list[str]:
+    """The columns that hold their intervals."""
+    return [f"{column}_{end}" for column in columns for end in ("low", "high")]
+
+
+def error_band(line: go.Scatter, low: Any, high: Any) -> list[go.Scatter]:
     """The shading around a line, which shows and hides with it; none where the ends are unknown."""
-    edges = pd.DataFrame({"x": line.x, "low": low.to_numpy(), "high": high.to_numpy()}).dropna()
+    edges = pd.DataFrame({"x": line.x, "low": np.asarray(low), "high": np.asarray(high)}).dropna()
     if edges.empty:
         return []
     x, lows, highs = (edges[column].tolist() for column in edges)
@@ -145,6 +162,7 @@ def error_band(line: go.Scatter, low: pd.Series, high: pd.Series) -> list[go.Sca
         opacity=0.15,
         line={"width": 0},
         hoverinfo="skip",
+        zorder=-1,
     )
     return [shading]
 

@@ -39,6 +39,7 @@ def write_samples(folder):
         with patch.object(_loreft, "FEWEST_STEPS", 8):
             study = kl.run_study(model, QUESTIONS, seed=5, **extras, **sweep)
         study.save(folder / "study.safetensors")
+        study.probes.save(folder / "probes.safetensors")
         study.write_report(folder)
         for name in ("kappa-3", "kappa-mlp"):
             study.edits[name].save(folder / f"{name}.safetensors")

@@ -25,6 +25,7 @@ RELEASES = sorted(Path(__file__).with_name("stored").iterdir())
 OPENERS = {
     "kappa": kl.Kappa.load,
     "study": kl.Study.load,
+    "probes": kl.Probes.load,
     "table": lambda path: storage.read(path, "table"),
     "shard": lambda path: storage.read(path, "shard"),
 }

@@ -11,6 +11,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import tiny
+from anywidget import AnyWidget
 from compatibility.samples import QUESTIONS, write_samples
 
 import kappa_lens as kl
@@ -59,7 +60,9 @@ def members(name, value):
 def attributes(kind):
     fields = [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     annotated = inspect.get_annotations(kind)
-    names = {*dir(kind), *fields, *annotated} - set(dir(Sequence))  # whose methods are Python's
+    names = {*dir(kind), *fields, *annotated} - {*dir(Sequence)}  # whose methods are Python's
+    if issubclass(kind, AnyWidget):
+        names -= {*dir(AnyWidget)}
     return {name for name in names if not name.startswith("_")}
 
 
@@ -126,7 +129,7 @@ def test_keys_and_columns_of_the_output_files(fresh):
 def test_columns_of_the_returned_tables(model, study):
     probes, rows, kappa = study.probes, study.activations, study.edits["kappa-1"]
     tables = {
-        "measure_gap": kl.measure_gap(probes, rows),
+        "measure_gap": kl.measure_gap(probes, rows, bands=True),
         "measure_geometry": kl.measure_geometry(probes, rows, bands=True),
         "measure_doubt": kl.measure_doubt(probes, rows),
         "evaluate": kl.evaluate(model, study, progress=False),
@@ -135,6 +138,8 @@ def test_columns_of_the_returned_tables(model, study):
         "patch_rotations": kl.patch_rotations(model, study, layers=[3], progress=False),
         "interchange": kl.interchange(model, study, layers=[3], progress=False),
         "trace_question": kl.trace_question(model, probes, QUESTIONS[0]),
+        "trace_tokens": kl.trace_tokens(model, probes, QUESTIONS[0]),
+        "trace_reply": kl.trace_reply(model, probes, QUESTIONS[0], max_new_tokens=1),
         "generate": kl.generate(model, kappa, QUESTIONS[:1], max_new_tokens=1, progress=False),
         "Study.predictions": study.predictions,
         "Study.coordinates": study.coordinates,

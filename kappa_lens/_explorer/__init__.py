@@ -1,0 +1,1 @@
+"""The live explorer for notebooks."""

@@ -1,0 +1,72 @@
+"""A study's edits, moved to any layer and strength."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from jaxtyping import Float
+from torch import Tensor
+
+from kappa_lens._engine.engine import Engine
+from kappa_lens._engine.jacobian import mean_jacobian
+from kappa_lens._kappa import Kappa, fit_kappa, no_edit
+from kappa_lens._option_probe import best_option_layer
+from kappa_lens._portable import PortableKappa
+from kappa_lens._probes import option_vectors
+from kappa_lens._prompts import questions_of
+from kappa_lens._questions.question import Question
+from kappa_lens._study.portable import PortableSweep
+from kappa_lens._study.result import Study
+
+
+def chosen_edits(study: Study) -> dict[str, Kappa | PortableKappa]:
+    """Those that can be refitted from the study's probes, by their method's name."""
+    name = "kappa" if "kappa-1" in study.edits else "kappa-label-free"
+    found = {method: study.edits.get(method) for method in ("kappa-portable", name)}
+    return {name: edit for name, edit in found.items() if isinstance(edit, Kappa | PortableKappa)}
+
+
+def setting_of(edit: Kappa | PortableKappa, study: Study) -> tuple[int, float]:
+    """Its first layer and α, which is 0 where validation chose not to edit."""
+    if isinstance(edit, PortableKappa):
+        return edit.layer, edit.alpha
+    return min(edit.layers, default=study.probes.best_layer), edit.alpha
+
+
+@dataclass(frozen=True)
+class Refitter:
+    engine: Engine
+    study: Study
+
+    def moved(self, edit: Kappa | PortableKappa, layer: int, alpha: float) -> Kappa | PortableKappa:
+        """KAPPA keeps its number of layers and its β. With α = 0 either edit is empty.
+
+        At a new layer the portable one writes only the study's symbols, until it is `completed`.
+        """
+        probes = self.study.probes
+        if isinstance(edit, Kappa):
+            stop = min(layer + max(len(edit.layers), 1), self.engine.model.n_layers)
+            moved = fit_kappa(probes, layers=range(layer, stop), alpha=alpha, beta=edit.beta)
+            return moved if alpha else no_edit(probes)
+        if layer != edit.layer:
+            read_layer = best_option_layer(probes.validation, range(layer + 1))
+            edit = replace(edit, read_layer=read_layer, reader=option_vectors(probes)[read_layer])
+            written = {"alphabets": edit.alphabets[:1], "jacobian": self.jacobian[layer]}
+            edit = replace(edit, layer=layer, **written)
+        return replace(edit, alpha=alpha)
+
+    def completed(self, edit: PortableKappa) -> PortableKappa:
+        """With every alphabet of labels, as a study would have fitted it at that layer."""
+        sweep = PortableSweep(self.engine, self.jacobian, [edit.layer], [edit.alpha])
+        probes, questions = self.study.probes, self._training_questions
+        vectors = option_vectors(probes)
+        return sweep.candidates(vectors, probes.validation, questions, probes.origin)[-1]
+
+    @cached_property
+    def jacobian(self) -> Float[Tensor, "layer d_model label"]:
+        """Measured for all layers when the first is needed, unless the cache has the study's."""
+        return mean_jacobian(self.engine, self._training_questions)
+
+    @property
+    def _training_questions(self) -> Sequence[Question]:
+        return questions_of(self.study.activations.split("train").prompts)
