@@ -1,6 +1,7 @@
 // The explorer's page. Users' text enters it only as text nodes and attribute values.
 
 const COLOURS = ["#3d95dd", "#e69f00", "#19ab7e", "#d477ad", "#e0653a", "#8d7fe0", "#9aa22f", "#4fc3d4"];
+const SCORED = ["#8d7fe0", "#a08c70"]; // as right and as wrong, by the option probe
 const METHODS = { "kappa-portable": "Portable KAPPA", kappa: "KAPPA", "kappa-label-free": "Label-free KAPPA" };
 const READERS = {
   knowledge: "Knowledge probe",
@@ -113,7 +114,7 @@ function tokens(model) {
     const prompt = model.get("_prompt");
     const names = Object.keys(READERS).filter((name) => name in prompt.readings);
     const usual = model.get("method") === "kappa-portable" ? "option" : "knowledge";
-    fill(reader, names.map((name) => [name, READERS[name]]), lastReader ?? usual);
+    fill(reader, names.map((name) => [name, READERS[name]]), reader.value || usual);
     const reading = prompt.readings[reader.value];
     if (reading && reader.value !== lastReader) [layer.value, lastReader] = [reading.best, reader.value];
     number.value = layer.value;
@@ -122,16 +123,18 @@ function tokens(model) {
         const span = make("span", {}, token.replaceAll("\n", "↵\n"));
         if (!reading) return span;
         const [slot, strength] = [reading.slots, reading.strengths].map((rows) => rows[layer.value][position]);
-        span.style.background = tinted(colour(slot < 0 ? Number(strength < 0) : slot), Math.abs(strength));
+        const isRead = reading.read.includes(position);
+        const hue = slot < 0 ? SCORED[Number(strength < 0)] : colour(slot);
+        span.style.background = tinted(hue, Math.abs(strength) * (isRead ? 1 : 0.45));
         span.title = `Token ${position}: ${slot < 0 ? "" : `${prompt.symbols[slot]}, `}${strength}`;
-        span.className = reading.read.includes(position) ? "kl-read" : "";
+        span.className = isRead ? "kl-read" : "";
         return span;
       }),
     );
     const meanings = reader.value === "option" ? ["scored as right", "as wrong"] : prompt.symbols;
     key.replaceChildren(
-      ...meanings.map((meaning, slot) => swatch(slot, meaning)),
-      note("The probe was fitted on the outlined tokens, and extrapolates to the others."),
+      ...meanings.map((meaning, n) => swatch(reader.value === "option" ? SCORED[n] : colour(n), meaning)),
+      note("It was fitted on the outlined tokens. On the others, drawn paler, it extrapolates."),
     );
   }
 
@@ -140,9 +143,9 @@ function tokens(model) {
   return { element: box("kl-part", controls, text, key), update, follows: ["_prompt"] };
 }
 
-function swatch(slot, text) {
+function swatch(hue, text) {
   const square = make("i");
-  square.style.background = colour(slot);
+  square.style.background = hue;
   return make("span", { className: "kl-swatch" }, square, text);
 }
 
@@ -169,7 +172,8 @@ function controls(model) {
       ...model.get("heads").map((pair) => {
         const onclick = () => set(model, { heads: without(pair) });
         const title = "Switch it on again";
-        return make("button", { type: "button", className: "kl-chip", title, onclick }, `${pair.join(".")} ×`);
+        const text = `Layer ${pair[0]}, head ${pair[1]} is off ×`;
+        return make("button", { type: "button", className: "kl-chip", title, onclick }, text);
       }),
     );
   }
@@ -260,7 +264,7 @@ function sides(model) {
     const names = Object.keys(READERS).filter((name) => name in prompt.stage.curves);
     fill(reader, names.map((name) => [name, READERS[name]]), reader.value || "lens");
     const described = (option, slot) => `${prompt.symbols[slot]}: ${option}${slot === prompt.answer ? " ✓" : ""}`;
-    key.replaceChildren(...prompt.options.map((option, slot) => swatch(slot, described(option, slot))));
+    key.replaceChildren(...prompt.options.map((option, slot) => swatch(colour(slot), described(option, slot))));
     const hooked = prompt.is_hooked ? ", with your hooks" : "";
     columns.replaceChildren(
       side(`Unedited${hooked}`, prompt.stage, replies.before),

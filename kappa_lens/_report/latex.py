@@ -61,7 +61,8 @@ def render_latex(
         r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
         rf"\caption{{{_described(results) if caption is None else caption}}}",
         *([rf"\label{{{label}}}"] if label else []),
-        r"\begin{tabular}{@{}lrr@{\,}rr@{}}",
+        r"\smallskip",
+        r"\begin{tabular}{@{}lrr@{~}rr@{}}",
         r"\toprule",
         r"Method & Acc. & \multicolumn{2}{c}{Gain [95\% CI]} & AGR \\",
     ]

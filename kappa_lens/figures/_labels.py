@@ -1,5 +1,8 @@
 """How many labelled questions a probe needs."""
 
+import math
+from itertools import pairwise
+
 import pandas as pd
 import plotly.graph_objects as go
 
@@ -34,5 +37,6 @@ def label_curve(frame: pd.DataFrame) -> go.Figure:
         )
         figure.add_traces([line, *theme.error_band(line, *(rows[end] for end in ends))])
     counts = sorted(frame["questions"].dropna().unique())
-    figure.update_xaxes(title="Labelled questions", type="log", tickvals=counts)
+    ticks = [count for count, following in pairwise([*counts, math.inf]) if following > 1.4 * count]
+    figure.update_xaxes(title="Labelled questions", type="log", tickvals=ticks)
     return figure.update_yaxes(unit.axis()).update_layout(showlegend=True)

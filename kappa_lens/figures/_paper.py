@@ -41,7 +41,7 @@ class _Panel:
         """Of its y axis's ticks and title."""
         names = self.y.get("ticktext") or [v for t in self.traces for v in _words(t.get("y", ()))]
         ticks = max((_width(name, _SMALL_TYPE) for name in names), default=28)
-        return ticks + 6 + _LINE * _lines(_title_of(self.y)) + 6 * bool(_title_of(self.y))
+        return ticks + 10 + _LINE * _lines(_title_of(self.y)) + 6 * bool(_title_of(self.y))
 
 
 def panel(figure: go.Figure, number: int) -> go.Figure:
@@ -75,7 +75,8 @@ def for_paper(figure: go.Figure, *, columns: int = 1) -> go.Figure:
         for part in panels:
             part.x["title"] = panels[-1].x.get("title")
     heading = _rewrapped(_title_of(layout), width, _TYPE)
-    top = 4 + _LINE * _lines(heading) + _LEGEND_LINE * _legend_lines(panels, width)
+    legend_lines = _legend_lines(panels, width) if layout.get("showlegend", True) else 0
+    top = 4 + _LINE * _lines(heading) + _LEGEND_LINE * legend_lines
     height = _place(rows, width, top, plot_height=140 if columns == 1 else 160)
     for part in panels:
         _restyle(part)
@@ -107,7 +108,7 @@ def _taken_apart(figure: go.Figure) -> tuple[dict[str, Any], list[list[_Panel]]]
         suffix = key.removeprefix("xaxis")
         x, y = (layout.pop(f"{letter}axis{suffix}", {}) for letter in "xy")
         (left, right), top = x.setdefault("domain", [0, 1]), y.setdefault("domain", [0, 1])[1]
-        above = [n for n in notes if math.dist((n["x"], n["y"]), ((left + right) / 2, top)) < 1e-3]
+        above = [n for n in notes if _is_at(n, (left + right) / 2, top)]
         notes = [note for note in notes if note not in above]
         own = [trace for trace in traces if trace.get("xaxis", "x") == f"x{suffix}"]
         marks = [shape for shape in shapes if shape.get("xref", "x").split()[0] == f"x{suffix}"]
@@ -115,8 +116,17 @@ def _taken_apart(figure: go.Figure) -> tuple[dict[str, Any], list[list[_Panel]]]
     return layout | {"annotations": notes}, list(rows.values())
 
 
+def _is_at(note: dict[str, Any], x: float, y: float) -> bool:
+    """Which is how plotly marks a plot's title."""
+    return (
+        note.get("xref") == "paper"
+        and math.dist([note.get(axis, 0) for axis in "xy"], (x, y)) < 1e-3
+    )
+
+
 def _put_together(layout: dict[str, Any], panels: list[_Panel], type_size: int) -> go.Figure:
-    traces, shapes, notes, in_legend = [], [], layout["annotations"], set()
+    traces, shapes, notes = [], [], layout["annotations"]
+    in_legend, placed_bars = set(), set()
     for number, part in enumerate(panels, 1):
         suffix = str(number) if number > 1 else ""
         layout[f"xaxis{suffix}"] = part.x | {"anchor": f"y{suffix}"}
@@ -124,7 +134,8 @@ def _put_together(layout: dict[str, Any], panels: list[_Panel], type_size: int) 
         (left, right), (bottom, top) = part.x["domain"], part.y["domain"]
         for trace in part.traces:
             traces.append(trace | {"xaxis": f"x{suffix}", "yaxis": f"y{suffix}"})
-            if trace["type"] == "heatmap":
+            if trace["type"] == "heatmap" and trace.get("coloraxis") not in placed_bars:
+                placed_bars.add(trace.get("coloraxis", ""))
                 scale = layout[trace["coloraxis"]] if "coloraxis" in trace else traces[-1]
                 bar = {"y": (top + bottom) / 2, "len": top - bottom, "lenmode": "fraction"}
                 bar |= {"yanchor": "middle", "x": right, "xpad": 5, "ypad": 0}

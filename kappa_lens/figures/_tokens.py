@@ -17,9 +17,10 @@ def tokens(
 
     A probe of the last token gives the colour of the option that it favours, as deep as it is
     sure. The option probe gives blue for a score above the options' mean, and orange below.
+    Tokens that the probe was not fitted on are paler.
     """
     numbers, labels = ["layer", "position", "strength"], ["token", "reader", "option"]
-    frame = checked(frame, "kl.trace_tokens()", numbers, labels, ["is_best_layer"])
+    frame = checked(frame, "kl.trace_tokens()", numbers, labels, ["is_read", "is_best_layer"])
     require_choice("reader", reader, frame["reader"].unique().tolist())
     frame = frame[frame["reader"] == reader]
     if layer is None:
@@ -28,6 +29,7 @@ def tokens(
         raise KappaLensError(f"There is no layer {layer}; use 0 to {frame['layer'].max():g}.")
     require_unique(rows, ["position"], "Pass one prompt's rows.")
     rows = rows.join(_typeset(rows["token"]))
+    rows["depth"] = rows["strength"].abs().fillna(0) * rows["is_read"].map({0: 0.25}).fillna(0.6)
     if reader == "option":
         rows["option"] = ["Right" if value > 0 else "Wrong" for value in rows["strength"]]
         colours = {"Right": theme.KNOWLEDGE, "Wrong": theme.PREDICTION}
@@ -42,7 +44,7 @@ def tokens(
             x=own["shown"].str.len().tolist(),
             y=own["line"].tolist(),
             name=theme.literal(option),
-            marker={"color": colours[option], "opacity": (0.6 * own["strength"].abs()).fillna(0)},
+            marker={"color": colours[option], "opacity": own["depth"].tolist()},
             customdata=own[["position", "strength"]].to_numpy().tolist(),
             hovertemplate="Token %{customdata[0]}: %{customdata[1]:.2f}",
             showlegend=False,
@@ -62,8 +64,8 @@ def tokens(
     figure.update_xaxes(visible=False, range=[0, _LETTERS_A_LINE])
     figure.update_yaxes(visible=False, range=[rows["line"].max() + 0.5, -0.5])
     margins = {"l": 10, "r": 10, "b": 5}
-    height = figure.layout.height - 75
-    return figure.update_layout(barmode="overlay", bargap=0.1, margin=margins, height=height)
+    size = {"width": 680, "height": figure.layout.height - 75}  # the width of so many letters
+    return figure.update_layout(barmode="overlay", bargap=0.1, margin=margins, **size)
 
 
 def _typeset(texts: pd.Series) -> pd.DataFrame:

@@ -1,8 +1,6 @@
 """The explorer in JupyterLab, in a real browser."""
 
-import os
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import tiny
@@ -45,6 +43,10 @@ def test_a_user_picks_slides_and_types(model_folder, tmp_path):
         assert int(id_[1:]) % 2 == 1
         expect(tokens).to_contain_text(text)
 
+        control("Colour by").select_option("knowledge")
+        expect(tokens.locator(".kl-read")).to_have_count(1)
+        expect(control("Read at layer")).to_have_value(str(study.probes.best_layer))
+
         control("Edit").select_option("kappa-portable")
         expect(control("Edit at layer")).to_have_value(str(study.edits["kappa-portable"].layer))
         before = settled()
@@ -78,6 +80,4 @@ def test_a_user_picks_slides_and_types(model_folder, tmp_path):
         command(page, "notebook:run-cell")
         expect(page.locator(".jp-OutputArea").nth(1)).to_contain_text("edits layer 1, α = 30")
 
-        if folder := os.environ.get("SCREENSHOTS"):
-            widget.screenshot(path=Path(folder, "explorer.png"))
         assert errors == []
