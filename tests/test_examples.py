@@ -49,14 +49,25 @@ def small_model():
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_the_notebook_runs_and_draws(path, tmp_path, model_folder):
+def test_the_notebook_runs_and_draws(path, tmp_path):
     notebook, first_cell = nbformat.read(path, as_version=4), REDUCE
-    if path.stem[0] in "235":  # the tiny model will do for these
-        first_cell += TINY.format(str(model_folder))
+    first_cell += TINY.format(str(tiny.save(tmp_path / "tiny", num_hidden_layers=20)))
+    assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
     notebook.cells.insert(0, nbformat.v4.new_code_cell(first_cell))
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("application/vnd.plotly.v1+json" in output.get("data", {}) for output in outputs)
+
+
+def test_the_stored_notebooks_are_small_and_static():
+    paths = list(ROOT.glob("notebooks/*.ipynb"))
+    assert sum(path.stat().st_size for path in paths) < 3e6
+    for path in paths:
+        cells = nbformat.read(path, as_version=4).cells
+        kinds = {
+            k for cell in cells for out in cell.get("outputs", []) for k in out.get("data", {})
+        }
+        assert {"image/png"} <= kinds <= {"image/png", "text/html", "text/plain"}
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/index.md"])

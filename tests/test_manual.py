@@ -48,7 +48,7 @@ def test_the_examples_pass_a_users_type_checker(tmp_path):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 @pytest.mark.parametrize(
-    "page", ["python", "portable", "hooks", "causes", "experiments", "extensions"]
+    "page", ["python", "explorer", "portable", "hooks", "causes", "experiments", "extensions"]
 )
 def test_the_pages_examples_run(page, model, study, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -134,8 +134,16 @@ def test_a_shard_of_the_cache_holds_its_prompts(release, stored, tmp_path):
     assert_close(values["residuals"], stored.activations.residuals[rows], atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda folder: folder.name)
+def test_its_saved_probes_are_its_studys(release):
+    study, probes = kl.Study.load(release / "study.safetensors"), release / "probes.safetensors"
+    found = kl.measure_gap(kl.Probes.load(probes), study.activations)
+    pd.testing.assert_frame_equal(found, study.layers[found.columns], atol=1e-4)
+
+
 @pytest.mark.parametrize("kind", OPENERS)
 def test_a_newer_format_asks_for_an_upgrade(release, kind, tmp_path):
+    release = RELEASES[-1] if kind == "probes" else release  # which the first release lacks
     source, path = release / f"{kind}.safetensors", tmp_path / "newer"
     newer = metadata(source) | {"format": str(storage.FORMATS[kind] + 1), "checksum": "another"}
     safetensors.torch.save_file(safetensors.torch.load_file(source), path, newer)
@@ -158,6 +166,7 @@ DAMAGE = {
 def test_a_damaged_file_is_refused(release, kind, damage, tmp_path):
     if (kind, damage) == ("table", "one bit"):
         pytest.skip("a table has no tensors, so the bit would land anywhere in its header")
+    release = RELEASES[-1] if kind == "probes" else release
     name = "kappa-3" if kind == "kappa" else kind
     (path := tmp_path / "file").write_bytes(
         DAMAGE[damage]((release / f"{name}.safetensors").read_bytes())

@@ -1,0 +1,46 @@
+import pandas as pd
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+import kappa_lens as kl
+from kappa_lens._resources import stack
+
+
+@pytest.mark.parametrize(
+    ("collecting", "fitting"), [({"options": True}, {"mlp": True}), ({"hook_point": "z"}, {})]
+)
+def test_saved_probes_measure_as_before_and_hold_no_question(model, tmp_path, collecting, fitting):
+    questions = tiny.questions()
+    rows = kl.collect(model, questions, progress=False, **collecting)
+    probes = kl.fit_probes(rows, progress=False, **fitting)
+    probes.save(path := tmp_path / "probes")
+    loaded = kl.Probes.load(path)
+    pd.testing.assert_frame_equal(loaded.to_frame(), probes.to_frame())
+    pd.testing.assert_frame_equal(kl.measure_gap(loaded, rows), kl.measure_gap(probes, rows))
+    texts = [text for question in questions for text in (question.text, *question.options)]
+    assert not [text for text in texts if len(text) > 5 and text.encode() in path.read_bytes()]
+
+
+def test_loaded_probes_make_the_same_edit_and_know_their_training_questions(model, study, tmp_path):
+    study.probes.save(tmp_path / "probes")
+    loaded = kl.Probes.load(tmp_path / "probes")
+    assert tiny.content(kl.fit_kappa(loaded)) == tiny.content(kl.fit_kappa(study.probes))
+    found = kl.evaluate(model, loaded, tiny.questions(40), progress=False).set_index("name")
+    expected = study.methods.set_index("name")["accuracy"]["knowledge_probe"]
+    assert found["accuracy"]["knowledge_probe"] == pytest.approx(expected)
+    with pytest.raises(kl.KappaLensError, match=r"a saved probes, .* kl\.Probes\.load opens it"):
+        kl.Study.load(tmp_path / "probes")
+
+
+def test_saving_a_study_holds_only_a_few_rows_at_a_time(study, tmp_path, monkeypatch):
+    sizes, whole = [], stack.Stack.whole
+    with monkeypatch.context() as patch:
+        patch.setattr(stack, "_VALUES_A_CHUNK", 1024)
+        patch.setattr(stack.Stack, "whole", lambda s: sizes.append(s.shape.numel()) or whole(s))
+        study.save(tmp_path / "study")
+    assert max(sizes) <= 1024 < study.activations.shape.numel()
+    loaded = kl.Study.load(tmp_path / "study").activations
+    assert torch.equal(loaded.residuals, study.activations.residuals)
+    assert_close(loaded.option_layer(3), study.activations.option_layer(3), atol=0, rtol=0)
