@@ -37,7 +37,7 @@ def referee(statistic, test):
         method="percentile",
         rng=0,
     )
-    low, high = found.confidence_interval
+    low, high = map(float, found.confidence_interval)
     return pytest.approx([low, high], abs=0.06 * (high - low))
 
 

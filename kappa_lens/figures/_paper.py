@@ -162,9 +162,10 @@ def _renumbered(shape: dict[str, Any], suffix: str) -> dict[str, Any]:
 def _place(rows: list[list[_Panel]], width: int, top: float, plot_height: int) -> int:
     """Gives each panel its domain, and returns the figure's height."""
     boxes, right_margin = [], _COLOUR_BAR if any(p.is_map for r in rows for p in r) else 8
+    least_height = plot_height * (0.75 if len(rows) > 2 else 1)
     for row in rows:
         for part in row:
-            part.y["title"] = {"text": _rewrapped(_title_of(part.y), plot_height + 20, _TYPE)}
+            part.y["title"] = {"text": _rewrapped(_title_of(part.y), least_height + 10, _TYPE)}
     margins = [
         max(_left_room(row[column]) for row in rows if column < len(row))
         for column in range(max(map(len, rows)))
@@ -175,7 +176,7 @@ def _place(rows: list[list[_Panel]], width: int, top: float, plot_height: int) -
             part.title = _rewrapped(part.title, plot_width + 20, _TYPE)
         top += 6 + max(_LINE * _lines(part.title) + 4 * bool(part.title) for part in row)
         names = max(len(part.y.get("ticktext", ())) for part in row)
-        tall = max(13 * names, plot_height * (0.75 if len(rows) > 2 else 1))
+        tall = max(13 * names, least_height)
         for column, part in enumerate(row):
             boxes.append((part, sum(margins[: column + 1]) + column * plot_width, top, tall))
         top += tall + max(map(_room_below, row))

@@ -90,7 +90,10 @@ def test_overlay_uses_relative_depth_only_when_depths_differ():
     assert list(same.data[1].y) == made_up.layers(3)["kld"].tolist()
     assert "nats" in same.layout.yaxis.title.text
     mixed = figures.overlay({"a": made_up.layers(3), "b": made_up.layers(5)})
-    assert [trace.x for trace in mixed.data] == [(0, 0.5, 1), (0, 0.25, 0.5, 0.75, 1)]
+    assert [trace.x for trace in mixed.data if trace.name in ("a", "b")] == [
+        (0, 0.5, 1),
+        (0, 0.25, 0.5, 0.75, 1),
+    ]
     assert "Relative depth" in mixed.layout.xaxis.title.text
 
 

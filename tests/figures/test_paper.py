@@ -27,7 +27,8 @@ FAULTS = """plot => {
         if (text.closest(".legend") && areas.some(area => meet(area, box)))
             faults.push(`${name} lies on a plot`);
         for (const other of texts.slice(0, index))
-            if (meet(box, other.getBoundingClientRect())) faults.push(`${name} on ${other.textContent}`);
+            if (meet(box, other.getBoundingClientRect()))
+                faults.push(`${name} on ${other.textContent}`);
     });
     return faults;
 }"""
