@@ -16,11 +16,12 @@ from kappa_lens._maths.options import slot_mask
 from kappa_lens._prompts import Prompt
 from kappa_lens._questions.question import SPLITS
 from kappa_lens._questions.splits import SHARES, deal
+from kappa_lens._resources.devices import CPU
 from kappa_lens._resources.stack import Stack
 
 STREAM_POINTS = ("resid_", "attn_out", "mlp_out")
 _MOST_OPTIONS = 256
-_NOT_BY_PROMPT = ("hook_point", "option_directions", "origin", "warnings")
+_NOT_BY_PROMPT = ("hook_point", "option_directions", "origin", "warnings", "_device")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,6 +64,7 @@ class Activations(ShowsFrame):
     origin: Mapping[str, Any] = field(default_factory=dict)
     warnings: Sequence[str] = ()
     _option_stack: Stack | None = None
+    _device: torch.device = CPU  # where they were computed, and so where probes are fitted
 
     def __len__(self) -> int:
         return len(self.answers)
@@ -156,6 +158,7 @@ class Activations(ShowsFrame):
         The knowledge probe learns `answers` and the prediction probe `predictions`, which may
         be logits. Without `splits`, rows are split at random, each of `groups` on one side.
         """
+        device = residuals.device if isinstance(residuals, Tensor) else CPU
         residuals = torch.as_tensor(residuals).detach().cpu()
         if residuals.ndim not in (3, 4) or not all(
             layer.isfinite().all() for layer in residuals.unbind(1)
@@ -185,7 +188,8 @@ class Activations(ShowsFrame):
         if divided := len(set(zip(clusters, splits, strict=True))) - len(set(clusters)):
             warn(f"These splits divide groups {divided} times, so a probe may score by memory.")
         stack = Stack.of(residuals)
-        return cls(stack, logits, labels, n_options, n_answers, splits, clusters, hook_point)
+        parts = logits, labels, n_options, n_answers, splits, clusters, hook_point
+        return cls(stack, *parts, _device=device)
 
     @classmethod
     def from_cache(

@@ -16,6 +16,7 @@ from kappa_lens._edits import Candidate, Edit, Rescoring, Training
 from kappa_lens._engine.steering import Counts, Residual, State
 from kappa_lens._maths.options import centered, masked, slot_mask
 from kappa_lens._maths.softmax import Examples, fit_softmax
+from kappa_lens._resources.devices import resident
 
 if TYPE_CHECKING:  # the command checks its flags before it imports transformers
     from kappa_lens._engine.engine import Engine
@@ -47,7 +48,8 @@ class SteeringVector(Edit):
         return {"layers": self.layers, "multiplier": self.multiplier}
 
     def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
-        return (self.multiplier * self.vector.to(residual)).expand_as(residual)
+        vector = resident(self.vector, residual.device).to(residual)
+        return (self.multiplier * vector).expand_as(residual)
 
 
 def caa(training: Training, engine: "Engine") -> list[SteeringVector]:

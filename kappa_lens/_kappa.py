@@ -29,6 +29,7 @@ from kappa_lens._probes import (
 )
 from kappa_lens._resources import storage
 from kappa_lens._resources.atomic import write_file
+from kappa_lens._resources.devices import resident, sent
 
 ALPHAS = (1.0, 3.0, 10.0, 30.0)
 BETAS = (0.0, 2.0, 6.0)
@@ -111,7 +112,7 @@ class Kappa(Edit, ShowsFrame):
                 f"This edit handles 2 to {most} options, not {n_options.unique().tolist()}; "
                 "fit it on questions with as many."
             )
-        counts = n_options.to(residual.device)[:, None]
+        counts = sent(n_options, residual.device)[:, None]
         if reader.layer == layer:
             knowledge = reader.knowledge.logits(residual)
             state["target"] = target_logits(knowledge, counts, self.alpha, self.beta)
@@ -122,7 +123,7 @@ class Kappa(Edit, ShowsFrame):
         step = self.steps[self.layers.index(layer)]
         prediction = centered(step.prediction.logits(residual), counts)
         shortfall = state["target"].to(prediction) - prediction
-        return shortfall @ step.write[n_options - 2].to(prediction)
+        return shortfall @ resident(step.write, residual.device)[counts[:, 0] - 2].to(prediction)
 
     def change(
         self,

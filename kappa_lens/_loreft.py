@@ -16,6 +16,7 @@ from kappa_lens._edits import Edit, Training
 from kappa_lens._engine.steering import Counts, Residual, State
 from kappa_lens._maths.softmax import standardiser
 from kappa_lens._resources import processes
+from kappa_lens._resources.devices import resident
 
 if TYPE_CHECKING:  # the command checks its flags before it imports transformers
     from kappa_lens._engine.engine import Engine, LossGradients
@@ -45,7 +46,8 @@ class LowRankEdit(Edit):
         return [self.layer]
 
     def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
-        basis, weight, bias = (part.to(residual) for part in (self.basis, self.weight, self.bias))
+        parts = self.basis, self.weight, self.bias
+        basis, weight, bias = (resident(part, residual.device).to(residual) for part in parts)
         return (residual @ (weight - basis) + bias) @ basis.T
 
 

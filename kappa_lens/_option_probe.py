@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from kappa_lens._activations import Activations, require_answers
 from kappa_lens._maths.options import Logits, accuracy, centered, masked, slot_mask
-from kappa_lens._maths.softmax import Examples, fit_shared
+from kappa_lens._maths.softmax import Examples, fit_on, fit_shared
 
 
 def fit_option_probe(
@@ -24,7 +24,7 @@ def fit_option_probe(
     vectors, records = [], []
     for layer in tqdm(range(train.n_layers), "Fitting the option probe", disable=not progress):
         fitted, tuned = (option_examples(r.option_layer(layer), r) for r in (train, validation))
-        vector, loss, penalty = fit_shared(fitted, tuned)
+        vector, loss, penalty = fit_on(train._device, fit_shared, fitted, tuned)
         vectors.append(vector[0].cpu())
         logits = score_options(vectors[-1], validation, layer)
         records.append(
@@ -55,5 +55,4 @@ def option_examples(by_option: Float[Tensor, "prompt option d"], rows: Activatio
     differences = centered(by_option.mT, rows.n_options[:, None])
     features = rearrange(differences, "prompt d option -> (option prompt) d")
     parts = features, torch.eye(n_slots)[rows.answers], slot_mask(rows.n_options, n_slots)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    return Examples(*(part[None].to(device) for part in parts))
+    return Examples(*(part[None] for part in parts))

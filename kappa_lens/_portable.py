@@ -28,6 +28,7 @@ from kappa_lens._locating.locator import Cue, Locator
 from kappa_lens._maths.edit import write_matrix
 from kappa_lens._resources import storage
 from kappa_lens._resources.atomic import write_file
+from kappa_lens._resources.devices import sent
 
 _PLACE_ARGUMENTS = {"attention_mask", "at", "start", "n_options"}
 # Before a bracket the full edit would force a bare label, and the model reads "A" as a word.
@@ -97,8 +98,9 @@ class PortableKappa(Edit):
         if "change" not in state:
             raise KappaLensError("This edit reads the options itself; use applied() or hooks().")
         # A residual that overflowed gives NaN scores, and is then reported as the model's own.
-        change = state["change"][:, None].to(residual).nan_to_num(0, 0, 0)
-        room = state["limit"][:, None, None].to(residual) * residual.norm(dim=-1, keepdim=True)
+        change, limit = (sent(state[name], residual.device) for name in ("change", "limit"))
+        change = change[:, None].to(residual).nan_to_num(0, 0, 0)
+        room = limit[:, None, None].to(residual) * residual.norm(dim=-1, keepdim=True)
         return change * (room / change.norm(dim=-1, keepdim=True).clamp(min=1e-12)).clamp(max=1)
 
     def hooks(self, *, log: list[dict[str, Any]] | None = None, **place: Any) -> list[Hook]:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from kappa_lens._errors import KappaLensError, require_kind
 from kappa_lens._maths.calibration import fit_temperature
 from kappa_lens._maths.mlp import PENALTY, MlpProbe, fit_mlp
 from kappa_lens._maths.options import accuracy, slot_mask
-from kappa_lens._maths.softmax import PENALTIES, Examples, LinearProbe, fit_softmax
+from kappa_lens._maths.softmax import PENALTIES, Examples, LinearProbe, fit_on, fit_softmax
 from kappa_lens._option_probe import best_option_layer, fit_option_probe, score_options
 from kappa_lens._origin import record_of
 from kappa_lens._prompts import questions_of
@@ -281,9 +283,10 @@ def fit_layers(
     progress: bool = False,
 ) -> tuple[LinearProbe, Tensor, Tensor]:
     """Probes as [layer, *head, kind], then their losses and penalties as [site, kind]."""
+    fit = partial(fit_on, train._device, partial(fit_softmax, penalties=penalties))
     chunks = _chunks(train, validation, kinds, progress)
-    probes, losses, chosen = zip(*(fit_softmax(*chunk, penalties) for chunk in chunks), strict=True)
-    return _joined(probes, train), torch.cat(losses).cpu(), torch.cat(chosen).cpu()
+    probes, losses, chosen = zip(*starmap(fit, chunks), strict=True)
+    return _joined(probes, train), _on_cpu(losses), _on_cpu(chosen)
 
 
 def fit_mlp_layers(
@@ -291,9 +294,9 @@ def fit_mlp_layers(
 ) -> tuple[MlpProbe, Float[Tensor, " site"]]:
     """Knowledge probes as [layer, *head], and their validation losses."""
     chunks = _chunks(train, validation, ["knowledge"], progress)
-    probes, losses = zip(*(fit_mlp(*chunk) for chunk in chunks), strict=True)
+    probes, losses = zip(*starmap(partial(fit_on, train._device, fit_mlp), chunks), strict=True)
     hidden, output = [probe.hidden for probe in probes], [probe.output for probe in probes]
-    return MlpProbe(_joined(hidden, train), _joined(output, train)), torch.cat(losses).cpu()
+    return MlpProbe(_joined(hidden, train), _joined(output, train)), _on_cpu(losses)
 
 
 def _chunks(
@@ -301,11 +304,10 @@ def _chunks(
 ) -> Iterator[tuple[Examples, Examples]]:
     """A few layers at a time, so that the whole need not fit in memory."""
     step = max(1, _FEATURES_A_FIT // train.layer(0).numel())
-    device = "cuda" if torch.cuda.is_available() else "cpu"  # this process's own GPU
 
     def examples(rows: Activations, layers: range) -> Examples:
         features = torch.cat([by_site(rows.layer(layer)) for layer in layers])
-        return Examples(*(part.to(device) for part in (features, *_targets(rows, kinds))))
+        return Examples(features, *_targets(rows, kinds))
 
     for first in tqdm(range(0, train.n_layers, step), "Fitting probes", disable=not progress):
         layers = range(first, min(first + step, train.n_layers))
@@ -313,9 +315,13 @@ def _chunks(
 
 
 def _joined(chunks: Sequence[LinearProbe], rows: Activations) -> LinearProbe:
-    weight = torch.cat([chunk.weight for chunk in chunks]).cpu().unflatten(0, rows.shape[1:-1])
-    bias = torch.cat([chunk.bias for chunk in chunks]).cpu().unflatten(0, rows.shape[1:-1])
+    weight = _on_cpu([chunk.weight for chunk in chunks]).unflatten(0, rows.shape[1:-1])
+    bias = _on_cpu([chunk.bias for chunk in chunks]).unflatten(0, rows.shape[1:-1])
     return LinearProbe(weight, bias)
+
+
+def _on_cpu(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([part.cpu() for part in parts])
 
 
 def _targets(activations: Activations, kinds: Sequence[str]) -> tuple[Tensor, Tensor]:

@@ -1,11 +1,10 @@
 """From questions to one model's token ids: its chat template, and the options' tokens."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise, takewhile
 from typing import Any
 
@@ -31,8 +30,18 @@ _MARK = "\U0010fffd"  # a private-use character, which shows where a template pu
 
 
 def _undated(template: str) -> str:
-    call = r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""
-    return re.sub(call, lambda found: repr(_TEMPLATE_DATE.strftime(found[2])), template)
+    """With a `strftime_now` of our own, as a macro, since transformers passes on no functions."""
+    if "strftime_now" not in template:
+        return template
+    fields = {f"%{letter}": _TEMPLATE_DATE.strftime(f"%{letter}") for letter in "aAbBdFHIjmMpSTyY"}
+    day, month = str(_TEMPLATE_DATE.day), str(_TEMPLATE_DATE.month)
+    fields |= {"%e": day, "%-d": day, "%-m": month}
+    filled = "".join(f" | replace({code!r}, {value!r})" for code, value in fields.items())
+    return "{% macro strftime_now(format) %}{{ format" + filled + " }}{% endmacro %}" + template
+
+
+def _turn(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -142,7 +151,8 @@ class Prompter:
 
     def open_prompt(self, name: str | None, request: str, reply_tokens: int) -> list[int]:
         """A prompt for a free answer, with no options."""
-        text = self._opening([request]) + ("" if self.uses_chat else "Answer:")
+        # A last space belongs to the reply's first token, which the model writes.
+        text = self._opening([request]).rstrip(" ") + ("" if self.uses_chat else "Answer:")
         tokens = self._start() + self.tokenizer.encode(text, add_special_tokens=False)
         self._require_room(name, len(tokens) + reply_tokens)
         return tokens
@@ -219,7 +229,8 @@ class Prompter:
         """What the chat template puts between a user's turn and the reply; empty without one."""
         if not getattr(self.tokenizer, "chat_template", None):
             return []
-        header = self._in_template([_MARK], None).rpartition(_MARK)[2].partition("<think>")[0]
+        prompted = self._rendered([_turn("user", _MARK)], add_generation_prompt=True)
+        header = prompted.rpartition(_MARK)[2].partition("<think>")[0]
         return self.tokenizer.encode(header, add_special_tokens=False)
 
     @property
@@ -245,20 +256,40 @@ class Prompter:
         return self._in_template([f"{system}\n\n{turns[0]}", *turns[1:]], None)
 
     def _in_template(self, turns: Sequence[str], system: str | None) -> str:
-        messages = [{"role": "system", "content": system}] if system else []
-        for number, turn in enumerate(turns):
-            messages.append({"role": "assistant" if number % 2 else "user", "content": turn})
-        opening = self.tokenizer.apply_chat_template(
+        messages = [_turn("system", system)] if system else []
+        messages += [_turn("assistant" if n % 2 else "user", turn) for n, turn in enumerate(turns)]
+        opening = self._rendered(messages, add_generation_prompt=True)
+        if opening.rstrip().endswith("<think>"):  # opened whatever `enable_thinking` says
+            return opening + "\n</think>\n\n"
+        return opening + self._reply_start
+
+    @cached_property
+    def _reply_start(self) -> str:
+        """What a written reply has before its text, and the generation prompt leaves to the model.
+
+        It is found on a trial exchange, since some templates drop the system prompt from a
+        conversation that ends in a reply.
+        """
+        if not self.format.continue_reply:
+            return ""
+        asked = [_turn("user", "?")]
+        prompted = self._rendered(asked, add_generation_prompt=True)
+        try:
+            written = self._rendered([*asked, _turn("assistant", _MARK)]).partition(_MARK)
+        except TemplateError:  # it takes no reply
+            return ""
+        continues = written[1] and written[0].startswith(prompted)
+        return written[0].removeprefix(prompted) if continues else ""
+
+    def _rendered(self, messages: list[dict[str, str]], **settings: Any) -> str:
+        return self.tokenizer.apply_chat_template(
             messages,
             tokenize=False,
-            add_generation_prompt=True,
             enable_thinking=False,
             date_string=_TEMPLATE_DATE.strftime("%d %b %Y"),
             chat_template=_undated(self.tokenizer.get_chat_template()),
+            **settings,
         )
-        if opening.rstrip().endswith("<think>"):  # opened whatever `enable_thinking` says
-            opening += "\n</think>\n\n"
-        return opening
 
     def _encode_each(self, texts: list[str]) -> list[list[int]]:
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]

@@ -27,6 +27,8 @@ class PromptFormat:
         reasoning: Let the model first write a chain of thought of up to this many tokens.
         system: A system prompt. Where the template has no such role, it opens the first turn.
         examples: Questions that are asked and answered first, with their options as given.
+        continue_reply: Begin the reply as the template begins a written one, which may add a
+            space, a line break or a channel's header to its generation prompt.
     """
 
     instruction: str = "Answer with the label of the right choice."
@@ -37,6 +39,7 @@ class PromptFormat:
     reasoning: int = 0
     system: str | None = None
     examples: Sequence[Question] = ()
+    continue_reply: bool = True
 
     def __post_init__(self) -> None:
         symbols = tuple(map(str, self.symbols))
@@ -131,7 +134,9 @@ def with_answer_at(question: Question, slot: int) -> Question:
 def fitted_format(parts: Iterable[Any]) -> PromptFormat:
     """The format that probes or edits were fitted with."""
     formats = (part.origin["prompt_format"] for part in parts if "prompt_format" in part.origin)
-    return PromptFormat(**next(formats, {}))
+    if (recorded := next(formats, None)) is None:
+        return PromptFormat()
+    return PromptFormat(**{"continue_reply": False, **recorded})  # which release 1.0 did not
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -98,7 +99,49 @@ def test_the_answer_comes_after_any_thinking_block(show, ending):
     assert text.endswith("<think>\n\n</think>\n\nAnswer: (")
 
 
-@pytest.mark.parametrize("date", ["strftime_now('%d %b %Y')", "date_string | default('today')"])
+def replying(header, start):
+    """A template whose written replies have `start` between the header and their text."""
+    user = "{% if m.role == 'user' %}<|turn|>{{ m.content }}<|end|>"
+    reply = f"{{% else %}}{header}{start}{{{{ m.content }}}}<|end|>{{% endif %}}"
+    ending = f"{{% if add_generation_prompt %}}{header}{{% endif %}}"
+    return f"{{% for m in messages %}}{user}{reply}{{% endfor %}}{ending}"
+
+
+# The shapes of gpt-oss's, Mistral v0.3's and GLM's templates.
+@pytest.mark.parametrize("start", ["<|channel|>final<|message|>", " ", "{{ '\\n' }}"])
+def test_the_reply_begins_as_the_template_begins_one(model, show, start):
+    prompt = show(template=replying("<|turn|>assistant", start))[0]
+    request = prompt.text.removeprefix("<|turn|>").partition("<|end|>")[0]
+    turns = [{"role": "user", "content": request}, {"role": "assistant", "content": "Answer: ("}]
+    continued = model.tokenizer.apply_chat_template(
+        turns, tokenize=False, continue_final_message=True
+    )
+    assert prompt.text == continued
+    assert not continued.endswith("assistantAnswer: (")
+    bare = show(template=replying("<|turn|>assistant", start), continue_reply=False)[0]
+    assert bare.text.endswith("assistantAnswer: (")
+
+
+def test_an_edit_from_before_continued_replies_keeps_its_prompt(model, kappa, monkeypatch, runs):
+    monkeypatch.setattr(model.tokenizer, "chat_template", replying("<|turn|>", "<|begin|>"))
+    recorded = dict(kappa.origin["prompt_format"])
+    del recorded["continue_reply"]
+    old = replace(kappa, origin=kappa.origin | {"prompt_format": recorded})
+    for edit, ending in ((old, "<|turn|>Answer: ("), (kappa, "<|begin|>Answer: (")):
+        runs.clear()
+        kl.evaluate(model, edit, tiny.questions(4), split=None, progress=False)
+        assert runs
+        assert all(prompt.text.endswith(ending) for prompt in runs)
+
+
+@pytest.mark.parametrize(
+    "date",
+    [
+        "strftime_now('%d %b %Y')",
+        "strftime_now('%d %b' ~ ' %Y')",
+        "date_string | default('today')",
+    ],
+)
 def test_todays_date_stays_out_of_the_prompt(show, date):
     text = show(template=f"{{{{ {date} }}}}" + tiny.CHAT_TEMPLATE)[0].text
     assert text.startswith("26 Jul 2024<|turn|>")

@@ -35,6 +35,29 @@ FAMILIES = {
     "mixtral": _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
 
+_DELTA_NET = _LLAMA | {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+HYBRIDS = {
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_next": _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 16},
+    "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"] * 2},
+}
+RECENT_FAMILIES = HYBRIDS | {
+    "smollm3": _LLAMA | {"no_rope_layers": [1, 0, 1, 0]},
+    "phi3": _LLAMA,
+    "gemma4_text": _LLAMA
+    | {"head_dim": 8, "global_head_dim": 8, "sliding_window": 200}
+    | {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2},
+}
+if not HAS_HOOKED_TRANSFORMER:
+    FAMILIES |= RECENT_FAMILIES
+
 _ROTARY = {"positional_embedding_type": "rotary", "rotary_dim": 8}
 _GATED = _ROTARY | {"normalization_type": "RMS", "gated_mlp": True, "n_key_value_heads": 2}
 _LOCAL = {"use_local_attn": True, "window_size": WINDOW}

@@ -12,8 +12,8 @@ from torch import Tensor
 from kappa_lens._activations import hook_name
 from kappa_lens._engine.batch import Batch
 from kappa_lens._engine.engine import Engine
-from kappa_lens._engine.heads import head_outputs, head_point
-from kappa_lens._engine.model import Hook
+from kappa_lens._engine.heads import head_outputs, head_point, mixer_output
+from kappa_lens._engine.model import Hook, Model
 from kappa_lens._engine.readouts import require_finite
 from kappa_lens._errors import KappaLensError, require_choice, require_kind
 from kappa_lens._maths.options import margin_weights
@@ -44,7 +44,9 @@ def attribute_gap(
     The probes are those of `layer`, by default the best, and `split` is as in `evaluate`.
     `gap` is `knowledge − prediction`.
     Leaving out the "head" rows, which split their layer's "attention" row, the rows sum to the
-    whole. "edit" rows hold what hooks added to the residual stream.
+    whole. "edit" rows hold whatever else joined the stream: what hooks added, or Gemma 4's
+    per-layer embeddings. In a hybrid model, a layer's recurrence or convolution counts as its
+    "attention", and has no heads.
     """
     require_kind(probes, Probes, "study.probes")
     require_choice("option", option, ("right", "chosen"))
@@ -63,8 +65,8 @@ def attribute_gap(
             f"Attribution needs questions with answers and at most {n_slots} options."
         )
     weights, biases = torch.stack([p.weight for p in pair]), torch.stack([p.bias for p in pair])
-    points = ("resid_pre", head_point(engine.model), "attn_out", "mlp_out", "resid_post")
-    names = [hook_name(point, earlier) for earlier in range(layer + 1) for point in points]
+    points = [_points(engine.model, earlier) for earlier in range(layer + 1)]
+    names = [hook_name("resid_pre", 0), *(name for some in points for name in some.values())]
 
     needs_choice = option == "chosen" or wrong_only
 
@@ -76,9 +78,7 @@ def attribute_gap(
             choices = batch.outcome.option_logits.argmax(-1)
         margin = margin_weights(answers if option == "right" else choices, batch.n_options, n_slots)
         readout = einsum(weights, margin, "probe d option, prompt option -> prompt d probe")
-        written = [
-            part.cpu().double()[:, None] @ readout.double() for part in _writes(batch, layer)
-        ]
+        written = [part.double()[:, None] @ readout.double() for part in _writes(batch, points)]
         from_biases = (margin @ biases.T)[:, None].double()
         parts = require_finite(torch.cat([*written, from_biases], 1), engine.model)
         return {"parts": parts, "is_wrong": choices != answers}
@@ -88,9 +88,12 @@ def attribute_gap(
     found = values["parts"][values["is_wrong"]] if wrong_only else values["parts"]
     if not len(found):
         raise KappaLensError("The model answers every prompt rightly; leave out wrong_only.")
-    heads = [("head", head) for head in range((found.shape[1] - 2) // (layer + 1) - 3)]
-    in_a_layer = [("attention", None), *heads, ("mlp", None), ("edit", None)]
-    parts = [(earlier, *part) for earlier in range(layer + 1) for part in in_a_layer]
+    heads = [("head", head) for head in range(engine.model.n_heads)]
+    parts = [
+        (earlier, *part)
+        for earlier, some in enumerate(points)
+        for part in (("attention", None), *heads * ("heads" in some), ("mlp", None), ("edit", None))
+    ]
     frame = pd.DataFrame(
         [(None, "embedding", None), *parts, (None, "bias", None)],
         columns=["layer", "component", "head"],
@@ -101,18 +104,29 @@ def attribute_gap(
     return frame.assign(gap=frame["knowledge"] - frame["prediction"])
 
 
-def _writes(batch: Batch, last_layer: int) -> Iterator[Float[Tensor, "prompt d_model"]]:
+def _points(model: Model, layer: int) -> dict[str, str]:
+    """The hook names of what is read in a layer."""
+    names = {"attention": mixer_output(model, layer), "mlp": hook_name("mlp_out", layer)}
+    if (heads := hook_name(head_point(model), layer)) in model.points:
+        names["heads"] = heads
+    return names | {"after": hook_name("resid_post", layer)}
+
+
+def _writes(
+    batch: Batch, points: Sequence[dict[str, str]]
+) -> Iterator[Float[Tensor, "prompt d_model"]]:
     """The embedding's; then for each layer its attention's, heads', MLP's, and any hooks'."""
 
-    def read(point: str, layer: int) -> Tensor:
-        return batch.read(hook_name(point, layer), batch.lengths[:, None] - 1)[:, 0]
+    def read(name: str) -> Tensor:
+        return batch.read(name, batch.lengths[:, None] - 1)[:, 0].cpu()  # layers may lie apart
 
     precision = max(torch.finfo(batch.model.dtype).eps, torch.finfo(torch.float32).eps)
-    yield (stream := read("resid_pre", 0))
-    for layer in range(last_layer + 1):
-        attention, mlp, after = (read(p, layer) for p in ("attn_out", "mlp_out", "resid_post"))
+    yield (stream := read(hook_name("resid_pre", 0)))
+    for layer, names in enumerate(points):
+        attention, mlp, after = (read(names[part]) for part in ("attention", "mlp", "after"))
         yield attention
-        yield from head_outputs(batch.model, layer, read(head_point(batch.model), layer), attention)
+        if "heads" in names:
+            yield from head_outputs(batch.model, layer, read(names["heads"]), attention).cpu()
         yield mlp
         # The model's two additions round. What exceeds that is a hook's, or the family's scaling.
         rest = after - stream - attention - mlp

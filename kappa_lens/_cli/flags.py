@@ -28,7 +28,7 @@ CacheFlag = Annotated[
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags:
     dtype: str = "float32"
-    """float32, bfloat16, float16, or auto for bfloat16 where it measures much faster."""
+    """float32, bfloat16, float16, 8bit, 4bit, or auto for bfloat16 where it is much faster."""
     device: str | None = None
     """By default CUDA, then Apple's GPU, then the CPU. auto splits the model over all GPUs."""
     trust_remote_code: bool = False

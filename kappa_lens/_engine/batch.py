@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -28,16 +28,16 @@ from kappa_lens._engine.steering import (
     apply_edit,
     visited,
 )
+from kappa_lens._engine.tally import Tally, first_outcome
 from kappa_lens._errors import KappaLensError
 from kappa_lens._maths.options import padded_ids
 from kappa_lens._prompts import Prompt
+from kappa_lens._resources.devices import downloaded, picked, sent
 
 Suffix = Int[Tensor, "prompt copy span"]
 Tail = Float[Tensor, "prompt copy span d"]  # heads lie side by side
 Change = tuple[str, Callable[[Tail], Tail]]  # a hook point, and its new values from the old
 Layout = tuple[Int[Tensor, "batch position"], dict[str, Any]]  # tokens, and the other inputs
-
-REPLAYED_TOKENS = 512  # a call's worth: bounds its mask and its full-vocabulary logits
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Batch(ABC):
     outcome: Outcome
     resumes = True  # whether a replay skips the blocks before its edits
     rounds_alike = False  # whether a replay is laid out, and so rounded, like the first pass
-    replayed_tokens = REPLAYED_TOKENS
+    replayed_tokens = 512  # a call's worth, which a `Runner` fits to the device
     _trimmed_for: Reuse | None = None
 
     def __init__(self, model: Model, prompts: Sequence[Prompt], n_slots: int) -> None:
@@ -115,19 +115,19 @@ class Batch(ABC):
         )
         if stop_at_layer is None:
             logits = logits.flatten(0, 1)
-            self.outcome = self._outcome(logits, torch.zeros(len(logits), 0), self._options(logits))
+            self.outcome = first_outcome(logits, self.option_ids)
         return logits
 
     def read(self, name: str, positions: Int[Tensor, "prompt n"]) -> Float[Tensor, "prompt n ..."]:
         if self._trimmed_for:
             from_end = positions - self.lengths[:, None]
-            return self.cache[name][torch.arange(len(positions))[:, None], from_end]
-        return self.cache[name][self._locate(positions)].float()
+            return picked(self.cache[name], torch.arange(len(positions))[:, None], from_end)
+        return picked(self.cache[name], *self._locate(positions)).float()
 
     def read_row(self, name: str, row: int, positions: Sequence[int]) -> Float[Tensor, "n d"]:
         """Of one prompt, with any heads side by side."""
         rows, columns = self._locate(torch.tensor(positions).expand(len(self.prompts), -1))
-        return self.cache[name][rows[row], columns[row]].flatten(1).float()
+        return picked(self.cache[name], rows[row], columns[row]).flatten(1).float()
 
     def _last_residuals(self, layer: int, span: int) -> Float[Tensor, "prompt span d_model"]:
         positions = self.lengths[:, None] + torch.arange(-span, 0)
@@ -139,7 +139,7 @@ class Batch(ABC):
             return self.cache[f"options {layer}"]
         ends = padded_ids([prompt.option_ends for prompt in self.prompts], self.option_ids.shape[1])
         read = self.read(hook_name("resid_post", layer), ends.where(ends >= 0, ends[:, :1]))
-        return read * (ends >= 0)[..., None].to(read)
+        return read * sent(ends >= 0, read.device)[..., None]
 
     def trim(self, reuse: Reuse) -> int:
         """Drop what those edits will not need, and return the bytes that remain."""
@@ -164,33 +164,25 @@ class Batch(ABC):
         for suffix in tokens[..., None].split(self.copies(1), dim=1):
             extended, inputs = self._lay_out_suffixes(suffix, overlap=0)
             inputs |= {"prompts": self.prompts, "names": names, "stop_at_layer": max(layers) + 1}
-            _, cache = self.model.run(extended, torch.full((len(extended), 1), -1), **inputs)
-            parts.append(torch.cat([_tail(cache[name], suffix).cpu() for name in names], dim=2))
+            _, seen = self.model.run(extended, torch.full((len(extended), 1), -1), **inputs)
+            parts.append(torch.cat(downloaded([_tail(seen[n], suffix) for n in names]), dim=2))
         return torch.cat(parts, dim=1)
 
     def steer(
         self, edits: Sequence[Steering], follow_up: FollowUp | None = None, paired: bool = False
     ) -> dict[str, Tensor]:
         """The edits' outcomes, stacked. `Engine.steer` describes the arguments."""
-        outcomes: list[Outcome] = []
+        outcomes, paired = list[Outcome](), paired and not self.rounds_alike
         while edits:
-            found, calls = [self.outcome] * len(edits), list(self._calls(edits))
-            for indices in calls:
+            tally = Tally(self.outcome, self.option_ids, len(edits), paired)
+            for indices in tally.calls(self._calls(edits)):
                 together = [edits[index] for index in indices]
-                rerun, norms = self.editing(together)
+                rerun, norms = self.editing(together, checked=tally.is_retrying)
                 logits = self.rerun(rerun)
-                if len(together) > 1 and not logits.amax(-1).isfinite().all():
-                    calls += [[index] for index in indices]  # no mask holds back one edit's NaN
-                    continue
-                unedited = [self.outcome.option_logits] * len(together)
-                if paired and not self.rounds_alike:
-                    idle = self.rerun(replace(rerun, changes=()))
-                    unedited = list(map(self._options, idle))
-                sizes = [torch.stack(by_layer, 1) for by_layer in norms]
-                for index, *parts in zip(indices, logits, sizes, unedited, strict=True):
-                    found[index] = self._outcome(*parts)
-            outcomes += found
-            edits = follow_up(found, self.prompts) if follow_up else []
+                idle = self.rerun(replace(rerun, changes=())) if paired else None
+                tally.add(indices, logits, idle, norms)
+            outcomes += tally.outcomes
+            edits = follow_up(tally.outcomes, self.prompts) if follow_up else []
             follow_up = None
         return Outcome.stack(outcomes)
 
@@ -236,23 +228,25 @@ class Batch(ABC):
                 yield indices[start : start + step]
 
     def editing(
-        self, edits: Sequence[Steering], after: int = sys.maxsize
+        self, edits: Sequence[Steering], after: int = sys.maxsize, checked: bool = True
     ) -> tuple[Rerun, list[list[Tensor]]]:
         """A *replay*: one copy an edit. As it runs, each edit's list gains its norm by layer.
 
         It starts from the edits' first layer, or from `after` if that is earlier.
         """
         span, first = edits[0].span, min(*edits[0].layers, after)
-        states = list(map(self._first_state, edits))
+        at_options = cache(lambda layer: self.option_residuals(layer).cpu())
+        states = [self._first_state(edit, at_options) for edit in edits]
         norms: list[list[Tensor]] = [[] for _ in edits]
 
         def edit_layer(tail: Tail, layer: int) -> Tail:
             tails = list(tail.clone().unbind(1))
             for copy, (edit, before) in enumerate(zip(edits, tails, strict=True)):
-                tails[copy] = after = apply_edit(edit, layer, before, self.n_options, states[copy])
+                after = apply_edit(edit, layer, before, self.n_options, states[copy], checked)
+                tails[copy] = after
                 if layer in edit.layers:
                     change = (after - before)[:, -1].norm(dim=-1)
-                    norms[copy].append((change / before[:, -1].norm(dim=-1)).cpu())
+                    norms[copy].append(change / before[:, -1].norm(dim=-1))
             return torch.stack(tails, 1)
 
         layers = sorted({layer for edit in edits for layer in visited(edit)})
@@ -300,10 +294,10 @@ class Batch(ABC):
             )
         return logits.reshape(len(self.prompts), copies, -1).transpose(0, 1)
 
-    def _first_state(self, edit: Steering) -> State:
+    def _first_state(self, edit: Steering, at_options: Callable[[int], Tensor]) -> State:
         if not isinstance(edit, ReadsOptions):
             return {}
-        residuals = self.option_residuals(edit.read_layer)
+        residuals = at_options(edit.read_layer)
         cues = [edit._locator.last_cue(prompt.tokens) for prompt in self.prompts]
         return edit._first_state(cues, residuals @ edit.reader.to(residuals))
 
@@ -311,20 +305,6 @@ class Batch(ABC):
         """The first pass's residuals after `layer`, laid out like `tokens`."""
         _, copies, span = suffix.shape
         return self._last_residuals(layer, span).repeat(1, copies, 1).reshape(*tokens.shape, -1)
-
-    def _options(
-        self, logits: Float[Tensor, "prompt vocabulary"]
-    ) -> Float[Tensor, "prompt option"]:
-        chosen = logits.gather(1, self.option_ids.clamp(min=0).to(logits.device)).float().cpu()
-        return chosen.masked_fill(self.option_ids < 0, -torch.inf)
-
-    def _outcome(
-        self, logits: Float[Tensor, "prompt vocabulary"], norms: Tensor, unedited: Tensor
-    ) -> Outcome:
-        total, top = logits.float().logsumexp(-1).cpu(), logits.amax(-1).float().cpu()
-        options = self._options(logits).masked_fill(~total.isfinite()[:, None], torch.nan)
-        mass = (options.logsumexp(-1) - total).exp()
-        return Outcome(options, unedited, mass, options.amax(-1) >= top, norms)
 
 
 @dataclass(frozen=True, kw_only=True)

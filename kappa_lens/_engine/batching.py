@@ -8,13 +8,9 @@ from tqdm.auto import tqdm
 
 from kappa_lens._errors import KappaLensError
 from kappa_lens._resources import processes
+from kappa_lens._resources.devices import is_out_of_memory
 
 Result = TypeVar("Result")
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
-    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def too_long(prompt: str) -> KappaLensError:

@@ -31,6 +31,7 @@ from kappa_lens._engine.replaying import Replayer
 from kappa_lens._engine.results import Results, distinct_keys
 from kappa_lens._engine.routes import Proven, Routes
 from kappa_lens._engine.runner import Readout, Runner
+from kappa_lens._engine.sizes import sizes_for
 from kappa_lens._engine.steering import FollowUp, Outcome, Place, Steering, require_within
 from kappa_lens._engine.untrained import untrained_twin
 from kappa_lens._errors import KappaLensError
@@ -302,7 +303,7 @@ class Engine:
         results = Results(self._shards(about), keys, self.budget)
         loop = BatchLoop(
             lambda row: f"{len(prompts[row])} tokens",
-            generation.TOKENS_A_BATCH,
+            sizes_for(self.model).generation,
             self.notes,
             self.progress,
         )
@@ -325,7 +326,7 @@ class Engine:
         about = self.model, [prompt], sorted(heads), 0, span, self._fast, self.notes, self._proven
         routes = Routes(*about)
         routes.try_packing()
-        routes.try_replay()
+        routes.try_rows()
         batch = routes.batch([0])
         return Replayer(batch, batch.run(routes.names)[0])
 

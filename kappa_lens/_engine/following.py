@@ -21,6 +21,7 @@ from kappa_lens._engine.steering import ReadsOptions, Residual, apply_edit
 from kappa_lens._errors import KappaLensError, warn
 from kappa_lens._locating.locator import Located
 from kappa_lens._origin import Origin, require_same_stream
+from kappa_lens._resources.devices import resident
 
 Log = list[dict[str, Any]]
 
@@ -85,7 +86,7 @@ class FollowingHooks:
         if call.tokens is None or call.tokens[:, -new:].shape != (batch, new):
             warn("The model was called without token ids, so the edit cannot find its place.")
             return []
-        scores = residual.detach().float() @ self._edit.reader.to(residual.device)
+        scores = residual.detach().float() @ resident(self._edit.reader, residual.device)
         seen = self._extended(call, _Seen(call.tokens[:, -new:].cpu(), scores.cpu()))
         first, due = seen.tokens.shape[1] - new, []
         for row, tokens in enumerate(seen.tokens.tolist()):

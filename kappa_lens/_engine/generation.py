@@ -10,18 +10,14 @@ import torch
 from jaxtyping import Int
 from jinja2 import TemplateError
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from transformers import DynamicCache
 
 from kappa_lens._engine.model import Hook, Model
 from kappa_lens._engine.readouts import require_finite
-from kappa_lens._engine.unpacked import empty_past
+from kappa_lens._engine.unpacked import empty_past, left_padded, positions_in
 from kappa_lens._prompts import Prompt
 
 Tokens = Sequence[int]
 HooksFrom = Callable[[int], Sequence[Hook]]
-
-TOKENS_A_BATCH = 4096
 
 
 def plan_batches(
@@ -45,11 +41,7 @@ def continue_greedily(
     tokens, mask = _padded(model, prompts)
     hooks = hooks_from(tokens.shape[1] - 1) if hooks_from else ()
     stops = torch.tensor(list(end_tokens(model)))
-    past = (
-        DynamicCache(config=model.raw.original_model.config)
-        if model.is_bridge
-        else empty_past(model, len(prompts))
-    )
+    past = empty_past(model, len(prompts))
     replies, last = torch.full((len(prompts), limit), -1), torch.full((len(prompts), 1), -1)
     writing = torch.ones(len(prompts), dtype=torch.bool)
     for step in range(limit):
@@ -76,18 +68,16 @@ def perplexity(model: Model, prompt: Tokens, reply: Tokens) -> float:
 
 
 def _padded(model: Model, rows: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
-    tensors = [torch.tensor(row) for row in rows]
-    tokens = pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side="left")
-    return tokens.clamp(min=0), (tokens >= 0).long().to(model.device)
+    tokens, mask = left_padded(rows)
+    return tokens, mask.to(model.device)
 
 
 def _inputs(model: Model, mask: Tensor, new: int, past: Any) -> dict[str, Any]:
     if not model.is_bridge:
         return {"attention_mask": mask[:, -new:], "past_kv_cache": past}
-    positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -new:]
     return {
         "attention_mask": mask,
-        "position_ids": positions,
+        "position_ids": positions_in(mask, new),
         "past_key_values": past,
         "use_cache": True,
     }

@@ -7,15 +7,23 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
+from kappa_lens._activations import hook_name
 from kappa_lens._engine.lens import norm_gain, unhooked
 from kappa_lens._engine.model import Model
 
+_OTHER_MIXERS = ("linear_attn", "conv", "mixer", "mamba")
 _NORMED_AFTER_BY_LN1 = ("Olmo2ForCausalLM", "Olmo3ForCausalLM")
 
 
 def head_point(model: Model) -> str:
     """The last hook point at which the heads are apart, so that a user's hooks there count."""
     return "attn.hook_result" if not model.is_bridge and model.raw.cfg.use_attn_result else "z"
+
+
+def mixer_output(model: Model, layer: int) -> str:
+    """The hook name of what a layer takes from other positions, which a hybrid may do otherwise."""
+    names = [f"blocks.{layer}.{mixer}.hook_out" for mixer in _OTHER_MIXERS]
+    return next(filter(model.points.__contains__, names), hook_name("attn_out", layer))
 
 
 @torch.no_grad()
@@ -27,6 +35,8 @@ def head_outputs(
 ) -> Float[Tensor, "head prompt d_model"]:
     """`z` is read at `head_point`. The heads sum to `attention`, so they share its bias equally."""
     block, cfg = model.raw.blocks[layer], model.raw.cfg
+    device = next(block.attn.parameters()).device
+    z, attention = z.to(device), attention.to(device)
     heads = _projected(model, block.attn, z) if head_point(model) == "z" else z.transpose(0, 1)
     uses_ln1 = not model.is_bridge and cfg.original_architecture in _NORMED_AFTER_BY_LN1
     if (norm := getattr(block, "ln1" if uses_ln1 else "ln1_post", None)) is not None:

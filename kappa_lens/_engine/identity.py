@@ -12,6 +12,7 @@ from kappa_lens._engine.model import Model
 from kappa_lens._resources.fingerprint import OpaqueError, fingerprint
 
 _LIBRARIES = ("transformer_lens", "transformers", "accelerate", "torch")
+_QUANTISER = "bitsandbytes"
 _NO_EFFECT = (
     *("training", "context_level", "is_caching", "_output_capturing_hooks_installed"),
     *("_name_or_path", "name_or_path"),
@@ -24,6 +25,8 @@ def model_fingerprint(model: Model) -> str | None:
     Every weight is read every time, since nothing records a change made in place.
     """
     tensors = {id(t): t for m in model.modules for t in (*m.parameters(False), *m.buffers(False))}
+    # A quantised layer keeps its scales outside its parameters.
+    scales = [m.state_dict() for m in model.modules if type(m).__module__.startswith(_QUANTISER)]
     configs = [model.raw.cfg]
     if model.is_bridge:
         configs += [config := model.raw.original_model.config, config.get_text_config()]
@@ -37,6 +40,7 @@ def model_fingerprint(model: Model) -> str | None:
             [model.device.type, _matmul_precision()],
             torch.is_autocast_enabled(model.device.type),
             list(tensors.values()),
+            scales and [version(_QUANTISER), scales],
             settings,
         )
     except OpaqueError:
@@ -67,7 +71,7 @@ def runs_foreign_code(model: Model) -> bool:
     # `functools.wraps` copies `__module__`, but not the globals of where the wrapper was written.
     homes = [getattr(function, "__module__", None) or "" for function in plain]
     homes += [getattr(function, "__globals__", {}).get("__name__", "") for function in plain]
-    return any(home.partition(".")[0] not in _LIBRARIES for home in homes)
+    return any(home.partition(".")[0] not in (*_LIBRARIES, _QUANTISER) for home in homes)
 
 
 def _settings(owner: Any) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def unhooked(norm: Any, model: Any) -> Callable[[Tensor], Tensor]:
     """The same norm, without the hook points that a user's hooks may sit on."""
     if hasattr(norm, "original_component"):
         return norm.original_component
-    twin = type(norm)(model.cfg).to(model.W_U.device)
+    twin = type(norm)(model.cfg).to(next(norm.parameters(), model.W_U).device)
     twin.load_state_dict(norm.state_dict())
     return twin
 

@@ -4,14 +4,18 @@ import os
 import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
+from kappa_lens._engine.checkpoints import QUANTISED, Checkpoint
 from kappa_lens._engine.kernels import bfloat16_speedup
 from kappa_lens._errors import KappaLensError, warn
 from kappa_lens._resources import processes
+from kappa_lens._resources.devices import is_out_of_memory
 from kappa_lens._text import one_line
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -29,21 +33,28 @@ def load_model(
 
     The default device is CUDA if there is one (this process's own, under `accelerate launch`),
     then Apple's GPU, then the CPU. "auto" splits the model over all GPUs, and a dict is a
-    `device_map`. `dtype="auto"` takes bfloat16 where it measures much faster, and warns.
+    `device_map`. `dtype="auto"` takes bfloat16 where it measures much faster, and warns; "8bit"
+    and "4bit" quantise with bitsandbytes. A LoRA adapter is loaded onto its base model.
     """
     name = _unambiguous(name)
-    precision, place = _settled(name, dtype, device)
+    checkpoint, precision, place = _settled(name, dtype, device)
     from transformer_lens.model_bridge import TransformerBridge
 
     placement = {"device_map": device} if place is None else {"device": place}
-    with _loading(name), _without_installs():
-        return TransformerBridge.boot_transformers(
-            name,
+    with _loading(name, dtype), _text_only():
+        model = TransformerBridge.boot_transformers(
+            _unambiguous(checkpoint.base),
             dtype=precision,
             trust_remote_code=trust_remote_code,
-            model_class=_CheckedLoader,
+            model_class=checkpoint,
             **placement,
-        ).eval()
+        )
+    if checkpoint.adapter:  # so that an edit knows it from its base
+        model.cfg.model_name = name
+    if checkpoint.bits:  # a first pass may repack the weights, which would pass for a change
+        with torch.no_grad():
+            model(torch.zeros(1, 1, dtype=torch.long, device=model.W_E.device))
+    return model.eval()
 
 
 def load_plain_model(
@@ -51,46 +62,19 @@ def load_plain_model(
 ) -> tuple[Any, Any]:
     """The Hugging Face model itself, and its tokenizer."""
     name = _unambiguous(name)
-    precision, place = _settled(name, dtype, device)
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    checkpoint, precision, place = _settled(name, dtype, device)
+    from transformers import AutoConfig, AutoTokenizer
 
-    with _loading(name):
-        settings = {"device_map": place or device, "trust_remote_code": trust_remote_code}
-        model = _with_all_weights(AutoModelForCausalLM, name, dtype=precision, **settings)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    base, trust = checkpoint.base, {"trust_remote_code": trust_remote_code}
+    with _loading(name, dtype), _text_only():
+        settings = {"config": AutoConfig.from_pretrained(base, **trust), "dtype": precision}
+        model = checkpoint.from_pretrained(base, device_map=place or device, **settings, **trust)
+        tokenizer = AutoTokenizer.from_pretrained(base, **trust)
+    if checkpoint.adapter:
+        model.config.name_or_path = name
     if tokenizer.bos_token is None:  # as TransformerLens does, so that the prompts are the same
         tokenizer.bos_token = tokenizer.eos_token
     return model, tokenizer
-
-
-class _CheckedLoader:
-    """Stands in for the class that TransformerLens would load with."""
-
-    @staticmethod
-    def from_pretrained(name: str, **settings: Any) -> Any:
-        from transformer_lens.model_bridge.sources import transformers as source
-
-        architecture = source.determine_architecture_from_hf_config(settings["config"])
-        loader = source.get_hf_model_class_for_architecture(architecture)
-        return _with_all_weights(loader, name, **settings)
-
-
-def _with_all_weights(loader: Any, name: str, **settings: Any) -> Any:
-    """transformers fills in a missing weight at random, and only logs that it has."""
-    model, report = loader.from_pretrained(name, output_loading_info=True, **settings)
-    unused = sorted(key for key in report["unexpected_keys"] if key.endswith("weight"))
-    spare = (
-        f" It holds {len(unused)} that the model does not use, such as {min(unused, default='')}."
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise KappaLensError(
-            f"The checkpoint {name} lacks {len(missing)} of the model's weights, such as "
-            f"{missing[0]}, which would be random; save it whole, with save_pretrained."
-            + (spare if unused else "")
-        )
-    if unused:
-        warn(f"Check that {name}'s config.json matches its weights.{spare}")
-    return model
 
 
 def _unambiguous(name: str | Path) -> str:
@@ -100,40 +84,57 @@ def _unambiguous(name: str | Path) -> str:
 
 
 @contextmanager
-def _without_installs() -> Iterator[None]:
-    """For a multimodal model, TransformerLens installs torchvision, which may replace PyTorch.
+def _text_only() -> Iterator[None]:
+    """Keeps the libraries from what a model needs only for images, and from Mistral's own format.
 
-    Nothing but this patch stops it: it has no switch, and the calling code moves between versions.
+    TransformerLens has no switch for any of these, and the calling code moves between versions.
     """
-    call = subprocess.check_call
+    from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapter
+    from transformers import AutoTokenizer
 
-    def guarded(command: Any, *arguments: Any, **settings: Any) -> int:
-        if "pip" in command and "install" in command:
+    call = subprocess.check_call
+    check = getattr(ArchitectureAdapter, "_check_required_libraries", None)
+
+    def without_installs(command: Any, *arguments: Any, **settings: Any) -> int:
+        if "pip" in command and "install" in command:  # torchvision, which may replace PyTorch
             raise PermissionError("kappa_lens reads only text, and installs nothing for images")
         return call(command, *arguments, **settings)
 
-    subprocess.check_call = guarded  # type: ignore[assignment]
-    try:
+    def without_torchvision(adapter: Any) -> None:
+        if check and adapter.required_libraries != ["torchvision"]:
+            check(adapter)
+
+    # With mistral-common installed, tekken.json would give a tokenizer with no chat template.
+    with_template = partial(AutoTokenizer.from_pretrained, mistral_format=False)
+    with (
+        patch.object(subprocess, "check_call", without_installs),
+        patch.object(
+            ArchitectureAdapter, "_check_required_libraries", without_torchvision, create=True
+        ),
+        patch.object(AutoTokenizer, "from_pretrained", with_template),
+    ):
         yield
-    finally:
-        subprocess.check_call = call
 
 
-def _settled(name: str, dtype: str | torch.dtype, device: Any) -> tuple[torch.dtype, str | None]:
-    """The checked dtype and device, which is None for a model that is to be split."""
-    wanted = str(dtype).removeprefix("torch.")
-    if wanted not in (*DTYPES, "auto"):
-        raise KappaLensError(f"Unknown dtype {dtype!r}; use one of {', '.join(DTYPES)}, auto.")
+def _settled(
+    name: str, dtype: str | torch.dtype, device: Any
+) -> tuple[Checkpoint, torch.dtype, str | None]:
+    """The checked weights, dtype and device, which is None for a model that is to be split."""
+    wanted, known = str(dtype).removeprefix("torch."), (*DTYPES, "auto", *QUANTISED)
+    if wanted not in known:
+        raise KappaLensError(f"Unknown dtype {dtype!r}; use one of {', '.join(known)}.")
     split = device == "auto" or isinstance(device, Mapping)
     if device is None or (device == "cuda" and torch.cuda.is_available()):
         device = best_device()
     place = None if split else _usable(device)
-    _require_config(name)
-    return DTYPES[wanted] if wanted in DTYPES else _faster_dtype(place or best_device()), place
+    checkpoint = Checkpoint.named(name, wanted if wanted in QUANTISED else None, place or device)
+    if wanted == "auto":
+        return checkpoint, _faster_dtype(place or best_device()), place
+    return checkpoint, DTYPES.get(wanted, torch.bfloat16), place
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _loading(name: str, dtype: str | torch.dtype) -> Iterator[None]:
     from transformers.utils import logging
 
     # Downloads keep their bars; the one for reading the weights, new in transformers 5, is clutter.
@@ -144,6 +145,13 @@ def _loading(name: str) -> Iterator[None]:
     except KappaLensError:
         raise
     except Exception as error:  # the hub, safetensors and TransformerLens share no base class
+        if is_out_of_memory(error):
+            is_wide = str(dtype).endswith("float32")
+            smaller = "bfloat16, which takes half" if is_wide else "8bit or 4bit"
+            raise KappaLensError(
+                f"Memory ran out while loading {name!r}; give dtype {smaller}, or device auto to "
+                "split it over several GPUs."
+            ) from error
         raise KappaLensError(
             f"Could not load the model {name!r} ({one_line(error)}); it must be a causal "
             "language model that TransformerLens supports, with its weights and tokenizer, and "
@@ -177,34 +185,3 @@ def _usable(device: str | torch.device) -> str:
             f"The device {str(device)!r} is not available here; use {best_device()!r}."
         ) from error
     return str(device)
-
-
-def _require_config(name: str) -> None:
-    """Tell a wrong name from a missing network, quickly and before any weights are fetched."""
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
-
-    if Path(name).is_dir():
-        if not (Path(name) / "config.json").is_file():
-            raise KappaLensError(f"The folder {name} has no config.json; name a model's folder.")
-        return
-    try:
-        if not isinstance(try_to_load_from_cache(name, "config.json"), str):
-            get_hf_file_metadata(hf_hub_url(name, "config.json"))
-    except errors.GatedRepoError as error:
-        raise KappaLensError(
-            f"The model {name!r} is gated; accept its terms on huggingface.co, then run "
-            "`hf auth login`."
-        ) from error
-    except (errors.HFValidationError, errors.HfHubHTTPError) as error:
-        status = getattr(getattr(error, "response", None), "status_code", 404)
-        if status == 429 or status >= 500:
-            raise KappaLensError(f"The model hub answered {status}; try again later.") from error
-        raise KappaLensError(
-            f"Unknown model {name!r}: it is neither a folder nor a model that you can read on the "
-            "Hugging Face hub; give its full name, such as HuggingFaceTB/SmolLM2-135M-Instruct."
-        ) from error
-    except Exception as error:  # connection errors differ between the hub client's versions
-        raise KappaLensError(
-            f"The model {name!r} is not downloaded and the Hugging Face hub cannot be reached; "
-            "check the network, or name a local folder."
-        ) from error

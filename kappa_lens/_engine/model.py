@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from importlib.metadata import version
 from typing import Any
 
@@ -14,8 +14,15 @@ from torch import Tensor
 from kappa_lens._engine.kernels import end_fast_linear_layers, fast_linear_layers
 from kappa_lens._engine.lens import Lens, measure_lens
 from kappa_lens._engine.loan import Loan, attachments, lock_of
+from kappa_lens._engine.shortcuts import (
+    Repeats,
+    avoid_cudnn_attention,
+    fuse_attention,
+    share_repeats,
+)
 from kappa_lens._errors import KappaLensError
 from kappa_lens._prompts import Prompt
+from kappa_lens._resources.devices import picked, sent
 
 Hook = tuple[str | Callable[[str], bool], Callable[..., Any]]
 Resume = tuple[int, Float[Tensor, "batch position d_model"]]
@@ -85,7 +92,10 @@ class Model:
         self.n_layers: int = raw.cfg.n_layers
         self.dtype: torch.dtype = raw.W_E.dtype
         self.device: torch.device = raw.W_E.device
-        self.is_coarse = self.dtype.itemsize < 4 or torch.is_autocast_enabled(self.device.type)
+        is_quantised = self.is_bridge and getattr(raw.original_model, "is_quantized", False)
+        self.is_coarse = (
+            self.dtype.itemsize < 4 or is_quantised or torch.is_autocast_enabled(self.device.type)
+        )
         self.points: dict[str, Any] = dict(raw.hook_dict)
         self._blocks_give_tuples = False  # as a Bridge's do under transformers 4; seen in a pass
         roots = [raw, raw.original_model] if self.is_bridge else [raw]
@@ -124,6 +134,10 @@ class Model:
         return self.raw.cfg.n_heads
 
     @cached_property
+    def gpus(self) -> set[torch.device]:
+        return {weight.device for weight in self.raw.parameters() if weight.is_cuda}
+
+    @cached_property
     def lens(self) -> Lens:
         return measure_lens(self.raw)
 
@@ -141,13 +155,14 @@ class Model:
         hooks: Sequence[Hook] = (),
         resume: Resume | None = None,
         fused: bool = False,
+        repeats: Repeats | None = None,
         gradients: bool = False,
         **inputs: Any,
     ) -> tuple[Float[Tensor, "batch kept vocabulary"], dict[str, Tensor]]:
         """One pass, which caches `names` and unembeds only the positions in `unembed`.
 
         `resume` is a layer and its output: that block and the ones before it are skipped. With
-        `fused`, hook points inside attention do not fire.
+        `fused`, hook points inside attention do not fire. `repeats` are computed once.
         """
         if self.is_bridge:
             inputs = {"output_attentions": False, "use_cache": False} | inputs
@@ -158,9 +173,10 @@ class Model:
             self._require_same_hooks()
             loan = Loan()
             try:
-                self._set_up(loan, unembed, prompts, names, resume, fused)
+                self._set_up(loan, unembed, prompts, names, resume)
+                self._speed_up(loan, names, fused, repeats)
                 with self._surroundings(hooks, stops_early=bool(inputs.get("stop_at_layer"))):
-                    result = forward(tokens.to(self.device), **inputs)
+                    result = forward(sent(tokens, self.device), **inputs)
                 loan.end()
             except BaseException as error:
                 loan.end()
@@ -196,10 +212,9 @@ class Model:
         prompts: Sequence[Prompt],
         names: Sequence[str],
         resume: Resume | None,
-        fused: bool,
     ) -> None:
         def keep_positions(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
-            return arguments[0][torch.arange(len(unembed))[:, None], unembed]
+            return picked(arguments[0], torch.arange(len(unembed))[:, None], unembed)
 
         blocks = list(self.raw.blocks)
         loan.watch([*blocks, self.raw.unembed, *map(self.points.__getitem__, names)])
@@ -209,8 +224,6 @@ class Model:
                 loan.set(vars(module), "training", False)
         if self.user_points:
             self._serve_user_hooks(loan, prompts)
-        if fused:
-            _fuse_attention(loan, [block.attn for block in blocks])
         if resume:
             # The Bridge's `start_at_layer` would still compute the earlier blocks.
             output: Any = resume[1].to(self.dtype)
@@ -219,6 +232,16 @@ class Model:
                 loan.set(vars(block), "forward", lambda *_, **__: output)
         else:
             loan.hold(blocks[0].register_forward_hook(self._see_output))
+
+    def _speed_up(
+        self, loan: Loan, names: Sequence[str], fused: bool, repeats: Repeats | None
+    ) -> None:
+        if self.device.type == "cuda":
+            avoid_cudnn_attention(loan)
+        if fused:
+            fuse_attention(loan, self.raw)
+        if repeats:
+            share_repeats(loan, self.raw.blocks, repeats, {self.points[name] for name in names})
 
     def _see_output(self, _block: Any, _inputs: Any, output: Any) -> None:
         self._blocks_give_tuples = isinstance(output, tuple)
@@ -242,12 +265,3 @@ def _is_users(handle: Any) -> bool:
 
 def _copy_output(_block: Any, _inputs: Any, output: Any) -> Any:
     return output.clone() if isinstance(output, Tensor) else (output[0].clone(), *output[1:])
-
-
-def _fuse_attention(loan: Loan, attentions: Sequence[Any]) -> None:
-    """A Bridge's attention spells out each step for hooks; the one that it wraps does not."""
-    config = attentions[0].original_component.config
-    loan.undo.append(partial(setattr, config, "_attn_implementation", config._attn_implementation))
-    config._attn_implementation = "sdpa"
-    for attention in attentions:
-        loan.set(vars(attention), "forward", attention.original_component.forward)

@@ -1,4 +1,4 @@
-"""Batches with one question a row: its rotations form a prefix tree.
+"""Batches with one prefix tree a row, which holds some or all of a question's rotations.
 
 Shared tokens are computed once. A 4D mask lets each node see only its ancestors, and explicit
 position ids give it the place it has in its own prompt.
@@ -18,6 +18,7 @@ from transformers import DynamicCache
 from kappa_lens._engine.batch import Batch, Layout, Reuse, Suffix
 from kappa_lens._engine.model import Model
 from kappa_lens._prompts import Prompt
+from kappa_lens._resources.devices import sent
 
 KeysAndValues = dict[int, tuple[Tensor, Tensor]]
 
@@ -128,9 +129,9 @@ class PackedBatch(Batch):
     def _inputs(
         self, sees: Bool[Tensor, "tree query key"], positions: Int[Tensor, "tree query"]
     ) -> dict[str, Any]:
-        hidden = pad(~sees, (self._trunk.length, 0))[:, None].to(self.model.device)
+        hidden = sent(pad(~sees, (self._trunk.length, 0))[:, None], self.model.device)
         mask = hidden.to(self.model.dtype) * torch.finfo(self.model.dtype).min
-        positions = positions.to(self.model.device)
+        positions = sent(positions, self.model.device)
         return {"attention_mask": mask, "position_ids": positions, "fused": self._fused}
 
 

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from kappa_lens._activations import hook_name
 from kappa_lens._engine.batch import Batch, Change, Rerun, Tail
-from kappa_lens._engine.batching import is_out_of_memory
 from kappa_lens._engine.readouts import require_finite
 from kappa_lens._engine.steering import ReadsOptions, State, Steering, apply_edit, visited
 from kappa_lens._engine.unpacked import PlainBatch
@@ -22,6 +21,7 @@ from kappa_lens._maths.mlp import MlpProbe
 from kappa_lens._maths.options import padded_ids, weighted
 from kappa_lens._maths.softmax import LinearProbe
 from kappa_lens._prompts import Prompt
+from kappa_lens._resources.devices import is_out_of_memory
 from kappa_lens._text import one_line
 
 Tokens = Float[Tensor, "prompt span d"]

@@ -14,6 +14,7 @@ from kappa_lens._maths.options import padded_ids
 from kappa_lens._prompter import Prompter
 from kappa_lens._prompts import Prompt, format_record
 from kappa_lens._questions.splits import clusters
+from kappa_lens._resources.devices import downloaded
 from kappa_lens._resources.shards import Values
 from kappa_lens._resources.stack import Stack
 
@@ -42,7 +43,7 @@ def read_activations(
     """`positions` goes by each prompt's `id`. A pass that stops early gives residuals alone."""
     at = torch.tensor([[positions[id(prompt)]] for prompt in batch.prompts])
     layers = range(stop_at_layer or batch.model.n_layers)
-    residuals = torch.cat([batch.read(hook_name(hook_point, n), at).cpu() for n in layers], 1)
+    residuals = torch.cat(downloaded([batch.read(hook_name(hook_point, n), at) for n in layers]), 1)
     values = {"residuals": require_finite(residuals, batch.model)}
     if stop_at_layer is None:
         values["option_logits"] = batch.outcome.option_logits
@@ -54,7 +55,7 @@ def read_activations(
 
 def read_options(batch: Batch, stop_at_layer: int | None) -> Values:
     layers = range(stop_at_layer or batch.model.n_layers)
-    residuals = torch.stack([batch.option_residuals(layer).cpu() for layer in layers], 1)
+    residuals = torch.stack(downloaded(list(map(batch.option_residuals, layers))), 1)
     return {"residuals": require_finite(residuals, batch.model)}
 
 
@@ -115,6 +116,7 @@ def blank_activations(
         option_ids=option_ids,
         option_directions=model.lens.directions(widest) if in_stream else None,
         warnings=tuple(prompter.notes(prompts)),
+        _device=model.device,
         origin=model.description
         | {
             "prompt_format": format_record(prompter.format),

@@ -1,24 +1,34 @@
 """Lays prompts out for the fastest path that gives the plain path's results."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import takewhile
-from typing import Any
 
 from torch import Tensor
 
 from kappa_lens._activations import hook_name
 from kappa_lens._engine.batch import Batch
-from kappa_lens._engine.batching import is_out_of_memory
 from kappa_lens._engine.model import Model
 from kappa_lens._engine.packed import PackedBatch, Tree, Trunk
+from kappa_lens._engine.planning import grouped, in_batches, trees_of
+from kappa_lens._engine.shortcuts import can_fuse
 from kappa_lens._engine.steering import Counts, Place, Residual, State
 from kappa_lens._engine.unpacked import CachedBatch, PlainBatch, ResumedBatch
 from kappa_lens._errors import KappaLensError
 from kappa_lens._prompts import Prompt
+from kappa_lens._resources.devices import is_out_of_memory
 
 Sample = tuple[list[Tensor], list[Tensor]]  # what a pass gives, and what nudges then change
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """A way to run prompts that are not packed."""
+
+    kind: type[PlainBatch] = PlainBatch
+    shares: bool = False  # and so takes rows of unequal lengths
+    fused: bool = False
 
 
 @dataclass
@@ -55,33 +65,34 @@ class Routes:
         self._earliest = min(earliest, min(len(prompt.tokens) for prompt in prompts) - reach)
         self._n_slots = max(len(prompt.option_ids) for prompt in prompts)
         self._longest_packed, self._fuses = 0, False
-        self._unpacked_kind: type[PlainBatch] = PlainBatch
+        self._rows = _Rows()
         # A user's hook may index positions, or carry state from one layer to a later one.
         self._may_hurry = fast and not model.user_points
 
     def plan(self, rows: Sequence[int], tokens: int) -> Iterator[list[int]]:
-        """The rows of each batch. The longest come first, so that lack of memory shows early.
+        """The rows of each batch.
 
         Leaving out whole batches leaves the others as they were, so a resumed run is exact.
         """
-        questions = self._questions(list(filter(self._packs, rows)))
-        sizes = {tuple(question): len(self._tree(question).tokens) for question in questions}
-        for alike in _grouped(sorted(sizes, key=sizes.__getitem__, reverse=True), len):
-            while alike:
-                count = max(1, tokens // sizes[alike[0]])
-                chosen, alike = alike[:count], alike[count:]
-                yield [row for question in chosen for row in question]
-        unpacked = sorted((r for r in rows if not self._packs(r)), key=self._length, reverse=True)
-        for same_length in _grouped(unpacked, self._length):
-            count = max(1, tokens // self._length(same_length[0]))
-            for start in range(0, len(same_length), count):
-                yield same_length[start : start + count]
+        trees = grouped(list(filter(self._packs, rows)), self._trees.__getitem__)
+        yield from in_batches(trees, lambda tree: self._trees[tree[0]][1], tokens)
+        unpacked = [row for row in rows if not self._packs(row)]
+        if not self._rows.shares:
+            for alike in grouped(sorted(unpacked, key=self._length, reverse=True), self._length):
+                yield from in_batches([[row] for row in alike], self._padded_size, tokens)
+            return
+        # About half of a question's tokens are repeats, which cost little.
+        parts = []
+        for question in self._questions(unpacked):
+            step = max(1, 4 * tokens // max(map(self._length, question)))
+            parts += [question[start : start + step] for start in range(0, len(question), step)]
+        yield from in_batches(parts, self._padded_size, 2 * tokens)
 
     def batch(self, rows: Sequence[int]) -> Batch:
         """Not yet run. `rows` must be one of the plan's batches, or a single row."""
         if self._packs(rows[0]):
-            return self._packed(rows, self._fuses)
-        return self._unpacked(self._unpacked_kind, rows)
+            return self._packed(grouped(rows, self._trees.__getitem__), self._fuses)
+        return self._unpacked(self._rows, rows)
 
     def _length(self, row: int) -> int:
         return len(self._prompts[row].tokens)
@@ -89,22 +100,38 @@ class Routes:
     def _packs(self, row: int) -> bool:
         return self._length(row) <= self._longest_packed
 
+    def _padded_size(self, rows: Sequence[int]) -> int:
+        return len(rows) * max(map(self._length, rows))
+
     def _questions(self, rows: Sequence[int]) -> list[list[int]]:
-        return _grouped(rows, lambda row: row - self._prompts[row].rotation)
+        return grouped(rows, lambda row: row - self._prompts[row].rotation)
 
-    def _tree(self, rows: Sequence[int]) -> Tree:
-        return Tree([self._prompts[row] for row in rows], self._trunk.length)
+    @cached_property
+    def _trees(self) -> dict[int, tuple[int, int]]:
+        """For each packed row, its tree's first row and number of nodes."""
+        width, found = self._model.description["d_model"], {}
+        for question in self._questions(list(filter(self._packs, range(len(self._prompts))))):
+            for tree, nodes in trees_of(self._prompts, question, self._trunk.length, width):
+                found |= dict.fromkeys(tree, (tree[0], nodes))
+        return found
 
-    def _packed(self, rows: Sequence[int], fused: bool) -> Batch:
+    def _packed(self, trees: Sequence[Sequence[int]], fused: bool) -> Batch:
+        by_tree = [[self._prompts[row] for row in rows] for rows in trees]
+        prompts = [prompt for some in by_tree for prompt in some]
+        built = [Tree(some, self._trunk.length) for some in by_tree]
+        return PackedBatch(self._model, prompts, self._n_slots, self._trunk, built, fused)
+
+    def _unpacked(self, way: _Rows, rows: Sequence[int]) -> Batch:
         prompts = [self._prompts[row] for row in rows]
-        trees = [self._tree(question) for question in self._questions(rows)]
-        return PackedBatch(self._model, prompts, self._n_slots, self._trunk, trees, fused)
+        return way.kind(self._model, prompts, self._n_slots, way.shares, way.fused)
 
-    def _unpacked(self, kind: type[PlainBatch], rows: Sequence[int]) -> Batch:
-        return kind(self._model, [self._prompts[row] for row in rows], self._n_slots)
+    @property
+    def _may_fuse(self) -> bool:
+        reads_stream = all("resid" in name for name in self.names)
+        return self._model.is_bridge and reads_stream and can_fuse(self._model.raw)
 
     def try_packing(self) -> None:
-        if not (self._may_hurry and self._model.is_bridge):
+        if not (self._may_hurry and self._model.is_bridge) or _is_recurrent(self._model):
             return
         window = _window(self._model)
         rows = [row for row in range(len(self._prompts)) if self._length(row) < window]
@@ -115,8 +142,7 @@ class Routes:
             )
         if not rows:
             return
-        longest = max(reversed(rows), key=self._length)
-        may_fuse = all("resid" in name for name in self.names) and _can_fuse(self._model)
+        longest, may_fuse = max(reversed(rows), key=self._length), self._may_fuse
         columns = zip(*(prompt.tokens for prompt in self._prompts), strict=False)
         shared = [column[0] for column in takewhile(lambda c: len(set(c)) == 1, columns)]
         opening, proven = shared[: min(self._earliest, window - 1)], self._proven
@@ -126,13 +152,14 @@ class Routes:
             self._longest_packed, self._fuses = proven.length, proven.fused
             return
         question = next(question for question in self._questions(rows) if longest in question)
+        trees = trees_of(self._prompts, question, len(opening), self._model.description["d_model"])
         # The longest goes last in its tree, where its place differs most from its position.
-        question.sort(key=longest.__eq__)
-        expected, trunk = self._sample(self._unpacked(PlainBatch, [longest])), None
+        tree = sorted(next(tree for tree, _ in trees if longest in tree), key=longest.__eq__)
+        expected, trunk = self._samples(self._unpacked(_Rows(), [longest])), None
         for fused in (True, False) if may_fuse else (False,):
             try:
                 self._trunk = trunk = trunk or Trunk(self._model, opening)
-                problem = self._mismatch(self._sample(self._packed(question, fused)), expected)
+                problem = self._mismatch(self._samples(self._packed([tree], fused))[-1:], expected)
             except Exception as error:
                 problem = _failure(error)
             if not problem:
@@ -143,42 +170,59 @@ class Routes:
                 return
         self._notes.append(f"Packing {problem}, so a slower, exact path was used.")
 
-    def try_replay(self) -> None:
-        """For the prompts that are not packed."""
-        row = max(range(len(self._prompts)), key=self._length)
-        if not (self._may_hurry and self._reach) or self._packs(row):
+    def try_rows(self) -> None:
+        """For the prompts that are not packed: sharing their beginnings, and replay."""
+        rows = [row for row in range(len(self._prompts)) if not self._packs(row)]
+        if not (self._may_hurry and rows):
             return
-        kind = ResumedBatch if self._model.is_bridge else CachedBatch
-        expected = self._sample(self._unpacked(PlainBatch, [row]))
-        try:
-            problem = self._mismatch(self._sample(self._unpacked(kind, [row])), expected)
-        except Exception as error:
-            problem = _failure(error)
-        if problem:
-            self._notes.append(f"Replay {problem}, so a slower, exact path was used.")
-        else:
-            self._unpacked_kind = kind
+        replaying = ResumedBatch if self._model.is_bridge else CachedBatch
+        kind = replaying if self._reach else PlainBatch
+        ways = [_Rows(kind, True, True)] if self._may_fuse else []
+        ways.append(_Rows(kind, True))
+        if self._reach:
+            ways += [_Rows(kind), _Rows(PlainBatch, True)]
+        # The longest tries any window, and the shortest the padding.
+        ends = list(dict.fromkeys(end(rows, key=self._length) for end in (max, min)))
+        expected, problem = [], None
+        for row in ends:
+            expected += self._samples(self._unpacked(_Rows(), [row]))
+        for way in ways:
+            try:
+                found = self._samples(self._unpacked(way, ends if way.shares else ends[:1]))
+                mismatch = self._mismatch(found, expected)
+            except Exception as error:
+                mismatch = _failure(error)
+            if not mismatch:
+                self._rows = way
+                break
+            problem = mismatch
+        if self._rows.kind is not kind or not self._rows.shares:
+            lost = "Replay" if self._rows.kind is not kind else "Sharing the prompts' beginnings"
+            self._notes.append(f"{lost} {problem}, so a slower, exact path was used.")
 
-    def _mismatch(self, sample: Sample, expected: Sample) -> str | None:
+    def _mismatch(self, samples: Sequence[Sample], expected: Sequence[Sample]) -> str | None:
         # An effect is a difference of two rounded values, so it is the less precise.
         tolerances = (0.08, 0.3) if self._model.is_coarse else (1e-3, 1e-2)
-        for fast_parts, plain_parts, tolerance in zip(sample, expected, tolerances, strict=True):
-            for fast, plain in zip(fast_parts, plain_parts, strict=True):
-                if not (fast - plain).norm() <= tolerance * plain.norm():
-                    return "gives other results than a plain pass on this model"
+        for sample, wanted in zip(samples, expected, strict=False):
+            for fast_parts, plain_parts, tolerance in zip(sample, wanted, tolerances, strict=True):
+                for fast, plain in zip(fast_parts, plain_parts, strict=True):
+                    if not (fast - plain).norm() <= tolerance * plain.norm():
+                        return "gives other results than a plain pass on this model"
         return None
 
-    def _sample(self, batch: Batch) -> Sample:
-        """Of its last prompt. Logits are centred, or a common offset would hide any error."""
-        logits = batch.run(self.names)[-1].float().cpu()
-        values = [batch.read(name, batch.lengths[:, None] - 1)[-1].cpu() for name in self.names]
+    def _samples(self, batch: Batch) -> list[Sample]:
+        """One a prompt. Logits are centred, or a common offset would hide any error."""
+        logits = batch.run(self.names).float().cpu()
+        values = [batch.read(name, batch.lengths[:, None] - 1).cpu() for name in self.names]
+        values.append(logits - logits.mean(1, keepdim=True))
         # Also late, since a block may borrow keys and values from one that a replay skips.
         depth, effects = self._model.n_layers, []
         for layer in sorted({(depth - 1) // 2, max(depth - 2, 0)}) if self._reach else ():
             nudged = batch.rerun(batch.editing([_Nudge([layer], self._reach)])[0])
-            effect = nudged[0, -1].float().cpu() - logits
-            effects.append(effect - effect.mean())
-        return [*values, logits - logits.mean()], effects
+            effect = nudged[0].float().cpu() - logits
+            effects.append(effect - effect.mean(1, keepdim=True))
+        rows = range(len(logits))
+        return [([part[row] for part in values], [part[row] for part in effects]) for row in rows]
 
 
 class _Nudge(Place):
@@ -202,21 +246,7 @@ def _window(model: Model) -> int:
     return min(filter(None, windows), default=model.raw.cfg.n_ctx + 1)
 
 
-def _can_fuse(model: Model) -> bool:
-    wrapped = model.raw.original_model
-    return (
-        getattr(wrapped, "_supports_sdpa", False)
-        and not getattr(wrapped.config.get_text_config(), "attn_logit_softcapping", None)
-        # Other kinds of attention copy their weights, so the wrapped module may be out of date.
-        and all(
-            type(getattr(block, "attn", None)).__name__ == "PositionEmbeddingsAttentionBridge"
-            for block in model.raw.blocks
-        )
-    )
-
-
-def _grouped(items: Sequence[Any], key: Callable[[Any], Hashable]) -> list[list[Any]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
+def _is_recurrent(model: Model) -> bool:
+    """Whether some layers mix positions by recurrence or convolution, which no mask can steer."""
+    kinds = getattr(model.raw.original_model.config.get_text_config(), "layer_types", None) or ()
+    return any(kind in ("linear_attention", "conv", "mamba") for kind in kinds)

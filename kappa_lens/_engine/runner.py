@@ -4,26 +4,23 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 
-import torch
-
-from kappa_lens._engine.batch import REPLAYED_TOKENS, Batch, Reuse
-from kappa_lens._engine.batching import BatchLoop, is_out_of_memory, too_long
+from kappa_lens._engine.batch import Batch, Reuse
+from kappa_lens._engine.batching import BatchLoop, too_long
 from kappa_lens._engine.model import Model, require_hooks
 from kappa_lens._engine.results import Results, distinct_keys
 from kappa_lens._engine.routes import Proven, Routes
+from kappa_lens._engine.sizes import sizes_for
 from kappa_lens._engine.steering import Steering
 from kappa_lens._errors import KappaLensError
 from kappa_lens._prompts import Prompt
 from kappa_lens._resources import processes
-from kappa_lens._resources.budget import GIB, Budget
+from kappa_lens._resources.budget import Budget
+from kappa_lens._resources.devices import is_out_of_memory
 from kappa_lens._resources.fingerprint import fingerprint
 from kappa_lens._resources.shards import Values
 
 # A value may depend only on the model, its own prompt, and what its `Results` are keyed by.
 Readout = Callable[[Batch], Values]
-
-# Small batches stay in a CPU's cache; a GPU needs large ones to be busy.
-_TOKENS_A_BATCH = {"cpu": 640, "mps": 2048, "cuda": 4096}
 
 
 class Runner:
@@ -58,12 +55,11 @@ class Runner:
         self._routes: Routes | None = None
         self._reach, self._reuse = 0, Reuse.by(expected)
         self._allow(expected)
-        tokens = 1 if singly else _TOKENS_A_BATCH.get(model.device.type, 2048)
+        self._sizes = sizes_for(model)
+        tokens = 1 if singly else self._sizes.first_pass
         self._loop = BatchLoop(lambda row: _described(prompts[row]), tokens, notes, progress)
         self._kept: dict[tuple[int, ...], Batch] = {}
-        self._budget = budget
-        if model.device.type == "cuda":  # kept batches stay on the GPU, outside the budget
-            self._budget = Budget(torch.cuda.mem_get_info(model.device)[0] / GIB / 2)
+        self._budget = self._sizes.kept or budget
 
     def fill(
         self,
@@ -93,7 +89,7 @@ class Runner:
             if (routes := self._routes) is None:
                 routes = self._new_routes(reach=self._reach)
                 routes.try_packing()
-                routes.try_replay()
+                routes.try_rows()
                 self._routes = routes
         except (RuntimeError, MemoryError) as error:  # their checks run the longest prompt
             if not is_out_of_memory(error):
@@ -106,7 +102,8 @@ class Runner:
             if batch is None or not edits or not batch.serves(edits):
                 batch, kept = routes.batch(batch_rows), None
                 batch.run(routes.names, stop_at_layer)
-            batch.replayed_tokens = REPLAYED_TOKENS * self._loop.tokens // self._loop.planned_tokens
+            share = self._loop.tokens / self._loop.planned_tokens  # less once memory has run out
+            batch.replayed_tokens = int(share * self._sizes.replay)
             found = []
             for results, readout in readouts.items():
                 found.append({} if lacking[results].isdisjoint(batch_rows) else readout(batch))

@@ -67,9 +67,17 @@ def require_within(edits: Sequence[Steering], depth: int) -> None:
 
 
 def apply_edit(
-    edit: Steering, layer: int, residual: Residual, n_options: Counts, state: State
+    edit: Steering,
+    layer: int,
+    residual: Residual,
+    n_options: Counts,
+    state: State,
+    checked: bool = True,
 ) -> Residual:
-    """The residual after `layer`. Hooks and replays both come here, so that they cannot differ."""
+    """The residual after `layer`. Hooks and replays both come here, so that they cannot differ.
+
+    If `checked`, a shift that is not finite is refused, which waits for a GPU.
+    """
     if layer not in edit.layers:
         if layer in edit.reads:
             edit.shift(layer, residual.clone(), n_options, state)
@@ -81,7 +89,7 @@ def apply_edit(
             f"{type(edit).__name__}.shift must return a tensor of what to add, and leave the "
             "residual as it is."
         )
-    if not shift.isfinite().all() and residual.isfinite().all():
+    if checked and not shift.isfinite().all() and residual.isfinite().all():
         raise KappaLensError(f"{type(edit).__name__}.shift gave NaN or infinite values.")
     return residual + shift.expand_as(residual)
 

@@ -6,8 +6,9 @@ principal axes, where a diagonal is a good preconditioner, and conjugate gradien
 all sites, targets and penalties in the same matrix products.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from einops import rearrange
@@ -15,6 +16,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from kappa_lens._maths.options import masked
+from kappa_lens._resources.devices import resident, sent, where_it_fits
+
+Fitted = TypeVar("Fitted")
 
 PENALTIES = (100.0, 10.0, 1.0, 0.1, 0.01, 1e-3, 1e-4)
 _MAX_STEPS = 500
@@ -40,9 +44,9 @@ class LinearProbe:
         self, activation: Float[Tensor, "*row d"], n_options: Int[Tensor, "*#row"] | None = None
     ) -> Float[Tensor, "*row option"]:
         """With `n_options`, slots past a row's last option hold −inf."""
-        weight, bias = self.weight.to(activation.device), self.bias.to(activation.device)
+        weight, bias = (resident(part, activation.device) for part in (self.weight, self.bias))
         logits = (activation.to(weight.dtype)[..., None, :] @ weight)[..., 0, :] + bias
-        return logits if n_options is None else masked(logits, n_options.to(logits.device))
+        return logits if n_options is None else masked(logits, sent(n_options, logits.device))
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,18 @@ class Examples:
     features: Float[Tensor, "site row d"]
     targets: Float[Tensor, "target row option"]
     valid: Bool[Tensor, "target row option"]
+
+    def to(self, device: torch.device) -> "Examples":
+        return Examples(*(part.to(device) for part in (self.features, self.targets, self.valid)))
+
+
+def fit_on(
+    device: torch.device,
+    fit: Callable[[Examples, Examples], Fitted],
+    train: Examples,
+    validation: Examples,
+) -> Fitted:
+    return where_it_fits(lambda place: fit(train.to(place), validation.to(place)), device)
 
 
 def fit_softmax(

@@ -1,11 +1,15 @@
 """A digest of values by their content, which is the same in every process."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor
+from torch.nn.functional import pad
+
+_BLOCK, _WORDS_AT_ONCE = 2**14, 2**23
 
 
 class OpaqueError(Exception):
@@ -24,12 +28,31 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     return flat.as_strided(flat.shape, [1]).view(torch.uint8).numpy().data
 
 
+def _checksums(tensor: Tensor) -> Tensor:
+    """A few numbers that stand for it, so that a model's weights need not leave the GPU.
+
+    Each sums a block's 32-bit words times random 64-bit keys. A change to the block goes unseen
+    with a chance of at most 2⁻³².
+    """
+    keys, sums = _keys(tensor.device), []
+    for part in tensor.detach().reshape(-1).view(torch.uint8).split(4 * _WORDS_AT_ONCE):
+        blocks = pad(part, (0, -len(part) % (4 * _BLOCK))).view(torch.int32)
+        sums.append((blocks.view(-1, _BLOCK) * keys).sum(-1))
+    return torch.cat(sums)
+
+
+@cache
+def _keys(device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(-(2**63), 2**63 - 1, [_BLOCK], generator=generator).to(device)
+
+
 def _feed(digest: xxhash.xxh3_128, value: Any) -> None:
     if value is None or isinstance(value, str | int | float | range):
         digest.update(f"{value!a};".encode())
     elif isinstance(value, Tensor) and not value.is_meta:
         digest.update(f"{value.dtype}{list(value.shape)};".encode())
-        digest.update(raw_bytes(value))
+        digest.update(raw_bytes(_checksums(value) if value.is_cuda else value))
     elif isinstance(value, Mapping):
         _feed(digest, sorted(value.items(), key=lambda item: str(item[0])))
     elif isinstance(value, list | tuple):

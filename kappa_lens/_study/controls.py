@@ -193,5 +193,5 @@ def _with_model(controls: Controls, name: str) -> Logits:
 
     validation, test = map(controls.fold.activations.split, ("validation", "test"))
     examples = option_examples(features(validation, controls.validation[name]), validation)
-    weights = fit_shared(examples, examples, [_MIXING_PENALTY])[0][0].cpu()
+    weights = fit_shared(examples, examples, [_MIXING_PENALTY])[0][0]
     return masked(features(test, controls.test[name]) @ weights, test.n_options)

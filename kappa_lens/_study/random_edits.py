@@ -10,6 +10,7 @@ from torch import Tensor
 from kappa_lens._edits import Candidate, Edit
 from kappa_lens._engine.steering import Counts, Outcome, Residual, State, Steering
 from kappa_lens._prompts import Prompt
+from kappa_lens._resources.devices import sent
 from kappa_lens._resources.fingerprint import fingerprint
 
 _DRAWS = 3
@@ -52,5 +53,5 @@ class _RandomEdit:
         generators = (torch.Generator().manual_seed(seed) for seed in seeds)
         noise = torch.stack([torch.randn(residual.shape[1:], generator=g) for g in generators])
         share = self.norms[:, self.layers.index(layer), None, None]
-        direction = (share * torch.nn.functional.normalize(noise, dim=-1)).to(residual)
+        direction = sent(share * torch.nn.functional.normalize(noise, dim=-1), residual.device)
         return direction * residual.norm(dim=-1, keepdim=True)

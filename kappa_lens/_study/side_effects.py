@@ -54,8 +54,9 @@ def text_divergences(
         unedited, means = run()[0].cpu(), []
         for edit in distinct.values():
             edited = run(hooks=edit.hooks(start=1))[0].cpu()
-            # A passage at a time: in float64, the whole vocabulary takes much memory.
-            means.append(fmean(map(divergence, unedited, edited)))
+            # A token at a time: in float64, the whole vocabulary takes much memory.
+            means.append(fmean(map(divergence, unedited.flatten(0, 1), edited.flatten(0, 1))))
+            del edited
         return torch.tensor(means, dtype=torch.float64)
 
     about = "text divergences", tokens, list(distinct.values())

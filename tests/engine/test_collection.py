@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import kappa_lens as kl
 from kappa_lens._engine import kernels, packed, runner
 from kappa_lens._engine.batch import Batch
+from kappa_lens._engine.sizes import Sizes
 from kappa_lens._engine.steering import Place
 
 QUESTIONS = tiny.questions(8)
@@ -33,7 +34,7 @@ def test_rows_go_by_question_then_rotation_with_empty_slots_marked(model):
 
 def test_batch_size_and_path_change_nothing(model, monkeypatch):
     expected = collect(model, fast=False)
-    monkeypatch.setitem(runner._TOKENS_A_BATCH, "cpu", 1)
+    monkeypatch.setattr(runner, "sizes_for", lambda model: Sizes(1, 512, 1))
     for found in (collect(model), collect(model, fast=False)):
         assert_close(found.residuals, expected.residuals, **CLOSE)
         assert_close(found.option_logits, expected.option_logits, **CLOSE)

@@ -75,12 +75,15 @@ def test_replay_equals_hooks_on_the_model(case, monkeypatch):
     engine, batches, replay = Engine(model, progress=False), [], Batch.steer
     monkeypatch.setattr(Batch, "steer", lambda b, **k: batches.append(b) or replay(b, **k))
     outcomes = engine.steer(collected.prompts, edits, "")
-    past_window = kind == "bridge" and family == "mistral"
-    expected = CachedBatch if kind == "hooked" else ResumedBatch if past_window else PackedBatch
+    in_rows = family in ("mistral", *tiny.HYBRIDS)  # the first is past its window
+    expected = CachedBatch if kind == "hooked" else ResumedBatch if in_rows else PackedBatch
     # An early Bridge packs GPT-NeoX wrongly, which the check against a plain pass finds.
     gives_up = (kind, family) == ("bridge", "gpt_neox") and tiny.LENS_VERSION < (3, 9)
     assert set(map(type, batches)) == {expected} or gives_up, engine.notes
-    if family in ("llama", "qwen2", "qwen3") and not tiny.HAS_HOOKED_TRANSFORMER:
+    if expected is not PackedBatch and tiny.LENS_VERSION >= (3, 9):
+        assert all(batch._shares for batch in batches), engine.notes
+        assert any(len(set(batch.lengths.tolist())) > 1 for batch in batches)
+    if family not in ("gemma2", "gpt_neox") and not tiny.HAS_HOOKED_TRANSFORMER:
         assert all(batch._fused for batch in batches)
     for edit, outcome in zip(edits, outcomes, strict=True):
         assert not torch.allclose(outcome.option_logits, collected.option_logits)
@@ -103,7 +106,10 @@ def test_attribution_sums_to_the_whole(case):
         total = parts.loc[parts["component"] != "head", name].sum()
         assert total == pytest.approx(torch.stack(whole).mean().item(), abs=1e-3)
     sums = parts.groupby(["component", "layer"])["gap"].sum()
-    assert sums["head"].tolist() == pytest.approx(sums["attention"].tolist(), abs=1e-4)
+    with_heads = [1] if family in tiny.HYBRIDS else [0, 1, 2]
+    assert sums["head"].to_dict() == pytest.approx(
+        sums["attention"][with_heads].to_dict(), abs=1e-4
+    )
 
 
 @pytest.mark.slow
@@ -115,6 +121,7 @@ def test_bfloat16_follows_float32(case, tmp_path):
     error = (study.activations.residuals - collected.residuals).norm() / collected.residuals.norm()
     assert 0 < error < 0.15
     assert study.results["dtype"] == "bfloat16"
+    assert not [note for note in study.warnings if "no gradients" in note or "untrained" in note]
     if family != "gpt_neox" or tiny.LENS_VERSION >= (3, 9):
         assert not any("exact path" in warning for warning in study.warnings)
     prompt = collected.prompts[0]

@@ -1,0 +1,141 @@
+"""From a model's name to its weights: whole, perhaps quantised, perhaps under a LoRA adapter."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kappa_lens._errors import KappaLensError, warn
+
+QUANTISED = ("8bit", "4bit")
+_ADAPTER_CONFIG = "adapter_config.json"
+_CONFIGS = ("config.json", _ADAPTER_CONFIG)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Stands in for the class that TransformerLens would load with."""
+
+    base: str
+    adapter: str | None
+    bits: str | None
+    device_map: Any  # a quantised model cannot be moved once it is loaded
+
+    @classmethod
+    def named(cls, name: str, bits: str | None, device_map: Any) -> "Checkpoint":
+        if bits:
+            _require_package("bitsandbytes", f"{bits} weights")
+        if _kind_of_config(name) != _ADAPTER_CONFIG:
+            return cls(name, None, bits, device_map)
+        _require_package("peft", f"The adapter {name}")
+        from peft import PeftConfig
+
+        base = str(PeftConfig.from_pretrained(name).base_model_name_or_path)
+        _kind_of_config(base)
+        return cls(base, name, bits, device_map)
+
+    def from_pretrained(self, name: str, **settings: Any) -> Any:
+        from transformers import BitsAndBytesConfig
+
+        if self.bits:
+            settings["device_map"] = self.device_map
+            settings["quantization_config"] = BitsAndBytesConfig(
+                **{f"load_in_{self.bits}": True},
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_compute_dtype=torch.bfloat16,
+            )
+        model = _with_all_weights(_loader_for(settings["config"]), name, **settings)
+        return _adapted(model, self.adapter) if self.adapter else model
+
+
+def _loader_for(config: Any) -> Any:
+    """Such as Mistral 3's, which has a vision tower and so is no `AutoModelForCausalLM`."""
+    from transformer_lens.model_bridge.sources import transformers as source
+    from transformers import AutoModelForCausalLM
+
+    try:
+        architecture = source.determine_architecture_from_hf_config(config)
+    except ValueError:  # a family that only the plain model knows
+        return AutoModelForCausalLM
+    return source.get_hf_model_class_for_architecture(architecture)
+
+
+def _adapted(model: Any, adapter: str) -> Any:
+    from peft import PeftModel, load_peft_weights
+
+    adapted = PeftModel.from_pretrained(model, adapter)
+    # PEFT passes over weights that it has no place for, as when the base is another model.
+    placed = {name.replace(".default", "") for name, _ in adapted.named_parameters()}
+    stored = [name for name in load_peft_weights(adapter, "cpu") if ".lora_" in name]
+    if unused := [n for n in stored if n not in placed and f"{n}.weight" not in placed]:
+        raise KappaLensError(
+            f"The model has no place for {len(unused)} of the weights of {adapter}, such as "
+            f"{unused[0]}; check base_model_name_or_path in its {_ADAPTER_CONFIG}."
+        )
+    # Merged into quantised weights, most of the adapter would be rounded away.
+    is_quantised = getattr(model, "is_quantized", False)
+    return adapted.get_base_model() if is_quantised else adapted.merge_and_unload()
+
+
+def _require_package(package: str, needer: str) -> None:
+    if find_spec(package) is None:
+        raise KappaLensError(f"{needer} cannot be loaded without {package}; pip install {package}.")
+
+
+def _with_all_weights(loader: Any, name: str, **settings: Any) -> Any:
+    """transformers fills in a missing weight at random, and only logs that it has."""
+    model, report = loader.from_pretrained(name, output_loading_info=True, **settings)
+    unused = sorted(key for key in report["unexpected_keys"] if key.endswith("weight"))
+    spare = (
+        f" It holds {len(unused)} that the model does not use, such as {min(unused, default='')}."
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise KappaLensError(
+            f"The checkpoint {name} lacks {len(missing)} of the model's weights, such as "
+            f"{missing[0]}, which would be random; save it whole, with save_pretrained."
+            + (spare if unused else "")
+        )
+    if unused:
+        warn(f"Check that {name}'s config.json matches its weights.{spare}")
+    return model
+
+
+def _kind_of_config(name: str) -> str:
+    """It tells a wrong name from a missing network, quickly and before any weights are fetched."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+
+    if Path(name).is_dir():
+        for config in _CONFIGS:
+            if (Path(name) / config).is_file():
+                return config
+        raise KappaLensError(f"The folder {name} has no config.json; name a model's folder.")
+    try:
+        for config in _CONFIGS:
+            if isinstance(try_to_load_from_cache(name, config), str):
+                return config
+        with suppress(errors.EntryNotFoundError):
+            get_hf_file_metadata(hf_hub_url(name, _CONFIGS[0]))
+            return _CONFIGS[0]
+        get_hf_file_metadata(hf_hub_url(name, _ADAPTER_CONFIG))
+        return _ADAPTER_CONFIG
+    except errors.GatedRepoError as error:
+        raise KappaLensError(
+            f"The model {name!r} is gated; accept its terms on huggingface.co, then run "
+            "`hf auth login`."
+        ) from error
+    except (errors.HFValidationError, errors.HfHubHTTPError) as error:
+        status = getattr(getattr(error, "response", None), "status_code", 404)
+        if status == 429 or status >= 500:
+            raise KappaLensError(f"The model hub answered {status}; try again later.") from error
+        raise KappaLensError(
+            f"Unknown model {name!r}: it is neither a folder nor a model that you can read on the "
+            "Hugging Face hub; give its full name, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        ) from error
+    except Exception as error:  # connection errors differ between the hub client's versions
+        raise KappaLensError(
+            f"The model {name!r} is not downloaded and the Hugging Face hub cannot be reached; "
+            "check the network, or name a local folder."
+        ) from error

@@ -1,0 +1,215 @@
+"""Every public call that takes a model, on one pretended GPU and on two, against the CPU."""
+
+import inspect
+from collections import Counter
+from dataclasses import replace
+
+import pandas as pd
+import pretend_gpu
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+import kappa_lens as kl
+from kappa_lens._engine.engine import Engine
+from kappa_lens._engine.identity import model_fingerprint
+from kappa_lens._engine.model import Model
+from kappa_lens._engine.sizes import sizes_for
+from kappa_lens._kappa import KappaSweep
+from kappa_lens._resources.devices import resident
+from kappa_lens._resources.fingerprint import fingerprint
+
+pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+QUESTIONS = tiny.questions(40)  # those of the `study` fixture
+FEW, QUIET = QUESTIONS[:4], {"progress": False}
+EVERY = QUIET | {"split": None}
+GPU = torch.device("cuda", 0)
+
+
+def in_a_users_pass(model, study):
+    tokens = torch.tensor([study.activations.tokens[0]]).to(model.W_E.device)
+    edits = study.edits["kappa-3"], replace(study.edits["kappa-portable"], alpha=3.0)
+    with torch.no_grad(), edits[0].applied(model), edits[1].applied(model, log=[]):
+        return model(tokens)[0, -1].cpu()
+
+
+def explored(model, study):
+    explorer = kl.explore(model, study)
+    explorer.alpha, explorer.heads = 2.0, [(3, 1)]
+    return list(explorer.to_frames().values())
+
+
+def studied(model, _):
+    settings = {"alphas": [3], "betas": [0], "mlp": True, "label_free": True, "extras": "all"}
+    return kl.run_study(model, tiny.questions(12), **settings, **QUIET).activations.residuals
+
+
+CALLS = {
+    "ablate": lambda m, s: [
+        kl.ablate(m, s, FEW, layers=[1, 3], approximate=rough, **EVERY) for rough in (False, True)
+    ],
+    "attribute_gap": lambda m, s: kl.attribute_gap(m, s.probes, FEW, layer=3, **EVERY),
+    "collect": lambda m, s: kl.collect(m, FEW, options=True, **QUIET).option_layer(3),
+    "evaluate": lambda m, s: kl.evaluate(m, s.edits["kappa-3"], FEW, **EVERY),
+    "explore": explored,
+    "generate": lambda m, s: kl.generate(m, s.edits["kappa-3"], FEW, max_new_tokens=3, **QUIET),
+    "hooks": in_a_users_pass,
+    "interchange": lambda m, s: kl.interchange(m, s, FEW, **EVERY),
+    "measure_jacobian": lambda m, s: kl.measure_jacobian(m, FEW[:2], **QUIET),
+    "patch_rotations": lambda m, s: kl.patch_rotations(m, s, FEW, **EVERY),
+    "run_study": studied,
+    "trace_question": lambda m, s: kl.trace_question(m, s.probes, FEW[0], edit=s.edits["kappa-3"]),
+    "trace_reply": lambda m, s: kl.trace_reply(m, s.probes, FEW[0], edit=s.edits["kappa-3"]),
+    "trace_tokens": lambda m, s: kl.trace_tokens(m, s.probes, FEW[0]),
+    "fit_portable": lambda m, s: kl.fit_portable(m, s.probes, s.activations, **QUIET).jacobian,
+    "Subject": lambda m, s: kl.experiments.gap(kl.experiments.Subject(m, QUESTIONS[:12], **QUIET)),
+}
+
+
+@pytest.fixture
+def gpus():
+    with pretend_gpu.pretended() as mode:
+        yield mode
+
+
+def on_gpus(model, folder, count=1):
+    is_bridge = hasattr(model, "adapter")
+    twin = kl.load_model(folder, device="cpu") if is_bridge else tiny.hooked()
+    return pretend_gpu.place(twin, range(count))
+
+
+def assert_same(found, expected):
+    if isinstance(expected, list):
+        for pair in zip(found, expected, strict=True):
+            assert_same(*pair)
+    elif isinstance(expected, pd.DataFrame):
+        pd.testing.assert_frame_equal(found, expected, atol=2e-3, rtol=2e-3)
+    else:
+        assert pretend_gpu.device_of(found) == pretend_gpu.CPU
+        assert_close(found, expected, atol=2e-3, rtol=2e-3)
+
+
+def test_no_call_that_takes_a_model_is_left_out():
+    functions = {name: getattr(kl, name) for name in kl.__all__ if name != "Explorer"}
+    functions = {name: f for name, f in functions.items() if inspect.isfunction(f)}
+    taking = {name for name, f in functions.items() if "model" in inspect.signature(f).parameters}
+    assert taking == set(CALLS) - {"hooks", "Subject"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CALLS)
+def test_a_call_gives_the_same_on_one_gpu_and_on_two(model, model_folder, study, name):
+    expected = CALLS[name](model, study)
+    # A `HookedTransformer` asks CUDA itself where to put each block.
+    for count in (1, 2) if hasattr(model, "adapter") else (1,):
+        placed = on_gpus(model, model_folder, count)
+        with pretend_gpu.pretended() as gpus:
+            found = CALLS[name](placed, study)
+        assert gpus.waits["download"]
+        assert_same(found, expected)
+
+
+def test_the_pretence_refuses_what_cuda_refuses(gpus):
+    here, there = torch.ones(2), torch.ones(2).cuda()
+    for mistake in (lambda: here + there, lambda: here[there.long()], lambda: there + there.to(1)):
+        with pytest.raises(RuntimeError, match="device"):
+            mistake()
+    with pytest.raises(TypeError, match="numpy"):
+        there.numpy()
+
+
+def test_a_sweep_waits_seldom_and_uploads_each_edit_once(model, model_folder, study):
+    rows, placed = study.activations, on_gpus(model, model_folder)
+    training = kl.Training(rows.split("train"), rows.split("validation"), study.probes, 0)
+    edits = [edit for count in (1, 3, 6) for edit in KappaSweep(count, [0, 1, 2])(training)]
+    edits += [replace(study.edits["kappa-portable"], alpha=alpha) for alpha in (1.0, 3.0, 10.0)]
+    assert len(edits) > 100
+    with pretend_gpu.pretended() as gpus:
+        engine = Engine(placed, options=True, **QUIET)
+        threes = [question for question in QUESTIONS if len(question.options) == 3]
+        prompts = engine.prompts(threes[:8])
+        engine.prepare(prompts, edits)
+        engine.collect(prompts, keep=True)
+        for some in (prompts[:12], prompts[12:]):
+            engine.collect(some, keep=True)
+            gpus.waits.clear()
+            engine.steer(some, edits, "", paired=False)
+            assert 0 < gpus.waits.total() < 100, gpus.waits
+    uploads = Counter(id(tensor) for tensor, _ in gpus.uploads)
+    assert {uploads[id(step.write)] for edit in edits[:-3] for step in edit.steps} == {1}
+
+
+def test_an_edit_that_is_changed_in_place_is_uploaded_again(gpus):
+    vector = torch.ones(3)
+    assert resident(vector, GPU) is resident(vector, GPU)
+    vector += 1
+    assert resident(vector, GPU).tolist() == [2, 2, 2]
+
+
+def test_probes_are_fitted_beside_the_model_or_else_on_the_cpu(model, model_folder, probes):
+    placed = pretend_gpu.place(on_gpus(model, model_folder), [1])
+    with pretend_gpu.pretended() as gpus:
+        rows = kl.collect(placed, tiny.questions(), **QUIET)
+        gpus.uploads.clear()
+        fitted = [kl.fit_probes(rows, **QUIET)]
+        assert {device.index for _, device in gpus.uploads} == {1}
+        gpus.is_full = lambda tensor: True
+        fitted.append(kl.fit_probes(rows, **QUIET))
+    for found in fitted:
+        assert_close(found.knowledge.weight, probes.knowledge.weight, atol=1e-2, rtol=1e-2)
+
+
+def test_weights_are_hashed_where_they_lie(model, model_folder):
+    placed = on_gpus(model, model_folder)
+    with pretend_gpu.pretended() as gpus, torch.no_grad():
+        before = model_fingerprint(Model(placed))
+        assert gpus.downloaded_bytes < 0.01 * sum(weight.nbytes for weight in placed.parameters())
+        assert model_fingerprint(Model(placed)) == before
+        placed.W_E[7, 3] = placed.W_E[7, 3].nextafter(torch.tensor(9.0))
+        assert model_fingerprint(Model(placed)) != before
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.uint8])
+def test_a_hash_on_the_gpu_sees_order_and_the_last_value(gpus, dtype):
+    values = (torch.arange(70_001) % 251).to(dtype)
+    swapped, last = values.clone(), values.clone()
+    swapped[:4], swapped[4:8] = values[4:8], values[:4]
+    last[-1] = 0
+    variants = values, swapped, last, values.roll(2**16)
+    assert len({fingerprint(variant.cuda()) for variant in variants}) == 4
+
+
+def test_all_that_is_kept_on_a_gpu_shares_one_budget(model, model_folder):
+    placed = on_gpus(model, model_folder)
+    with pretend_gpu.pretended():
+        budget, engines, rooms = sizes_for(Model(placed)).kept, [], []
+        for _ in range(2):
+            engines.append(engine := Engine(placed, **QUIET))
+            engine.prepare(prompts := engine.prompts(FEW), [kl.SteeringVector(1, None, 1.0)])
+            engine.collect(prompts, keep=True)
+            rooms.append(budget.room)
+    assert budget.total == pretend_gpu.FREE_BYTES / 2
+    assert budget.total - rooms[1] == 2 * (budget.total - rooms[0]) > 0
+
+
+def test_batches_grow_with_the_gpus_free_memory(model, model_folder, monkeypatch):
+    found = []
+    for free in (2**22, 2**34):
+        monkeypatch.setattr(pretend_gpu, "FREE_BYTES", free)
+        placed = on_gpus(model, model_folder)
+        with pretend_gpu.pretended():
+            found.append(sizes_for(Model(placed)))
+    assert [(s.first_pass, s.replay, s.generation) for s in found] == [
+        (1024, 512, 2048),
+        (16384, 8192, 32768),
+    ]
+
+
+def test_cudnn_attention_is_off_for_our_passes_alone(model, model_folder):
+    placed, seen = on_gpus(model, model_folder), set()
+    placed.embed.register_forward_hook(lambda *_: seen.add(torch.backends.cuda.cudnn_sdp_enabled()))
+    with pretend_gpu.pretended():
+        kl.collect(placed, FEW, **QUIET)
+    assert seen == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
