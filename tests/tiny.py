@@ -131,7 +131,9 @@ def hugging_face(family="llama", seed=0, **changes):
     config = transformers.AutoConfig.for_model(
         family, **settings | FAMILIES.get(family, {}) | changes
     )
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)  # a recurrence's decay starts at random
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     return _randomise(model, seed)
 
 

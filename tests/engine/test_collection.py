@@ -165,7 +165,7 @@ def test_a_replay_that_ignores_edits_is_noticed_among_large_logits(model_folder,
     assert "exact path" not in notes()
     editing = Batch.editing
 
-    def unedited(batch, edits):
+    def unedited(batch, edits, **_):
         idle = [Place(edit.layers, edit.span) for edit in edits]
         return editing(batch, idle if batch.resumes else edits)
 

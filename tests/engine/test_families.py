@@ -93,10 +93,10 @@ def test_replay_equals_hooks_on_the_model(case, monkeypatch):
 
 
 def test_attribution_sums_to_the_whole(case):
-    *_, model, collected = case
+    _, family, model, collected = case
     probes, test = kl.fit_probes(collected, progress=False), collected.split("test")
     parts = kl.attribute_gap(model, probes, tiny.questions(10), layer=2, progress=False)
-    assert "edit" not in set(parts["component"])
+    assert ("edit" in set(parts["component"])) == (family == "gemma4_text")
     for name in ("knowledge", "prediction"):
         logits = getattr(probes, name)[2].logits(test.layer(2))
         whole = [

@@ -42,7 +42,7 @@ def explored(model, study):
 
 def studied(model, _):
     settings = {"alphas": [3], "betas": [0], "mlp": True, "label_free": True, "extras": "all"}
-    return kl.run_study(model, tiny.questions(12), **settings, **QUIET).activations.residuals
+    return kl.run_study(model, tiny.questions(24), **settings, **QUIET).activations.residuals
 
 
 CALLS = {
@@ -62,7 +62,7 @@ CALLS = {
     "trace_question": lambda m, s: kl.trace_question(m, s.probes, FEW[0], edit=s.edits["kappa-3"]),
     "trace_reply": lambda m, s: kl.trace_reply(m, s.probes, FEW[0], edit=s.edits["kappa-3"]),
     "trace_tokens": lambda m, s: kl.trace_tokens(m, s.probes, FEW[0]),
-    "fit_portable": lambda m, s: kl.fit_portable(m, s.probes, s.activations, **QUIET).jacobian,
+    "fit_portable": lambda m, s: kl.fit_portable(m, QUESTIONS[:12], **QUIET).jacobian,
     "Subject": lambda m, s: kl.experiments.gap(kl.experiments.Subject(m, QUESTIONS[:12], **QUIET)),
 }
 
