@@ -7,6 +7,7 @@ warnings are dropped. It needs the `dev` extra, and Chromium on PATH.
 """
 
 import base64
+import io
 import shutil
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from pathlib import Path
 import nbformat
 import plotly.graph_objects as go
 from nbclient import NotebookClient
+from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import kappa_lens as kl
@@ -44,6 +46,13 @@ def explorer_image(state):
         return page.locator(".kl-explorer").screenshot()
 
 
+def in_few_colours(image):
+    """A third of the size."""
+    smaller, colours = io.BytesIO(), Image.open(io.BytesIO(image)).convert("RGB")
+    colours.quantize(method=Image.Quantize.MAXCOVERAGE).save(smaller, "png", optimize=True)
+    return smaller.getvalue()
+
+
 def static(output, widgets):
     """The output as it is stored, or None."""
     data = output.get("data", {})
@@ -57,7 +66,7 @@ def static(output, widgets):
         (HERE.parent / "assets/explorer.png").write_bytes(image)
     else:
         return None if output.get("name") == "stderr" else output
-    shown = {"image/png": base64.b64encode(image).decode()}
+    shown = {"image/png": base64.b64encode(in_few_colours(image)).decode()}
     return nbformat.v4.new_output("display_data", shown, metadata={"image/png": {"width": width}})
 
 

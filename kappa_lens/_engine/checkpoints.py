@@ -48,6 +48,9 @@ class Checkpoint:
                 bnb_4bit_compute_dtype=torch.bfloat16,
             )
         model = _with_all_weights(_loader_for(settings["config"]), name, **settings)
+        for module in model.modules():
+            if hasattr(module, "support_avx512bf16_for_cpu"):  # a kernel that gives no gradients
+                module.support_avx512bf16_for_cpu = False
         return _adapted(model, self.adapter) if self.adapter else model
 
 

@@ -25,8 +25,7 @@ def model_fingerprint(model: Model) -> str | None:
     Every weight is read every time, since nothing records a change made in place.
     """
     tensors = {id(t): t for m in model.modules for t in (*m.parameters(False), *m.buffers(False))}
-    # A quantised layer keeps its scales outside its parameters.
-    scales = [m.state_dict() for m in model.modules if type(m).__module__.startswith(_QUANTISER)]
+    scales = [_scales(m) for m in model.modules if type(m).__module__.startswith(_QUANTISER)]
     configs = [model.raw.cfg]
     if model.is_bridge:
         configs += [config := model.raw.original_model.config, config.get_text_config()]
@@ -45,6 +44,14 @@ def model_fingerprint(model: Model) -> str | None:
         )
     except OpaqueError:
         return None
+
+
+def _scales(layer: Any) -> Any:
+    """A quantised layer keeps them outside its parameters. Its `state_dict` may repack it."""
+    if state := getattr(layer.weight, "quant_state", None):
+        return state.as_dict(packed=True)
+    scales = getattr(layer.weight, "SCB", None)  # until its first pass
+    return getattr(getattr(layer, "state", None), "SCB", None) if scales is None else scales
 
 
 def _matmul_precision() -> str:

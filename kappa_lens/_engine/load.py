@@ -51,9 +51,6 @@ def load_model(
         )
     if checkpoint.adapter:  # so that an edit knows it from its base
         model.cfg.model_name = name
-    if checkpoint.bits:  # a first pass may repack the weights, which would pass for a change
-        with torch.no_grad():
-            model(torch.zeros(1, 1, dtype=torch.long, device=model.W_E.device))
     return model.eval()
 
 

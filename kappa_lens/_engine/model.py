@@ -92,10 +92,9 @@ class Model:
         self.n_layers: int = raw.cfg.n_layers
         self.dtype: torch.dtype = raw.W_E.dtype
         self.device: torch.device = raw.W_E.device
-        is_quantised = self.is_bridge and getattr(raw.original_model, "is_quantized", False)
-        self.is_coarse = (
-            self.dtype.itemsize < 4 or is_quantised or torch.is_autocast_enabled(self.device.type)
-        )
+        self._is_quantised = self.is_bridge and getattr(raw.original_model, "is_quantized", False)
+        is_narrow = self.dtype.itemsize < 4 or self._is_quantised
+        self.is_coarse = is_narrow or torch.is_autocast_enabled(self.device.type)
         self.points: dict[str, Any] = dict(raw.hook_dict)
         self._blocks_give_tuples = False  # as a Bridge's do under transformers 4; seen in a pass
         roots = [raw, raw.original_model] if self.is_bridge else [raw]
@@ -164,6 +163,8 @@ class Model:
         `resume` is a layer and its output: that block and the ones before it are skipped. With
         `fused`, hook points inside attention do not fire. `repeats` are computed once.
         """
+        if gradients and self._is_quantised and any(map(_is_repacked, self.raw.parameters())):
+            raise RuntimeError("bitsandbytes has repacked its weights for a kernel that has none")
         if self.is_bridge:
             inputs = {"output_attentions": False, "use_cache": False} | inputs
         if names:
@@ -261,6 +262,11 @@ def _is_users(handle: Any) -> bool:
     """For OPT and a few others, the Bridge wires itself up with permanent hooks."""
     home = getattr(getattr(handle, "user_hook", None), "__module__", None)
     return home != "transformer_lens.model_bridge.component_setup"
+
+
+def _is_repacked(weight: Tensor) -> bool:
+    """Gradients would then skip its layer without a word."""
+    return getattr(getattr(weight, "quant_state", None), "packing_format_for_cpu", False)
 
 
 def _copy_output(_block: Any, _inputs: Any, output: Any) -> Any:

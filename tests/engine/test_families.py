@@ -119,7 +119,7 @@ def test_bfloat16_follows_float32(case, tmp_path):
     model = tiny.build(kind, family, tmp_path, torch.bfloat16)
     study = kl.run_study(model, tiny.questions(10), alphas=[2], betas=[0], progress=False)
     error = (study.activations.residuals - collected.residuals).norm() / collected.residuals.norm()
-    assert 0 < error < 0.15
+    assert 0 < error < (0.2 if family == "qwen3_next" else 0.15)  # rounding swaps its experts
     assert study.results["dtype"] == "bfloat16"
     assert not [note for note in study.warnings if "no gradients" in note or "untrained" in note]
     if family != "gpt_neox" or tiny.LENS_VERSION >= (3, 9):

@@ -3,6 +3,7 @@
 import inspect
 from collections import Counter
 from dataclasses import replace
+from unittest.mock import patch
 
 import pandas as pd
 import pretend_gpu
@@ -12,11 +13,13 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
+from kappa_lens import _loreft
 from kappa_lens._engine.engine import Engine
 from kappa_lens._engine.identity import model_fingerprint
 from kappa_lens._engine.model import Model
 from kappa_lens._engine.sizes import sizes_for
 from kappa_lens._kappa import KappaSweep
+from kappa_lens._maths import mlp, softmax
 from kappa_lens._resources.devices import resident
 from kappa_lens._resources.fingerprint import fingerprint
 
@@ -42,7 +45,12 @@ def explored(model, study):
 
 def studied(model, _):
     settings = {"alphas": [3], "betas": [0], "mlp": True, "label_free": True, "extras": "all"}
-    return kl.run_study(model, tiny.questions(24), **settings, **QUIET).activations.residuals
+    with (
+        patch.multiple(_loreft, FEWEST_STEPS=8, RATES=[0.01]),
+        patch.object(mlp, "_STEPS", 2),
+        patch.object(softmax, "_MAX_STEPS", 2),  # the pretence makes every operation slow
+    ):
+        return kl.run_study(model, tiny.questions(24), **settings, **QUIET).activations.residuals
 
 
 CALLS = {

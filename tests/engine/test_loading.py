@@ -119,6 +119,24 @@ def test_a_quantised_model_goes_through_a_whole_study(base, lora, dtype, adapted
 
 
 @pytest.mark.parametrize("dtype", ["8bit", "4bit"])
+def test_gradients_pass_through_quantised_layers(base, dtype):
+    pytest.importorskip("bitsandbytes")
+    exact, rough = (
+        kl.measure_jacobian(kl.load_model(base, dtype=name), QUESTIONS[:2], progress=False)[0]
+        for name in ("float32", dtype)
+    )
+    assert torch.cosine_similarity(exact.flatten(), rough.flatten(), 0) > 0.6  # else under 0.4
+
+
+def test_a_users_repacked_model_is_said_to_give_no_gradients(base, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    model = kl.load_model(base, dtype="4bit")
+    monkeypatch.setattr("kappa_lens._engine.model._is_repacked", lambda weight: True)
+    with pytest.warns(kl.KappaLensWarning, match="no gradients .*repacked"):
+        kl.measure_jacobian(model, QUESTIONS[:2], progress=False)
+
+
+@pytest.mark.parametrize("dtype", ["8bit", "4bit"])
 def test_a_quantised_model_is_cached_by_its_scales_too(base, dtype, cache_folder, runs):
     pytest.importorskip("bitsandbytes")
     model = kl.load_model(base, dtype=dtype)
