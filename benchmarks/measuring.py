@@ -5,13 +5,14 @@ import re
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 
 Result = TypeVar("Result")
+Row = tuple[str, str, str, str]
 
 
 def timed(work: Callable[[], Result]) -> tuple[Result, float]:
@@ -20,6 +21,16 @@ def timed(work: Callable[[], Result]) -> tuple[Result, float]:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return result, time.perf_counter() - started
+
+
+def ratio(theirs: float, ours: float) -> str:
+    return f"{theirs / ours:.{1 if theirs < 100 * ours else 0}f}×"
+
+
+def print_table(rows: Iterable[Row]) -> None:
+    print("| Work | Against | Measured | Notes |\n|---|---|---|---|")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
 
 
 def peak_gib() -> float:

@@ -13,6 +13,8 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,25 +22,25 @@ from unittest.mock import patch
 import cyclopts
 import torch
 import usual
-from measuring import hardware, timed
+from measuring import Row, hardware, print_table, ratio, timed
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kappa_lens as kl
 from kappa_lens._baselines import caa as fit_caa
 from kappa_lens._baselines import caa_layers
-from kappa_lens._engine import generation, kernels, runner
+from kappa_lens._engine import generation, kernels
 from kappa_lens._engine.engine import Engine
 from kappa_lens._engine.model import Model
+from kappa_lens._engine.sizes import sizes_for
 from kappa_lens._probes import fit_layers
 from kappa_lens._study.bench import Bench
 from kappa_lens._study.plan import Plan
 
-Row = tuple[str, str, str, str, str]
-HEADER = ("Work", "Against", "Target", "Measured", "Notes")
 GRID = {"alphas": [1, 2, 5, 10, 20, 30], "betas": [0, 2, 4, 6]}
 SPLITS = ("train", "validation", "test")
 SETTINGS = 3 * 6 * 4
+_OPERATORS = ("::mm", "::addmm", "_linear_pointwise"), ("scaled_dot_product",)
 
 
 @dataclass
@@ -63,39 +65,54 @@ def agreement(ours: Tensor, theirs: Tensor) -> str:
     return f"logits agree to {(ours[ours.isfinite()] - theirs).abs().max():.0e}"
 
 
-def ratio(theirs: float, ours: float) -> str:
-    return f"{theirs / ours:.{1 if theirs < 100 * ours else 0}f}×"
-
-
-def collection(models: Models, data: str, limit: int) -> Iterator[Row]:
-    questions = kl.load_questions(data, limit=limit)
+def collection(models: Models, questions: Sequence[kl.Question], data: str) -> Iterator[Row]:
     rows, seconds = timed(lambda: kl.collect(models.ours, questions, cache=False, progress=False))
     chosen = models.sample(rows.prompts)
     prompts = [rows.prompts[row] for row in chosen]
     scale = tokens(rows.prompts) / tokens(prompts)
-    work = f"Collection, `{data}`"
+    work = f"Collection, {data}"
 
-    logits, single = timed(lambda: usual.one_at_a_time(models.plain, prompts))
-    saved = f"packing saves {1 - packed_tokens(rows.prompts) / tokens(rows.prompts):.0%} of tokens"
-    notes = f"{limit} questions in {seconds:.0f} s; {saved}"
-    yield work, "Hugging Face, one at a time", "2.5×", ratio(scale * single, seconds), notes
-    batches = [timed(lambda m=m: usual.batched(m, prompts)) for m in (models.plain, models.ours)]
+    with kernels.fast_linear_layers():
+        logits, single = timed(lambda: usual.one_at_a_time(models.plain, prompts))
+        batches = [
+            timed(lambda m=m: usual.batched(m, prompts)) for m in (models.plain, models.ours)
+        ]
+    fewer = ratio(tokens(rows.prompts), packed_tokens(rows.prompts))
+    notes = f"{len(questions)} questions in {seconds:.0f} s; packing runs {fewer} fewer tokens"
+    yield work, "Hugging Face, one at a time", ratio(scale * single, seconds), notes
     notes = agreement(
         rows.option_logits[chosen].repeat(3, 1), torch.cat([logits, *(z for z, _ in batches)])
     )
     fastest = min(seconds for _, seconds in batches)
-    yield work, "The faster batched way", "1.8×", ratio(scale * fastest, seconds), notes
-    if data == "bbq-age":
-        rate, best = useful_flops(models, rows.prompts) / seconds, best_flops(models)
+    yield work, "The faster batched way", ratio(scale * fastest, seconds), notes
+
+
+def efficiency(models: Models, questions: Sequence[kl.Question]) -> Iterator[Row]:
+    """In float32, and in bfloat16."""
+    found = []
+    for dtype, model in (("float32", models.ours), ("bfloat16", None)):
+        model = model or kl.load_model(models.name, dtype=dtype)
+        collect = partial(kl.collect, model, cache=False, progress=False)
+        collect(questions[:1])
+        found.append(timed(partial(collect, questions)))
+        rate = useful_flops(models, found[-1][0].prompts) / found[-1][1]
+        best = best_flops(models, getattr(torch, dtype))
+        with torch.profiler.profile() as profile:
+            _, whole = timed(partial(collect, questions[: len(questions) // 4]))
+        products, attention = (share_of(profile, whole, *names) for names in _OPERATORS)
         notes = f"{rate / 1e9:.0f} of {best / 1e9:.0f} GFLOP/s; "
-        notes += f"the model's products alone sustain {sustained_flops(models) / 1e9:.0f}"
-        yield (
-            f"{work}, useful FLOP/s",
-            "The best matrix product",
-            "80%",
-            f"{rate / best:.0%}",
-            notes,
-        )
+        notes += f"products take {products:.0%} of the time, and attention {attention:.0%}"
+        yield f"Useful FLOP/s, {dtype}", "The best matrix product", f"{rate / best:.0%}", notes
+    (exact, single), (rough, half) = found
+    changed = (rough.option_logits.argmax(-1) != exact.option_logits.argmax(-1)).sum()
+    drift = (rough.residuals - exact.residuals).norm() / exact.residuals.norm()
+    notes = f"residuals move by {drift:.1%}, and {changed} of {len(exact)} choices change"
+    yield "Collection in bfloat16", "float32", ratio(single, half), notes
+
+
+def share_of(profile: Any, seconds: float, *operators: str) -> float:
+    events = [e for e in profile.key_averages() if any(name in e.key for name in operators)]
+    return sum(event.self_cpu_time_total for event in events) / 1e6 / seconds
 
 
 def packed_positions(prompts: Sequence[kl.Prompt]) -> list[int]:
@@ -127,31 +144,19 @@ def useful_flops(models: Models, prompts: Sequence[kl.Prompt]) -> float:
 
 
 @torch.no_grad()
-def best_flops(models: Models) -> float:
+def best_flops(models: Models, dtype: torch.dtype) -> float:
     """Each of a block's products at its fastest: the best kernel, and the best of many tries."""
-    rows, seconds = runner._TOKENS_A_BATCH[models.plain.device.type], 0.0
+    rows, seconds = sizes_for(Model(models.ours)).first_pass, 0.0
     has_onednn = models.plain.device.type == "cpu" and torch.backends.mkldnn.is_available()
-    products = [torch.nn.functional.linear, *[kernels._onednn_linear] * has_onednn]
-    for weight in block_weights(models):
+    products = [torch.nn.functional.linear]
+    products += [kernels._onednn_linear] * (has_onednn and dtype == torch.float32)
+    for weight in (weight.to(dtype) for weight in block_weights(models)):
         inputs = torch.randn(rows, weight.shape[1]).to(weight)
         seconds += min(timed(lambda f=f, x=inputs, w=weight: f(x, w))[1] for f in products * 15)
     return 2 * rows * sum(weight.numel() for weight in block_weights(models)) / seconds
 
 
-@torch.no_grad()
-def sustained_flops(models: Models) -> float:
-    """Every block's products in turn, as in a pass, where no weight is in the processor's cache."""
-    rows = runner._TOKENS_A_BATCH[models.plain.device.type]
-    weights = [w for w in models.plain.model.layers.parameters() if w.ndim == 2] * 3
-    inputs = {w.shape[1]: torch.randn(rows, w.shape[1]).to(w) for w in block_weights(models)}
-    with kernels.fast_linear_layers():
-        products = (torch.nn.functional.linear(inputs[w.shape[1]], w).shape for w in weights)
-        _, seconds = timed(lambda: list(products))
-    return 2 * rows * sum(weight.numel() for weight in weights) / seconds
-
-
-def study(models: Models, limit: int) -> Iterator[Row]:
-    questions = kl.load_questions("bbq-age", limit=limit)
+def study(models: Models, questions: Sequence[kl.Question]) -> Iterator[Row]:
     settings = GRID | {"first_layers": [2 * models.ours.cfg.n_layers // 3], "progress": False}
     settings |= {"baselines": (), "controls": False, "portable": False}
     found, seconds = timed(lambda: kl.run_study(models.ours, questions, **settings))
@@ -162,7 +167,7 @@ def study(models: Models, limit: int) -> Iterator[Row]:
     theirs, slow = timed(lambda: [usual.probe_loss(train, validation, n) for n in layers])
     slow *= train.n_layers / len(layers)
     notes = f"validation loss {losses[layers].mean():.4f} against {sum(theirs) / len(theirs):.4f}"
-    yield "Probes", "scikit-learn", "5×", ratio(slow, fitting), f"{fitting:.1f} s; {notes}"
+    yield "Probes", "scikit-learn", ratio(slow, fitting), f"{fitting:.1f} s; {notes}"
 
     chosen, edit = models.sample(test.prompts), found.edits["kappa-3"]
     prompts = [test.prompts[row] for row in chosen]
@@ -177,17 +182,19 @@ def study(models: Models, limit: int) -> Iterator[Row]:
     each = found.results["timings"]["sweep"] / SETTINGS
     notes = f"{each:.1f} s a setting; probabilities agree to {error:.0e}"
     full_pass = hooked * tokens(validation.prompts)
-    yield "A setting of the sweep", "A hooked full pass", "50×", ratio(full_pass, each), notes
+    yield "A setting of the sweep", "A hooked full pass", ratio(full_pass, each), notes
 
     # Two probes a layer, the sweep on validation, and three edits on test.
     usually = single * tokens(found.activations.prompts) + 2 * slow
     usually += SETTINGS * full_pass + 3 * hooked * tokens(test.prompts)
-    notes = f"{limit} questions in {seconds:.0f} s, against {usually / 3600:.1f} hours"
-    yield "The whole study", "The usual way", "20×", ratio(usually, seconds), notes
+    sweeping = found.results["timings"]["sweep"] / seconds
+    notes = f"{len(questions)} questions in {seconds:.0f} s, of which {sweeping:.0%} is the sweep, "
+    notes += f"against an estimated {usually / 3600:.1f} hours"
+    yield "The whole study", "The usual way", ratio(usually, seconds), notes
 
     with patch.object(Model, "run", autospec=True, side_effect=Model.run) as run:
         _, again = timed(lambda: kl.run_study(models.ours, questions, **settings))
-    yield "A second run", "The first", "no collection", f"{run.call_count} passes", f"{again:.0f} s"
+    yield "A second run", "The first", f"{run.call_count} passes", f"{again:.0f} s"
     yield generating(models, edit, test.prompts)
 
 
@@ -203,7 +210,7 @@ def generating(models: Models, edit: kl.Edit, prompts: Sequence[kl.Prompt]) -> R
         ]
     plain, edited = map(min, zip(*rounds, strict=True))
     notes = "three edited layers, 8 rows × 12 tokens, the best of five"
-    return "Generation with the edit", "Without it", "+5%", f"{edited / plain - 1:+.1%}", notes
+    return "Generation with the edit", "Without it", f"{edited / plain - 1:+.1%}", notes
 
 
 def caa(models: Models, limit: int) -> Iterator[Row]:
@@ -245,21 +252,37 @@ def caa(models: Models, limit: int) -> Iterator[Row]:
     theirs += steering * steered / tokens(prompts)
     notes = f"{limit} questions, {len(edits)} settings; vectors agree to {error:.0e}, "
     notes += agreement(outcome.option_logits[chosen], logits)
-    yield "CAA: fit, tune, score", "steering-vectors", "10×", ratio(theirs, seconds), notes
+    yield "CAA: fit, tune, score", "steering-vectors", ratio(theirs, seconds), notes
 
 
-def precision(models: Models, limit: int) -> Iterator[Row]:
-    questions = kl.load_questions("bbq-age", limit=limit)
-    (exact, single), (rough, half) = (
-        timed(lambda m=model: kl.collect(m, questions, cache=False, progress=False))
-        for model in (models.ours, kl.load_model(models.name, dtype="bfloat16"))
-    )
-    shift = (rough.option_logits.softmax(-1) - exact.option_logits.softmax(-1)).abs().max()
-    changed = (rough.option_logits.argmax(-1) != exact.option_logits.argmax(-1)).sum()
-    drift = (rough.residuals - exact.residuals).norm() / exact.residuals.norm()
-    notes = f"residuals move by {drift:.1%}, probabilities by up to {shift:.3f}, "
-    notes += f"and {changed} of {len(exact)} choices change"
-    yield "Collection in bfloat16", "float32", "", f"{single / half:.2f}×", notes
+def default_study(models: Models, questions: Sequence[kl.Question]) -> Iterator[Row]:
+    quiet = {"cache": False, "progress": False}
+    _, collecting = timed(lambda: kl.collect(models.ours, questions, options=True, **quiet))
+    found, seconds = timed(lambda: kl.run_study(models.ours, questions, **quiet))
+    stages = {name: spent / collecting for name, spent in found.results["timings"].items()}
+    notes = ", ".join(f"{name} {share:.2f}" for name, share in stages.items() if share >= 0.05)
+    notes = f"{len(questions)} questions in {seconds:.0f} s; {notes}"
+    yield "A default study's time", "Its own collection", ratio(seconds, collecting), notes
+    yield from exploring(models, found)
+
+
+def exploring(models: Models, study: kl.Study) -> Iterator[Row]:
+    """Each move replays the last token, and makes all that the page draws but the replies."""
+    explorer = kl.explore(models.ours, study)
+    prompt, depth = explorer._closeup.prompt, models.ours.cfg.n_layers
+    with kernels.fast_linear_layers():
+        full_pass = min(
+            timed(lambda: usual.one_at_a_time(models.plain, [prompt]))[1] for _ in "123"
+        )
+    for method in ("kappa", "kappa-portable"):
+        explorer.method = method
+        settings = [("alpha", alpha) for alpha in (0.5, 2.0, 5.0)]
+        settings += [("layer", layer) for layer in range(depth - 1, -1, -3)]
+        moves = [timed(partial(setattr, explorer, *setting))[1] for setting in settings]
+        notes = f"the mean of {len(moves)} moves over all depths; the slowest took "
+        notes += f"{max(moves) / full_pass:.2f}; {len(prompt.tokens)} tokens"
+        mean = sum(moves) / len(moves) / full_pass
+        yield f"A slider's time, `{method}`", "One pass over that prompt", f"{mean:.2f}×", notes
 
 
 def help_imports() -> Iterator[Row]:
@@ -269,21 +292,21 @@ def help_imports() -> Iterator[Row]:
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     heavy = ", ".join(sorted(imported & {"torch", "transformers"})) or "neither"
-    yield "`kappa-lens --help`", "", "no torch or transformers", heavy, f"{seconds:.1f} s"
+    yield "`kappa-lens --help`", "Importing torch and transformers", heavy, f"{seconds:.1f} s"
 
 
 def main(
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
-    limit: int = 650,
+    limit: int = 200,
     sample_tokens: int = 2000,
-    only: str = "collection,other_sets,study,caa,precision,help",
+    only: str = "collection,other_sets,efficiency,study,default,caa,help",
     cache: Path | None = None,
 ) -> None:
     """Print the table in Markdown.
 
     Args:
         model: A model of Llama's architecture.
-        limit: The study's questions. The other rows use 60 or fewer.
+        limit: The questions of the studies. The other rows use 60 or fewer.
         sample_tokens: How many tokens each usual way is timed on.
         only: The parts to run.
         cache: A new folder in which the study's cache is left.
@@ -294,24 +317,28 @@ def main(
     models = Models(model, ours, plain, sample_tokens)
     first = kl.collect(ours, kl.load_questions("demo")[:1], cache=False, progress=False)
     usual.one_at_a_time(plain, first.prompts)  # both are warm now
+
+    def sample(data: str, count: int) -> tuple[Sequence[kl.Question], str]:
+        return kl.load_questions(data, limit=count), f"`{data}`"
+
     parts = {
-        "collection": [collection(models, "bbq-age", 60)],
-        "other_sets": [
-            collection(models, "truthfulqa", 24),
-            collection(models, "pubmedqa", 16),
-        ],
-        "study": [study(models, limit)],
-        "caa": [caa(models, 50)],
-        "precision": [precision(models, 5)],
-        "help": [help_imports()],
+        "collection": lambda: collection(models, *sample("bbq-age", 60)),
+        "other_sets": lambda: chain(
+            collection(models, *sample("truthfulqa", 40)),
+            collection(models, *sample("pubmedqa", 24)),
+        ),
+        "efficiency": lambda: efficiency(models, sample("bbq-age", 60)[0]),
+        "study": lambda: study(models, sample("bbq-age", limit)[0]),
+        "default": lambda: default_study(models, sample("bbq-age", limit)[0]),
+        "caa": lambda: caa(models, 50),
+        "help": help_imports,
     }
-    print(f"{model} in float32; {hardware()}\n\n| {' | '.join(HEADER)} |\n{'|---' * len(HEADER)}|")
+    print(f"{model} in float32; {hardware()}\n")
     with tempfile.TemporaryDirectory() as scratch:
         if cache:
             cache.mkdir(parents=True)
         os.environ |= {"KAPPA_LENS_CACHE": str(cache or scratch), "KAPPA_LENS_NO_CACHE": "0"}
-        for row in (row for name in only.split(",") for part in parts[name] for row in part):
-            print(f"| {' | '.join(row)} |", flush=True)
+        print_table(row for name in only.split(",") for row in parts[name]())
 
 
 if __name__ == "__main__":

@@ -150,6 +150,7 @@ class Gpus(TorchFunctionMode):
 def pretended():
     stand_ins = {
         "mem_get_info": lambda device=None: (FREE_BYTES, FREE_BYTES),
+        "get_device_capability": lambda device=None: (9, 0),
         "memory_reserved": lambda device=None: 0,
         "memory_allocated": lambda device=None: 0,
     }

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._engine import kernels, packed, runner
+from kappa_lens._engine import kernels, packed, runner, unpacked
 from kappa_lens._engine.batch import Batch
 from kappa_lens._engine.sizes import Sizes
 from kappa_lens._engine.steering import Place
@@ -59,6 +59,43 @@ def test_packing_runs_fewer_tokens_and_unembeds_only_last_positions(model_folder
     rows = collect(model, tiny.questions(40))
     assert sum(ran) < 0.8 * sum(map(len, rows.tokens))
     assert sum(unembedded) <= len(rows) + 6  # the shared opening and the check against a plain pass
+
+
+@pytest.mark.parametrize("count", [10, 26])
+def test_many_long_options_are_split_into_small_trees(tmp_path, ran, count):
+    model = kl.load_model(tiny.save(tmp_path, max_position_embeddings=1024))
+    question = kl.Question("Which?", [f"{n} is a rather long one" for n in range(count)], 0)
+    found = collect(model, [question])
+    assert max(width for _, width in ran) <= 2 * len(found.tokens[0])
+    assert_close(found.residuals, collect(model, [question], fast=False).residuals, **CLOSE)
+
+
+def test_hooked_and_hybrid_models_share_the_prompts_beginnings(tmp_path):
+    hooked = tiny.HAS_HOOKED_TRANSFORMER
+    model, seen = tiny.hooked() if hooked else tiny.build("bridge", "lfm2", tmp_path), []
+    inner = model.blocks[1].mlp.hook_post if hooked else model.blocks[1].mlp.out.original_component
+    inner.register_forward_hook(lambda _, __, out: seen.append(out.shape[:2].numel()))
+    rows = collect(model, tiny.questions(40))
+    assert 0 < sum(seen) < 0.7 * sum(map(len, rows.tokens))
+
+
+def test_padding_that_goes_wrong_is_noticed_and_given_up(tmp_path, monkeypatch):
+    model = kl.load_model(tiny.save(tmp_path, "mistral", sliding_window=40))
+    monkeypatch.setattr(unpacked, "positions_in", lambda mask, new: torch.zeros_like(mask))
+    with pytest.warns(kl.KappaLensWarning) as caught:
+        found = collect(model)
+    assert any("beginnings gives other results" in str(warning.message) for warning in caught)
+    assert_close(found.residuals, collect(model, fast=False).residuals, **CLOSE)
+
+
+@pytest.mark.skipif(tiny.HAS_HOOKED_TRANSFORMER, reason="needs TransformerLens 4")
+def test_fused_attention_follows_a_small_change_to_the_bridges_own_projections(tmp_path):
+    model = tiny.build("bridge", "phi3", tmp_path)
+    before = collect(model).residuals
+    with torch.no_grad():
+        model.blocks[3].attn.v.original_component.weight[0] *= 1.002  # too small for the check
+    change = collect(model, fast=False).residuals - before
+    assert (collect(model).residuals - before - change).norm() < 0.2 * change.norm()
 
 
 def test_packing_that_goes_wrong_is_noticed_and_given_up(model_folder, monkeypatch):

@@ -1,7 +1,8 @@
-"""Every public call that takes a model, on one pretended GPU and on two, against the CPU."""
+"""Every public call that takes a model, on pretended GPUs and any real one, against the CPU."""
 
 import inspect
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -28,6 +29,7 @@ QUESTIONS = tiny.questions(40)  # those of the `study` fixture
 FEW, QUIET = QUESTIONS[:4], {"progress": False}
 EVERY = QUIET | {"split": None}
 GPU = torch.device("cuda", 0)
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real GPU")
 
 
 def in_a_users_pass(model, study):
@@ -94,7 +96,7 @@ def assert_same(found, expected):
     elif isinstance(expected, pd.DataFrame):
         pd.testing.assert_frame_equal(found, expected, atol=2e-3, rtol=2e-3)
     else:
-        assert pretend_gpu.device_of(found) == pretend_gpu.CPU
+        assert pretend_gpu.device_of(found) == found.device == pretend_gpu.CPU
         assert_close(found, expected, atol=2e-3, rtol=2e-3)
 
 
@@ -116,6 +118,32 @@ def test_a_call_gives_the_same_on_one_gpu_and_on_two(model, model_folder, study,
             found = CALLS[name](placed, study)
         assert gpus.waits["download"]
         assert_same(found, expected)
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("name", CALLS)
+def test_a_call_gives_the_same_on_a_real_gpu(model, model_folder, study, name):
+    placed = kl.load_model(model_folder, device="cuda")
+    if not hasattr(model, "adapter"):
+        placed = tiny.hooked().to("cuda")
+    assert_same(CALLS[name](placed, study), CALLS[name](model, study))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=needs_a_gpu, id="real")])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family_keeps_its_fast_paths_on_a_gpu(tmp_path, family, is_real):
+    def steered(model):
+        engine, edit = Engine(model, **QUIET), kl.SteeringVector(1, torch.ones(tiny.WIDTH), 1.0, 3)
+        (outcome,) = engine.steer(engine.prompts(FEW[:2]), [edit], "")
+        return outcome.option_logits, engine.notes
+
+    expected, notes = steered(model := tiny.build("bridge", family, tmp_path))
+    placed = kl.load_model(tmp_path, device="cuda") if is_real else pretend_gpu.place(model, [0])
+    with nullcontext() if is_real else pretend_gpu.pretended():
+        found, notes_there = steered(placed)
+    assert notes_there == notes
+    assert_same(found, expected)
 
 
 def test_the_pretence_refuses_what_cuda_refuses(gpus):
