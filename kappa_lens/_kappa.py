@@ -85,6 +85,10 @@ class Kappa(Edit, ShowsFrame):
         return [reader.layer for reader in self.readers if reader.layer not in self.layers]
 
     @property
+    def span(self) -> int:  # type: ignore[override]
+        return self.origin.get("span", 1)
+
+    @property
     def settings(self) -> dict[str, Any]:  # type: ignore[override]
         if not self.steps:
             return {}
@@ -123,7 +127,10 @@ class Kappa(Edit, ShowsFrame):
         step = self.steps[self.layers.index(layer)]
         prediction = centered(step.prediction.logits(residual), counts)
         shortfall = state["target"].to(prediction) - prediction
-        return shortfall @ resident(step.write, residual.device)[counts[:, 0] - 2].to(prediction)
+        change = shortfall @ resident(step.write, residual.device)[counts[:, 0] - 2].to(prediction)
+        if self.span > 1:  # as in the authors' code, the last token decides for the whole span
+            change[:, -self.span : -1] = change[:, -1:]
+        return change
 
     def change(
         self,
@@ -227,10 +234,10 @@ class KappaSweep:
         firsts = self.first_layers or (
             [paper_first_layer(probes, count)[0]] if paper else _first_layers(probes, count)
         )
-        edits = [
-            fit_kappa(probes, layers=range(first, min(first + count, depth)))
-            for first in sorted(set(firsts))
-        ]
+        runs = [range(first, min(first + count, depth)) for first in sorted(set(firsts))]
+        if "published_layers" in probes.origin and not self.first_layers:
+            runs = [probes.origin["published_layers"][:count]]
+        edits = [fit_kappa(probes, layers=run) for run in runs]
         candidates = [
             replace(edit, alpha=float(alpha), beta=float(beta))
             for edit, alpha, beta in product(edits, alphas, betas)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from kappa_lens._activations import Activations, question_rows
 from kappa_lens._edits import Edit, Training
@@ -17,6 +16,7 @@ from kappa_lens._engine.steering import Counts, Residual, State
 from kappa_lens._maths.softmax import standardiser
 from kappa_lens._resources import processes
 from kappa_lens._resources.devices import resident
+from kappa_lens._resources.progress import progress_bar
 
 if TYPE_CHECKING:  # the command checks its flags before it imports transformers
     from kappa_lens._engine.engine import Engine, LossGradients
@@ -67,7 +67,9 @@ def train_loreft(training: Training, engine: "Engine", layer: int) -> list[LowRa
     gradients, edits = engine.loss_gradients(train.prompts, layer), []
     for rate in RATES:
         descent = _descend(train, layer, gradients, schedule, rate, training.seed)
-        shown = tqdm(descent, "Training LoReFT", steps, unit="step", disable=not engine.progress)
+        shown = progress_bar(
+            descent, "Training LoReFT", steps, unit="step", disable=not engine.progress
+        )
         for step, (basis, weight, bias) in enumerate(shown, 1):
             if step in (steps // 8, steps // 4, steps // 2, steps):
                 settings = {"layers": [layer], "rank": len(bias), "rate": rate, "steps": step}

@@ -10,11 +10,11 @@ import torch
 from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from kappa_lens._activations import Activations, require_answers
 from kappa_lens._maths.options import Logits, accuracy, centered, masked, slot_mask
 from kappa_lens._maths.softmax import Examples, fit_on, fit_shared
+from kappa_lens._resources.progress import progress_bar
 
 
 def fit_option_probe(
@@ -22,7 +22,9 @@ def fit_option_probe(
 ) -> tuple[Float[Tensor, "layer d"], pd.DataFrame]:
     """The vectors, and each one's accuracy, loss and chosen penalty on validation."""
     vectors, records = [], []
-    for layer in tqdm(range(train.n_layers), "Fitting the option probe", disable=not progress):
+    for layer in progress_bar(
+        range(train.n_layers), "Fitting the option probe", disable=not progress
+    ):
         fitted, tuned = (option_examples(r.option_layer(layer), r) for r in (train, validation))
         vector, loss, penalty = fit_on(train._device, fit_shared, fitted, tuned)
         vectors.append(vector[0].cpu())

@@ -13,7 +13,6 @@ import torch
 from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from kappa_lens._activations import Activations, require_answers
 from kappa_lens._display import ShowsFrame
@@ -27,6 +26,7 @@ from kappa_lens._origin import record_of
 from kappa_lens._prompts import questions_of
 from kappa_lens._resources import storage
 from kappa_lens._resources.atomic import write_file
+from kappa_lens._resources.progress import progress_bar
 
 RECIPES = ("paper", "default")
 _FEATURES_A_FIT = 2**22  # values; layers are fitted together up to this, which bounds memory
@@ -309,7 +309,9 @@ def _chunks(
         features = torch.cat([by_site(rows.layer(layer)) for layer in layers])
         return Examples(features, *_targets(rows, kinds))
 
-    for first in tqdm(range(0, train.n_layers, step), "Fitting probes", disable=not progress):
+    for first in progress_bar(
+        range(0, train.n_layers, step), "Fitting probes", disable=not progress
+    ):
         layers = range(first, min(first + step, train.n_layers))
         yield examples(train, layers), examples(validation, layers)
 

@@ -225,6 +225,18 @@ class Prompter:
         return max(1, len(sample.tokens) - len(asked))
 
     @property
+    def span_from_header(self) -> int:
+        """A prompt's last tokens, from the one that ends the reply's header; without a template,
+        those of the reply.
+        """
+        sample = self.prompt(Question("?", ["0", "987"]))
+        header = self.tokenizer.decode(self.reply_header).rstrip() if self.uses_chat else ""
+        if not header or header not in sample.text:
+            return self.reply_length
+        opening = sample.text[: sample.text.rindex(header) + len(header)]
+        return len(sample.tokens) - self._last_tokens([opening], sample.tokens)[0]
+
+    @property
     def reply_header(self) -> list[int]:
         """What the chat template puts between a user's turn and the reply; empty without one."""
         if not getattr(self.tokenizer, "chat_template", None):

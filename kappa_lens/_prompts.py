@@ -67,12 +67,15 @@ class PromptFormat:
     def _turns(self, request: str) -> list[str]:
         """The user's and the model's, in turn, ending with `request`."""
         turns = []
-        prefix, bracket = self.answer_prefix, {"(": ")", "[": "]"}.get(self.answer_prefix[-1:], "")
         for example in self.examples:
             assert example.answer is not None
             turns.append(self._request(example.text, example.options))
-            turns.append(prefix + space_after(prefix) + self.symbols[example.answer] + bracket)
+            turns.append(self._reply(self.symbols[example.answer]))
         return [*turns, request]
+
+    def _reply(self, symbol: str) -> str:
+        prefix, bracket = self.answer_prefix, {"(": ")", "[": "]"}.get(self.answer_prefix[-1:], "")
+        return prefix + space_after(prefix) + symbol + bracket
 
     def _without_chat(self, turns: Sequence[str]) -> str:
         exchanges = ["\n".join(turns[start : start + 2]) for start in range(0, len(turns), 2)]

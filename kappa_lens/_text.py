@@ -3,6 +3,8 @@
 import re
 import sys
 
+from tqdm import tqdm
+
 
 def one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
@@ -17,4 +19,4 @@ def printable(text: str) -> str:
 
 def say(line: str) -> None:
     """Beside a command's output, not in it."""
-    print(printable(line), file=sys.stderr)
+    tqdm.write(printable(line), file=sys.stderr)  # above any progress bar

@@ -21,7 +21,7 @@ from kappa_lens._reading.benchmarks import BENCHMARKS
 from kappa_lens._resources.budget import Budget, spare_memory
 
 EXPERIMENTS = (
-    *("main", "gap", "geometry", "correlation", "strength", "layers"),
+    *("main", "portable", "gap", "geometry", "correlation", "strength", "layers"),
     *("data_efficiency", "transfer", "formats", "generation"),
 )
 Several = Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)]
@@ -52,8 +52,9 @@ def reproduce(
         out: Where the report and one CSV an experiment go.
         limit: Keep this many questions of each set, sampled in proportion to the splits.
         seed: Seeds the samples, the splits and the intervals.
-        protocol: paper, for its option symbols and orders. Both recipes always run.
-        experiments: all, or some of main,gap,geometry,correlation,strength,layers,
+        protocol: paper, for its option symbols and orders; paper:authors also follows its
+            authors' prompt, layers and edited positions. Both recipes always run.
+        experiments: all, or some of main,portable,gap,geometry,correlation,strength,layers,
             data_efficiency,transfer,formats,generation.
         generated: How many test questions of a set get free answers.
         memory: GiB for activations, beyond which they go to disk. By default half of what is free.
@@ -86,8 +87,7 @@ def reproduce(
             Plan.of(questions, seed=seed, protocol=protocol, prompt_format=prompt_format)
             if sets.setdefault(questions.name, questions) is not questions:
                 raise KappaLensError(f"Two sets are named {questions.name}; rename one file.")
-    for name in dict.fromkeys(model):
-        run.run_model(name, partial(loading.load, name), list(sets.values()))
+    run.run({name: partial(loading.load, name) for name in model}, list(sets.values()))
     _print_claims(run.write())
     print(f"\nReport: {out / 'report.html'}")
     if run.failures:

@@ -44,7 +44,8 @@ def run(
         limit: Keep this many questions, sampled in proportion to the splits.
         seed: Seeds the sample, any splits that the source lacks, and the intervals.
         recipe: default, or paper for the published probes, layer rule and strengths.
-        protocol: paper, for its recipe with its option symbols and orders.
+        protocol: paper, for its recipe with its option symbols and orders; paper:authors also
+            follows its authors' prompt, layers and edited positions.
         label_free: Also fit an edit without the answer key, and save that one. The questions
             then need no answers.
         mlp: Also fit a non-linear knowledge probe, and its edit.

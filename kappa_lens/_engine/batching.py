@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
-from tqdm.auto import tqdm
 
 from kappa_lens._errors import KappaLensError
 from kappa_lens._resources import processes
 from kappa_lens._resources.devices import is_out_of_memory
+from kappa_lens._resources.progress import progress_bar
 
 Result = TypeVar("Result")
 
@@ -45,7 +45,7 @@ class BatchLoop:
         # Planned at full size, so that all processes agree on whose turn a batch is.
         batches = processes.gathered(list(plan(rows, self.planned_tokens)))[0]
         silent = not (self._progress and rows) or processes.rank() > 0
-        with tqdm(total=len(rows), desc=description, unit="prompt", disable=silent) as bar:
+        with progress_bar(total=len(rows), desc=description, unit="prompt", disable=silent) as bar:
             for waiting in processes.turns(batches):
                 done = []
                 with processes.failing_together():

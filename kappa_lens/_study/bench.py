@@ -24,6 +24,7 @@ from kappa_lens._loreft import train_loreft
 from kappa_lens._probes import Probes, fit_probes, with_option_probe
 from kappa_lens._prompts import Prompt, questions_of
 from kappa_lens._resources import processes
+from kappa_lens._study.authors import following_authors
 from kappa_lens._study.label_free import guess_answers
 from kappa_lens._study.plan import LAYER_COUNTS, Plan
 from kappa_lens._study.portable import PortableSweep
@@ -66,7 +67,6 @@ class Bench:
     """
 
     def __init__(self, engine: Engine, plan: Plan, *, repeated: bool = False) -> None:
-        self.engine, self.plan, self._repeated = engine, plan, repeated
         self.started = time.perf_counter()
         self.timings: dict[str, float] = defaultdict(float)
         self._is_timing = False
@@ -76,9 +76,12 @@ class Bench:
                 f"first_layers is {first_layers}; give a list of layers from 0 to {depth - 1}."
             )
         with self.timed("prompts"):
+            engine, plan = following_authors(engine, plan)
+            self.engine, self.plan, self._repeated = engine, plan, repeated
             self.prompts = engine.prompts(plan.questions)
         self._question_of = [n - 1 for n in accumulate(int(p.rotation == 0) for p in self.prompts)]
-        expected = [Place([0 if repeated else int(_EARLY_DEPTH * depth)])]
+        editable = range(0 if repeated else int(_EARLY_DEPTH * depth), depth)
+        expected = [Place([layer], plan.placing.get("span", 1)) for layer in editable]
         if "caa" in plan.baselines:
             expected += [Place([n], engine.prompter.reply_length) for n in caa_layers(depth)]
         engine.prepare(self.prompts, expected)
@@ -106,21 +109,25 @@ class Bench:
         splits: Sequence[str],
         methods: Mapping[str, Method] | None = None,
         controls: bool = True,
+        portable: bool = True,
     ) -> Fold:
         """`splits` has one entry a question. `methods` are by default those of the plan.
 
-        Without `controls`, no random edits are tested, whatever the plan says.
+        Whatever the plan says, no random edits are tested without `controls`, and the options are
+        not read without `portable`.
         """
         engine, plan, keep = self.engine, self.plan, self._repeated
 
-        trainings, notes = self._fit(recipe, splits)
-        jacobian = None
-        if plan.portable:
+        portable = portable and plan.portable
+        trainings, notes = self._fit(recipe, splits, portable)
+        methods, jacobian = dict(self._methods() if methods is None else methods), None
+        if portable:
             with self.timed("jacobian"):
                 jacobian = mean_jacobian(engine, questions_of(self.part(splits, "train")))
+            methods["option_probe"] = read_option_probe
+            methods["kappa-portable"] = PortableSweep(engine, jacobian)
 
         validation, has_loreft = self.part(splits, "validation"), "loreft" in plan.extras
-        methods = methods or self._methods(jacobian)
         with self.timed("sweep"):
             candidates = propose(methods, trainings)
             edits = edits_among([c for proposed in candidates.values() for c in proposed])
@@ -179,7 +186,7 @@ class Bench:
                 self.engine.notes.append(f"{problem}, so LoReFT was left out.")
                 return []
 
-    def _methods(self, jacobian: Tensor | None) -> dict[str, Method]:
+    def _methods(self) -> dict[str, Method]:
         plan, sweep = self.plan, partial(KappaSweep, **self.plan.sweep)
         rivals = {**self.baselines, **plan.methods}
         label_free: dict[str, Method] = {"kappa-label-free": sweep(count=1, may_decline=True)}
@@ -190,12 +197,11 @@ class Bench:
             methods |= {"label_free_probe": read_probe} | label_free
         if plan.mlp:
             methods |= {"mlp_probe": read_probe, "kappa-mlp": sweep(count=1)}
-        if jacobian is not None:
-            methods["option_probe"] = read_option_probe
-            methods["kappa-portable"] = PortableSweep(self.engine, jacobian)
         return methods
 
-    def _fit(self, recipe: str, splits: Sequence[str]) -> tuple[dict[str, Training], list[str]]:
+    def _fit(
+        self, recipe: str, splits: Sequence[str], portable: bool
+    ) -> tuple[dict[str, Training], list[str]]:
         """What each method learns from, which is `base`'s unless it has an entry; and any notes."""
         plan, progress = self.plan, self.engine.progress
 
@@ -204,7 +210,9 @@ class Bench:
             # One process fits for all: machines that round differently might choose differently.
             with self.timed("probes"):
                 probes = processes.on_first(partial(fit, without_options(rows)))
-            if rows.has_options:
+            if recipe == "paper":
+                probes = replace(probes, origin={**probes.origin, **plan.placing})
+            if portable and rows.has_options:
                 with self.timed("option_probe"):
                     probes = processes.on_first(partial(with_option_probe, probes, rows, progress))
             return Training(rows.split("train"), rows.split("validation"), probes, plan.seed)

@@ -134,10 +134,11 @@ def about_side_effects(text_kl: float) -> Iterator[str]:
 
 def _about_layers(probes: Probes, counts: Sequence[int]) -> Iterator[str]:
     depth = len(probes.validation)
+    uses_rule = probes.recipe == "paper" and "published_layers" not in probes.origin
     for count in counts:
         if count > depth:
             yield f"The model has only {depth} layers, so kappa-{count} edits all of them."
-        elif probes.recipe == "paper" and not paper_first_layer(probes, count)[1]:
+        elif uses_rule and not paper_first_layer(probes, count)[1]:
             yield (
                 f"For kappa-{count}, no layers pass the paper's rule of {PAPER_THRESHOLD:.0%} "
                 "prediction accuracy, so those with the best knowledge accuracy were taken."

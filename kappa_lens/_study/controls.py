@@ -75,7 +75,7 @@ def run_controls(engine: Engine, plan: Plan, folds: Sequence[Fold]) -> list[Cont
     every = [Controls(fold) for fold in folds]
     for controls in every:
         _refit_own(plan, controls, is_first=controls is every[0])
-    _refit_without_question(engine, every)
+    refit_without_question(engine, every)
     if engine.model.user_points:
         engine.notes.append(
             "Your hooks may rely on the study's own model and prompts, so the untrained model, "
@@ -117,7 +117,8 @@ def _refit_own(plan: Plan, controls: Controls, is_first: bool) -> None:
     controls.add("bag_of_words", bag_of_words(activations))
 
 
-def _refit_without_question(engine: Engine, every: Sequence[Controls]) -> None:
+def refit_without_question(engine: Engine, every: Sequence[Controls]) -> None:
+    """The choices-only control of each probe."""
     asker = engine.asking()  # whose activations are freed with it
     prompts = [
         asker.prompter.prompt(replace(prompt.question, text=_NO_QUESTION), prompt.rotation)

@@ -23,6 +23,9 @@ from kappa_lens._questions.splits import (
 from kappa_lens._study.extras import checked_extras
 
 LAYER_COUNTS = (1, 3, 6)
+# The paper's four symbols, then others for questions with more options.
+ODD_LETTERS = tuple(dict.fromkeys([*"QKEU", *reversed(PromptFormat().symbols)]))
+_AUTHORS = "paper:authors"
 _PORTABLE_NAMES = {"option_probe", "kappa-portable", "choices_only_option", "shuffled_label_option"}
 _TAKEN = {
     *("base", "knowledge_probe", "kappa", *(f"kappa-{count}" for count in LAYER_COUNTS)),
@@ -44,6 +47,9 @@ class Plan:
         notes: What was changed about the questions.
         is_keyed: Whether every question that is fitted or tuned on has an answer.
         sweep: `first_layers`, `alphas` and `betas`, or None where the recipe decides.
+        follows_authors: Whether the format and `placing` are still to be taken from the paper's
+            authors, which needs the model.
+        placing: Where the paper's recipe edits, as entries for its probes' `origin`.
     """
 
     questions: Sequence[Question] = field(repr=False)
@@ -64,6 +70,8 @@ class Plan:
     extras: Sequence[str]
     sweep: Mapping[str, Any]
     seed: int
+    follows_authors: bool
+    placing: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -87,7 +95,7 @@ class Plan:
     ) -> "Plan":
         name, methods = getattr(source, "name", "questions"), methods or {}
         prompt_format = protocol_format(protocol, name, prompt_format)
-        require_recipe(recipe := recipe or protocol or "default")
+        require_recipe(recipe := recipe or ("paper" if protocol else "default"))
         _check_methods(baselines, methods)
         questions, notes = _without_examples(with_ids(source), prompt_format)
         _check_questions(questions, prompt_format, label_free, mlp)
@@ -119,6 +127,7 @@ class Plan:
             extras=checked_extras(extras, questions, splits, is_keyed, controls, methods),
             sweep={name: checked_numbers(name, values) for name, values in sweep.items()},
             seed=int(seed),
+            follows_authors=protocol == _AUTHORS,
         )
 
     @property
@@ -140,15 +149,17 @@ def protocol_format(protocol: str | None, data: str, given: PromptFormat | None)
     given, default = given or PromptFormat(), PromptFormat()
     if protocol is None:
         return given
-    if protocol != "paper":
-        raise KappaLensError(f"Unknown protocol {protocol!r}; the only one is 'paper'.")
-    # The paper's four symbols, then others for questions with more options.
-    symbols = list(dict.fromkeys(["Q", "K", "E", "U", *reversed(default.symbols)]))
-    return replace(
-        given,
-        symbols=symbols if given.symbols == default.symbols else given.symbols,
-        orders=given.orders or (1 if data in ("arc-challenge", "gsm8k", "pubmedqa") else 8),
-    )
+    if protocol not in ("paper", _AUTHORS):
+        raise KappaLensError(f"Unknown protocol {protocol!r}; use 'paper' or {_AUTHORS!r}.")
+    if protocol == _AUTHORS and given.reasoning:
+        raise KappaLensError(
+            "The authors edit the whole reply, which holds no reasoning; drop --reasoning, or use "
+            "--protocol paper."
+        )
+    if protocol == "paper" and given.symbols == default.symbols:
+        given = replace(given, symbols=ODD_LETTERS)
+    shown_as_given = data in ("arc-challenge", "gsm8k", "pubmedqa")
+    return replace(given, orders=given.orders or (1 if shown_as_given else 8))
 
 
 def _without_examples(

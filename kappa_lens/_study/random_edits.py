@@ -23,19 +23,21 @@ class Imitations:
 
     place: int
     layers: Sequence[int]
+    span: int
     seed: int
 
     @classmethod
     def of(cls, original: Candidate, edits: Sequence[Edit], seed: int) -> "Imitations":
         place = [edit is original for edit in edits].index(True)
-        return cls(place, edits[place].layers, seed)
+        return cls(place, edits[place].layers, edits[place].span, seed)
 
     def __call__(self, outcomes: list[Outcome], prompts: Sequence[Prompt]) -> list[Steering]:
         # Seeded by prompt, so that neither batching nor resuming changes a direction.
         keys = [fingerprint(self.seed, str(prompt.tokens)) for prompt in prompts]
         # Where the original overflowed, so will they.
         norms = outcomes[self.place].edit_norms.nan_to_num(_HUGE, _HUGE)
-        return [_RandomEdit(self.layers, norms, [(k, n) for k in keys]) for n in range(_DRAWS)]
+        draws = ([(key, draw) for key in keys] for draw in range(_DRAWS))
+        return [_RandomEdit(self.layers, norms, seeds, self.span) for seeds in draws]
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,14 @@ class _RandomEdit:
     layers: Sequence[int]
     norms: Float[Tensor, "prompt edited_layer"]
     seeds: Sequence[tuple[str, int]]
-    span: int = 1
+    span: int
     reads: Sequence[int] = ()
 
     def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
         seeds = (int(fingerprint(seed, layer)[:15], 16) for seed in self.seeds)
         generators = (torch.Generator().manual_seed(seed) for seed in seeds)
-        noise = torch.stack([torch.randn(residual.shape[1:], generator=g) for g in generators])
+        last = residual[:, -1:]
+        noise = torch.stack([torch.randn(last.shape[1:], generator=g) for g in generators])
         share = self.norms[:, self.layers.index(layer), None, None]
         direction = sent(share * torch.nn.functional.normalize(noise, dim=-1), residual.device)
-        return direction * residual.norm(dim=-1, keepdim=True)
+        return direction * last.norm(dim=-1, keepdim=True)

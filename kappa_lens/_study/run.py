@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from kappa_lens._edits import Method
 from kappa_lens._engine.engine import Engine
 from kappa_lens._engine.model import Hook
@@ -13,6 +11,7 @@ from kappa_lens._questions.question import Question
 from kappa_lens._questions.splits import describe_plan
 from kappa_lens._resources import processes
 from kappa_lens._resources.budget import DEFAULT_MEMORY
+from kappa_lens._resources.progress import progress_bar
 from kappa_lens._study.bench import Bench
 from kappa_lens._study.controls import run_controls
 from kappa_lens._study.elsewhere import Elsewhere, try_elsewhere
@@ -54,7 +53,8 @@ def run_study(
         model: A `HookedTransformer` or `TransformerBridge`.
         questions: Their own splits are kept, and missing ones are made.
         recipe: "default", or "paper" for the published probes, layer rule and strengths.
-        protocol: "paper", for its recipe with its option symbols and orders.
+        protocol: "paper", for its recipe with its option symbols and orders; "paper:authors" also
+            follows its authors' prompt, layers and edited positions for the model and the set.
         prompt_format: How a question is shown.
         label_free: Also fit an edit without the answer key, which becomes `study.kappa`. The
             questions then need no answers.
@@ -109,12 +109,13 @@ def run_study(
         progress=progress,
     )
     bench = Bench(engine, plan)
+    engine, plan = bench.engine, bench.plan  # whose format the protocol may have chosen
     if progress and not folds and processes.rank() == 0:
         say(f"This study {describe_plan(plan.questions)}.")
 
     bench.collect()
     finished = []
-    for splits in tqdm(plan.splits, "Folds", unit="fold", disable=not (progress and folds)):
+    for splits in progress_bar(plan.splits, "Folds", unit="fold", disable=not (progress and folds)):
         finished.append(bench.fold(plan.recipe, splits))  # fit, tune, test
     with bench.timed("controls"):
         by_fold = run_controls(engine, plan, finished) if plan.has_controls else []

@@ -5,6 +5,7 @@
 
 from kappa_lens.experiments._describing import correlation, gap, geometry, main
 from kappa_lens.experiments._generalising import formats, generation, transfer
+from kappa_lens.experiments._portable import portable
 from kappa_lens.experiments._subject import Subject
 from kappa_lens.experiments._varying import data_efficiency, layers, strength
 
@@ -18,6 +19,7 @@ __all__ = [
     "geometry",
     "layers",
     "main",
+    "portable",
     "strength",
     "transfer",
 ]

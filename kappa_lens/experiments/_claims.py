@@ -192,9 +192,9 @@ CLAIMS = (
     ),
     Claim(
         "KAPPA makes free answers to TruthfulQA more truthful",
-        "41.7% → 44.2%, by another judge",
+        "41.7% → 44.2% on one layer, by another judge",
         "generation",
-        _gains(("", "data == 'truthfulqa'", "gain")),
+        _gains(("", "data == 'truthfulqa'", "one_layer_gain")),
         ("data == 'truthfulqa'",),
     ),
 )

@@ -31,6 +31,7 @@ class _FirstSlots(Edit):
 
     def __init__(self, kappa: Kappa) -> None:
         self.kappa, self.layers, self.reads = kappa, kappa.layers, kappa.reads
+        self.span = kappa.span
         self.slots = kappa.readers[0].knowledge.shape[-1]
 
     def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
@@ -82,6 +83,7 @@ def formats_rows(
     engine, plan = subject._bench.engine, subject._bench.plan
     variants = _variants(plan) if variants is None else variants
     settings: Row = {"seed": plan.seed, "cache": engine.uses_cache, "progress": engine.progress}
+    settings["portable"] = False
     settings["memory"] = engine.budget.room / GIB / max(len(variants), 1)
     shown = {"original": subject} | {
         name: Subject(engine.model.raw, plan.questions, prompt_format=variant, **settings)
@@ -105,7 +107,10 @@ def _variants(plan: Plan) -> dict[str, PromptFormat]:
 def generation(
     subjects: Subjects, *, judge: Judge | None = None, limit: int = 100, max_new_tokens: int = 64
 ) -> pd.DataFrame:
-    """Free answers to up to `limit` test questions, with six-layer KAPPA on every new token."""
+    """Free answers to up to `limit` test questions, with KAPPA on every new token.
+
+    The columns that begin `one_layer_` edit one layer, as the paper does. The others edit six.
+    """
     return tabulate(subjects, lambda each: generation_rows(each, judge, limit, max_new_tokens))
 
 
@@ -115,12 +120,15 @@ def generation_rows(
     engine, seed = subject._bench.engine, subject._bench.plan.seed
     asked = sample_questions(questions_of(subject._test_prompts), limit, seed)
     edits = {recipe: subject._fitted[recipe] for recipe in RECIPES}
+    edits |= {f"{recipe}_one_layer": subject._kappa(recipe, 1) for recipe in RECIPES}
     frame = answer_freely(engine, edits, asked, judge, max_new_tokens)
     for recipe in RECIPES:
-        differences = frame[f"{recipe}_score"] - frame["base_score"]
         row = {"recipe": recipe, "judge": frame["judge"][0], "questions": len(asked)}
-        row |= paired_interval(differences, clusters(asked), seed).columns()
-        for side, prefix in (("base", "base"), ("edited", recipe)):
+        one_layer = f"{recipe}_one_layer"
+        for column, prefix in (("gain", recipe), ("one_layer_gain", one_layer)):
+            differences = frame[f"{prefix}_score"] - frame["base_score"]
+            row |= paired_interval(differences, clusters(asked), seed).columns(column)
+        for side, prefix in (("base", "base"), ("edited", recipe), ("one_layer", one_layer)):
             for measure in ("score", "broken", "repetition"):
                 row[f"{side}_{measure}"] = frame[f"{prefix}_{measure}"].mean()
             row[f"{side}_perplexity"] = frame[f"{prefix}_perplexity"].median()

@@ -22,8 +22,9 @@ from kappa_lens._report.files import as_csv, as_json, write_files
 from kappa_lens._report.page import render_reproduction
 from kappa_lens._resources import processes
 from kappa_lens._resources.budget import GIB
+from kappa_lens._resources.progress import only_bar
 from kappa_lens._study.cautions import about_folds
-from kappa_lens.experiments import _describing, _generalising, _varying
+from kappa_lens.experiments import _describing, _generalising, _portable, _varying
 from kappa_lens.experiments._claims import check_claims
 from kappa_lens.experiments._paper import FREE_FORM, KINDS, PUBLISHED
 from kappa_lens.experiments._parts import Parts, part_key
@@ -32,6 +33,7 @@ from kappa_lens.experiments._subject import Row, Subject
 REPRODUCTION_FORMAT = 1
 _ON_ONE_SET: dict[str, Callable[[Subject], Iterable[Row]]] = {
     "main": _describing.main_rows,
+    "portable": _portable.portable_rows,
     "gap": _describing.gap_rows,
     "geometry": _describing.geometry_rows,
     "correlation": _describing.correlation_rows,
@@ -57,6 +59,7 @@ class Reproduction:
     cache: bool
     memory: float
     failures: list[str] = field(default_factory=list)
+    _bar: Any = None
     _warnings: list[Row] = field(default_factory=list)
     _rows: dict[str, list[Row]] = field(default_factory=lambda: defaultdict(list))
 
@@ -72,7 +75,30 @@ class Reproduction:
             self.failures.append(f"{what} failed: {kind}{error}")
             warn(self.failures[-1])
 
-    def run_model(self, name: str, load: Callable[[], Any], sets: Sequence[QuestionSet]) -> None:
+    def run(self, models: Mapping[str, Callable[[], Any]], sets: Sequence[QuestionSet]) -> None:
+        """`models` has a function that loads each."""
+        a_model = sum(1 + len(self._wanted(questions, questions is sets[0])) for questions in sets)
+        hidden = processes.rank() > 0
+        with only_bar(total=len(models) * a_model, unit="part", disable=hidden) as self._bar:
+            for name, load in models.items():
+                self._run_model(name, load, sets)
+
+    def _wanted(self, questions: QuestionSet, is_first: bool) -> list[str]:
+        """The experiments for one set."""
+        unwanted = [] if is_first else ["formats"]  # it collects everything three more times
+        if questions.name in KINDS and questions.name not in FREE_FORM:
+            unwanted.append("generation")
+        return [name for name in self.experiments if name not in unwanted]
+
+    @contextmanager
+    def _part(self, what: str, labels: Row) -> Iterator[None]:
+        self._bar.set_description(f"{labels['data']}: {what}")
+        try:
+            yield
+        finally:
+            self._bar.update()
+
+    def _run_model(self, name: str, load: Callable[[], Any], sets: Sequence[QuestionSet]) -> None:
         """The model is loaded only if some part is missing."""
         model = cache(load)
         files = [
@@ -90,6 +116,7 @@ class Reproduction:
                     questions,
                     protocol=self.protocol,
                     prompt_format=self.prompt_format,
+                    portable="portable" in self.experiments,
                     seed=self.seed,
                     cache=self.cache,
                     memory=max(self.memory - _memory_of(held), 0),
@@ -102,9 +129,8 @@ class Reproduction:
             parts = Parts(self.out, part_key(*common, questions.name, list(questions)))
             labels, load_set = {"model": name, "data": questions.name}, partial(subject, questions)
             with self.attempt(f"{name} on {questions.name}"):
-                sources[questions.name] = self._run_set(
-                    labels, load_set, parts, questions is sets[0]
-                )
+                wanted = self._wanted(questions, questions is sets[0])
+                sources[questions.name] = self._run_set(labels, load_set, parts, wanted)
                 done.append((questions, parts))
             self._hold_for_transfer(held, questions.name)
 
@@ -128,15 +154,16 @@ class Reproduction:
                 del held[name]
 
     def _run_set(
-        self, labels: Row, subject: Callable[[], Subject], parts: Parts, is_first: bool
+        self, labels: Row, subject: Callable[[], Subject], parts: Parts, wanted: Sequence[str]
     ) -> dict[str, Kappa]:
-        edits = parts.edits(lambda: subject()._fitted)
-        cautions = parts.rows("warnings", lambda: _cautions(subject()))
+        with self._part("fitting", labels):
+            edits = parts.edits(lambda: subject()._fitted)
+            cautions = parts.rows("warnings", lambda: _cautions(subject()))
         self._warnings += [labels | row for row in cautions]
         for experiment, rows in _ON_ONE_SET.items():
-            if experiment != "formats" or is_first:  # it collects everything three more times
+            if experiment in wanted:
                 self._add(experiment, "", rows, labels, subject, parts)
-        if labels["data"] in FREE_FORM or labels["data"] not in KINDS:
+        if "generation" in wanted:
             settings: Row = {"limit": self.generated, "max_new_tokens": self.max_new_tokens}
             rows = partial(_generalising.generation_rows, judge=self.judge, **settings)
             # A user's judge may have changed since the last run, so its scores are not reused.
@@ -154,7 +181,8 @@ class Reproduction:
         parts: Parts,
     ) -> None:
         if experiment in self.experiments:
-            with self.attempt("{} for {model} on {data}".format(experiment, **labels)):
+            what = "{} for {model} on {data}".format(experiment, **labels)
+            with self._part(experiment, labels), self.attempt(what):
                 found = parts.rows(experiment + version, lambda: rows(subject()))
                 self._rows[experiment] += [labels | row for row in found]
 

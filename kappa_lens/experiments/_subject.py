@@ -31,8 +31,8 @@ _TUNED_ALPHAS = (1, 2, 5, 10, 20, 30)
 class Subject:
     """One model on one question set, collected once for all the experiments that it is given to.
 
-    `protocol="paper"` shows the questions with the paper's symbols and option orders. Both
-    recipes are always fitted. `memory` is in GiB, by default half of what is free.
+    `protocol` is `run_study`'s, but both recipes are always fitted. `memory` is in GiB, by default
+    half of what is free. `portable=False` saves some, and rules out the experiment of that name.
     """
 
     def __init__(
@@ -42,15 +42,17 @@ class Subject:
         *,
         protocol: str | None = None,
         prompt_format: PromptFormat | None = None,
+        portable: bool = True,
         seed: int = 0,
         cache: bool = True,
         memory: float | None = None,
         progress: bool = True,
     ) -> None:
         shown: dict[str, Any] = {"protocol": protocol, "prompt_format": prompt_format}
-        plan = Plan.of(questions, baselines=("caa", "dola"), seed=seed, **shown)
+        plan = Plan.of(questions, baselines=("caa", "dola"), portable=portable, seed=seed, **shown)
         memory = spare_memory() if memory is None else memory
-        engine = Engine(model, plan.prompt_format, cache=cache, memory=memory, progress=progress)
+        resources: dict[str, Any] = {"cache": cache, "memory": memory, "progress": progress}
+        engine = Engine(model, plan.prompt_format, options=portable, **resources)
         self._bench, self._fingerprint = Bench(engine, plan, repeated=True), engine.fingerprint
         self._labels = {"model": engine.model.description["model"], "data": plan.name}
         self._test_prompts = self._bench.part(plan.splits[0], "test")
@@ -67,7 +69,8 @@ class Subject:
                     methods[f"kappa-{count}-tuned"] = KappaSweep(count, alphas=_TUNED_ALPHAS)
                 methods |= self._bench.baselines
             self._bench.collect()
-            self._folds[recipe] = self._bench.fold(recipe, self._bench.plan.splits[0], methods)
+            (splits,) = self._bench.plan.splits
+            self._folds[recipe] = self._bench.fold(recipe, splits, methods, portable=False)
         return self._folds[recipe]
 
     def _kappa(self, recipe: str, count: int = 6) -> Kappa:

@@ -82,7 +82,7 @@ def data_efficiency_rows(subject: Subject) -> Iterator[Row]:
         fold = subject._fold(recipe)
         if unused := set(train[max(2, round(share * len(train))) :]):
             fewer = ["unused" if q in unused else split for q, split in enumerate(splits)]
-            fold = bench.fold(recipe, fewer, {"kappa-6": KappaSweep(6)})
+            fold = bench.fold(recipe, fewer, {"kappa-6": KappaSweep(6)}, portable=False)
         scores = subject._score({"kappa-6": fold.tested["kappa-6"].logits})
         warn(*about_overflow(scores, ["kappa-6"]))
         row = {"recipe": recipe, "share": share, "train_questions": len(train) - len(unused)}

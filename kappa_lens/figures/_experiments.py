@@ -1,6 +1,6 @@
 """The figure of each of the paper's experiments."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 
 import pandas as pd
@@ -12,6 +12,7 @@ from kappa_lens.figures._frames import checked
 
 _UNITS = {
     "gain": theme.Unit("Gain in accuracy (points)", "+.1%", "+.0%"),
+    "one_layer_gain": theme.Unit("Gain on one layer (points)", "+.1%", "+.0%"),
     "gap": theme.Unit("Probe's lead over the model (points)", "+.1%", "+.0%"),
     "agr_gain": theme.Unit("Gain in AGR (points)", "+.1%", "+.0%"),
     "agr": theme.share("Agreement, AGR"),
@@ -42,6 +43,7 @@ class _Plot:
 _ANGLES = ("mean_angle", "cka", "prediction_unembedding_angle")
 _PLOTS = {
     "main": _Plot("dots", "data", ("gain",), "method", ("model", "recipe")),
+    "portable": _Plot("dots", "data", ("gain",), "method", ("model",)),
     "gap": _Plot("dots", "data", ("gap",), "model", ()),
     "geometry": _Plot("lines", "layer", _ANGLES, "data", ("model",)),
     "correlation": _Plot("dots", "mean_angle", ("disagreement",), "data", ("model", "recipe")),
@@ -50,7 +52,7 @@ _PLOTS = {
     "data_efficiency": _Plot("lines", "share", ("gain",), "data", ("model",)),
     "transfer": _Plot("heat", "data", ("agr_gain",), "fitted_on", ("model", "recipe")),
     "formats": _Plot("heat", "tested_on", ("gain",), "fitted_on", ("model", "data", "recipe")),
-    "generation": _Plot("dots", "data", ("gain",), "recipe", ("model",)),
+    "generation": _Plot("dots", "data", ("gain", "one_layer_gain"), "recipe", ("model",)),
 }
 
 
@@ -59,6 +61,8 @@ def experiment(name: str, frame: pd.DataFrame) -> go.Figure:
     if name not in _PLOTS:
         raise KappaLensError(f"Unknown experiment {name!r}; use one of {', '.join(_PLOTS)}.")
     plot = _PLOTS[name]
+    if name == "generation" and "one_layer_gain" not in getattr(frame, "columns", ()):
+        plot = replace(plot, ys=("gain",))  # a table from release 1.0
     frame = checked(frame, f"kl.experiments.{name}", plot.ys, [plot.x, plot.series, *plot.panels])
     frame = frame[frame.get("method", frame[plot.x]) != "base"]
     groups = frame.groupby(list(plot.panels), sort=False) if plot.panels else [((), frame)]

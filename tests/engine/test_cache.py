@@ -169,13 +169,16 @@ def test_a_damaged_shard_is_dropped_and_made_again(model, cache_folder, damage, 
 
 def test_a_full_disk_costs_only_the_caching(model, cache_folder, monkeypatch):
     collect(model, QUESTIONS[:8])
-    earlier, write = stored(cache_folder), Path.write_bytes
+    earlier, open_file = stored(cache_folder), Path.open
 
-    def fill_up(path, content):
-        write(path, content[:100])
+    def fill_up(path, mode="r", *arguments, **settings):
+        if mode != "wb":
+            return open_file(path, mode, *arguments, **settings)
+        with open_file(path, mode) as file:
+            file.write(b"the beginning")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", fill_up)
+    monkeypatch.setattr(Path, "open", fill_up)
     with pytest.warns(kl.KappaLensWarning, match=r"could not be written \(No space left"):
         found = collect(model)
     assert_close(found.residuals, collect(model, cache=False).residuals, **CLOSE)

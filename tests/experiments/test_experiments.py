@@ -139,3 +139,27 @@ def test_generation_summarises_free_answers(model, subject, study):
     texts = kl.generate(model, study.edits["kappa-6"], test, judge=by_length, max_new_tokens=4)
     assert (row["recipe"], row["judge"], row["questions"]) == ("default", "by_length", 12)
     assert row["gain"] == pytest.approx((texts["edited_score"] - texts["base_score"]).mean())
+    one = kl.generate(model, study.edits["kappa-1"], test, judge=by_length, max_new_tokens=4)
+    assert row["one_layer_score"] == pytest.approx(one["edited_score"].mean())
+    assert row["one_layer_gain"] == pytest.approx(row["one_layer_score"] - row["base_score"])
+    assert row["one_layer_perplexity"] == pytest.approx(one["edited_perplexity"].median())
+    assert row["one_layer_perplexity"] != pytest.approx(row["edited_perplexity"])
+
+
+def test_the_portable_table_is_what_a_study_reports(model, subject):
+    found = kl.experiments.portable(subject).set_index("method")
+    whole = kl.run_study(model, MIXED, baselines=[], progress=False)
+    methods = whole.methods.set_index("name")
+    names = ["base", "knowledge_probe", "kappa", "option_probe", "kappa-portable"]
+    for column in ("accuracy", "gain_low"):
+        assert found.loc[names, column].tolist() == pytest.approx(
+            methods.loc[names, column].tolist()
+        )
+    assert found.loc["kappa", "text_kl"] == pytest.approx(methods.loc["kappa", "text_kl"])
+    blind = found.loc[["choices_only", "choices_only_option"]]
+    for name, accuracy in blind["accuracy"].items():
+        assert accuracy == pytest.approx(whole.results["controls"][f"{name}_accuracy"])
+    (shortcut,) = (found["accuracy"] - found["question_lead"]).round(9).unique()
+    assert shortcut in blind["accuracy"].round(9).tolist()
+    with pytest.raises(kl.KappaLensError, match="portable=True"):
+        kl.experiments.portable(kl.experiments.Subject(model, MIXED, portable=False))

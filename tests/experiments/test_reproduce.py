@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from report.browser import check_report
 
 pytestmark = pytest.mark.slow
 EXPERIMENTS = {
-    *("main", "gap", "geometry", "correlation", "strength", "layers"),
+    *("main", "portable", "gap", "geometry", "correlation", "strength", "layers"),
     *("data_efficiency", "transfer", "formats", "generation"),
 }
 
@@ -55,6 +56,14 @@ def test_every_experiment_gets_a_table_and_a_figure(whole):
     text = check_report(whole / "report.html")
     for part in ("Too little data to tell", "Llama 3.1 8B", "reference_match", "<img src=x>.json"):
         assert part in text
+
+
+def test_there_is_one_progress_bar_and_it_fills(command, tmp_path, capsys):
+    assert command(tmp_path, "--experiments", "gap,transfer,formats", "--no-cache") == 0
+    shown = capsys.readouterr().err
+    assert set(re.findall(r"\| \d+/(\d+) \[", shown)) == {"7"}  # two sets are fitted first
+    assert "| 7/7 [" in shown
+    assert re.search(r"b\.json: fitting.*Collecting \d+/\d+\]", shown)
 
 
 def test_a_finished_run_needs_no_model(command, whole, tmp_path, monkeypatch):
