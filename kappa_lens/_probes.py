@@ -99,14 +99,14 @@ class Probes(ShowsFrame):
     def load(cls, path: str | Path) -> "Probes":
         """What `save` wrote, in this or any earlier release."""
         about, tensors = storage.read(path, "probes")
-        probes = (stored_probe(tensors, name) for name in ("knowledge", "prediction"))
+        knowledge, prediction = (stored_probe(tensors, n) for n in ("knowledge", "prediction"))
         validation = pd.DataFrame(about.pop("validation"))
-        return cls(*probes, validation, **about, option=tensors.get("option"))
+        return cls(knowledge, prediction, validation, **about, option=tensors.get("option"))
 
 
 def probe_tensors(probes: Mapping[str, LinearProbe | MlpProbe]) -> dict[str, Tensor]:
     """As stored files name them."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, probe in probes.items():
         parts = {f"{name}.{part}": value for part, value in vars(probe).items()}
         tensors |= probe_tensors(parts) if isinstance(probe, MlpProbe) else parts

@@ -109,7 +109,8 @@ class Routes:
     @cached_property
     def _trees(self) -> dict[int, tuple[int, int]]:
         """For each packed row, its tree's first row and number of nodes."""
-        width, found = self._model.description["d_model"], {}
+        width = self._model.description["d_model"]
+        found: dict[int, tuple[int, int]] = {}
         for question in self._questions(list(filter(self._packs, range(len(self._prompts))))):
             for tree, nodes in trees_of(self._prompts, question, self._trunk.length, width):
                 found |= dict.fromkeys(tree, (tree[0], nodes))

@@ -55,7 +55,7 @@ class Repeats:
         """Of those rows, padded on the left. All padding is one node."""
         width = max(map(len, rows))
         known: dict[tuple[int, int] | None, int] = {}
-        nodes, first_places = [], list[int]()
+        nodes, first_places = list[int](), list[int]()
         for row in rows:
             parent, path = -1, [None] * (width - len(row))
             for token in [*path, *row]:

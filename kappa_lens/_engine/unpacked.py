@@ -65,7 +65,7 @@ class PlainBatch(Batch):
             inputs["position_ids"] = sent(positions_in(mask, new), self.model.device)
         return inputs
 
-    def _sharing(self, overlap: int) -> dict[str, Repeats]:
+    def _sharing(self, overlap: int) -> dict[str, Any]:
         rows = [prompt.tokens[: len(prompt.tokens) - overlap] for prompt in self.prompts]
         return {"repeats": Repeats.among(rows)} if self._shares else {}
 

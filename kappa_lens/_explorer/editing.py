@@ -51,8 +51,9 @@ class Refitter:
         if layer != edit.layer:
             read_layer = best_option_layer(probes.validation, range(layer + 1))
             edit = replace(edit, read_layer=read_layer, reader=option_vectors(probes)[read_layer])
-            written = {"alphabets": edit.alphabets[:1], "jacobian": self.jacobian[layer]}
-            edit = replace(edit, layer=layer, **written)
+            edit = replace(
+                edit, layer=layer, alphabets=edit.alphabets[:1], jacobian=self.jacobian[layer]
+            )
         return replace(edit, alpha=alpha)
 
     def completed(self, edit: PortableKappa) -> PortableKappa:

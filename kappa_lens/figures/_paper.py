@@ -136,7 +136,7 @@ def _put_together(layout: dict[str, Any], panels: list[_Panel], type_size: int) 
             traces.append(trace | {"xaxis": f"x{suffix}", "yaxis": f"y{suffix}"})
             if trace["type"] == "heatmap" and trace.get("coloraxis") not in placed_bars:
                 placed_bars.add(trace.get("coloraxis", ""))
-                scale = layout[trace["coloraxis"]] if "coloraxis" in trace else traces[-1]
+                scale: Any = layout[trace["coloraxis"]] if "coloraxis" in trace else traces[-1]
                 bar = {"y": (top + bottom) / 2, "len": top - bottom, "lenmode": "fraction"}
                 bar |= {"yanchor": "middle", "x": right, "xpad": 5, "ypad": 0}
                 scale["colorbar"] = scale.get("colorbar", {}) | bar

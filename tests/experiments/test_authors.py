@@ -64,9 +64,8 @@ def test_the_last_tokens_change_is_added_from_the_header_on(llama, truthful, tmp
     truthful.edits["kappa-3"].save(tmp_path / "kappa.safetensors")
     edit, test = kl.Kappa.load(tmp_path / "kappa.safetensors"), truthful.activations.split("test")
     prompt = test.prompts[0]
-    assert (
-        llama.tokenizer.decode(prompt.tokens[-edit.span :]) == "assistant\nThe correct answer is ("
-    )
+    # The tiny tokenizer splits "assistant", whose last token ends the header.
+    assert llama.tokenizer.decode(prompt.tokens[-edit.span :]) == "istant\nThe correct answer is ("
 
     def by_hand(residual, hook):
         count = len(prompt.option_ids)
@@ -91,13 +90,11 @@ def test_the_last_tokens_change_is_added_from_the_header_on(llama, truthful, tmp
 
 def test_otherwise_the_best_balanced_format_is_chosen_without_test_questions(model, runs):
     given = replace(ONCE, instruction="Choose.")
-    study = run(model, prompt_format=given, controls=True)
+    study = run(model, prompt_format=given)
     chosen = kl.PromptFormat(**study.kappa.origin["prompt_format"])
-    others = [p for p in runs if p.text.count("Choose.") and "(i) " in p.text]
-    asked = list(
-        {p.question.id: p.question for p in others if p.question.split == "train"}.values()
-    )
-    assert len(asked) == study.results["questions"]["train"]
+    tried = [prompt for prompt in runs if not prompt.text.endswith(chosen.answer_prefix)]
+    asked = list({p.question.id: p.question for p in tried}.values())
+    assert {question.id for question in asked} == set(study.results["splits"]["train"])
 
     def entropy(prompt_format):
         rows = kl.collect(model, asked, prompt_format=prompt_format, fast=False, progress=False)
