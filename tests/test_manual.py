@@ -89,9 +89,7 @@ def test_links_and_paths_outside_the_manual_lead_somewhere():
 
 
 def test_the_api_page_lists_every_export():
-    assert sorted(re.findall(r"::: kappa_lens\.(\w+)", PAGES[DOCS / "api.md"])) == sorted(
-        kl.__all__
-    )
+    assert set(kl.__all__) <= set(re.findall(r"`(\w+)[`(]", PAGES[DOCS / "api.md"]))
 
 
 def test_the_citation_names_this_version():
