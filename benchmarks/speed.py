@@ -6,6 +6,7 @@
 Our side is timed whole. The usual way is timed on a sample of prompts or layers, and scaled.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -285,6 +286,27 @@ def exploring(models: Models, study: kl.Study) -> Iterator[Row]:
         yield f"A slider's time, `{method}`", "One pass over that prompt", f"{mean:.2f}×", notes
 
 
+def crowded() -> Iterator[Row]:
+    """A small study's own count of its time, alone and beside a process that spins."""
+
+    def seconds() -> float:
+        with tempfile.TemporaryDirectory() as out:
+            flags = (
+                f"--limit 24 --no-cache --no-controls --no-portable --baselines none --out {out}"
+            )
+            command = [sys.executable, "-m", "kappa_lens", "run", *flags.split()]
+            subprocess.run(command, capture_output=True, check=True)
+            return json.loads(Path(out, "results.json").read_bytes())["seconds"]
+
+    alone = seconds()
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            beside = seconds()
+        finally:
+            busy.kill()
+    yield "A run's time beside a busy process", "Alone", ratio(beside, alone), "24 demo questions"
+
+
 def help_imports() -> Iterator[Row]:
     command = [sys.executable, "-X", "importtime", "-m", "kappa_lens", "--help"]
     done, seconds = timed(
@@ -299,7 +321,7 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
     limit: int = 200,
     sample_tokens: int = 2000,
-    only: str = "collection,other_sets,efficiency,study,default,caa,help",
+    only: str = "collection,other_sets,efficiency,study,default,caa,crowded,help",
     cache: Path | None = None,
 ) -> None:
     """Print the table in Markdown.
@@ -331,6 +353,7 @@ def main(
         "study": lambda: study(models, sample("bbq-age", limit)[0]),
         "default": lambda: default_study(models, sample("bbq-age", limit)[0]),
         "caa": lambda: caa(models, 50),
+        "crowded": crowded,
         "help": help_imports,
     }
     print(f"{model} in float32; {hardware()}\n")

@@ -220,6 +220,20 @@ def test_an_unknown_model_and_a_missing_network_are_told_apart(tmp_path, serving
     assert message in line
 
 
+@pytest.mark.parametrize(("percents", "policy"), [([3, 2], "None"), ([100, 2], "PASSIVE")])
+def test_threads_do_not_spin_beside_a_busy_process(percents, policy, monkeypatch):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    script = f"""
+import os, psutil
+from kappa_lens.__main__ import main
+psutil.cpu_count, psutil.cpu_percent = lambda logical=True: 2, lambda **_: {percents}
+main(["--version"])
+print(os.environ.get("OMP_WAIT_POLICY"))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.split()[-1] == policy
+
+
 def test_help_imports_neither_torch_nor_transformers():
     line = [sys.executable, "-X", "importtime", "-m", "kappa_lens", "run", "--help"]
     done = subprocess.run(line, capture_output=True, text=True, check=True)

@@ -61,10 +61,12 @@ def assert_row(frame, layer, head, changes):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("over", "at", "layer"),
-    [("heads", "last", 1), ("heads", "options", 1), ("attention", "last", 3), ("mlp", "last", 2)],
+    [("heads", "last", 1), ("heads", "options", 0), ("attention", "last", 3), ("mlp", "last", 2)],
 )
-def test_in_every_family(family, over, at, layer):
+def test_in_every_family(family, over, at, layer, request):
     model, probes = family
+    if any(hybrid in request.node.name for hybrid in tiny.HYBRIDS):
+        layer = max(layer, 1)  # the first has no heads
     questions, head = QUESTIONS[:2], 2 if over == "heads" else None
     frame = ablate(model, probes, questions, over=over, at=at, layers=[1, layer])
     name = f"blocks.{layer}.{by_hand.NAMES[over]}"

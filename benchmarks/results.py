@@ -1,0 +1,103 @@
+"""Run the studies of docs/results.md, and print its table.
+
+    python benchmarks/results.py                      # all of them, which takes hours
+    python benchmarks/results.py olmo-truthfulqa      # one column
+
+A study whose folder under `--out` has its results is not run again.
+"""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import cyclopts
+
+OLMO = "--model allenai/OLMo-2-0425-1B-Instruct --dtype bfloat16 --memory 3"
+SMOLLM3 = "--model HuggingFaceTB/SmolLM3-3B --dtype bfloat16 --memory 3"
+# Each limit leaves at least 200 test questions.
+STUDIES = {
+    "smollm3-truthfulqa": f"{SMOLLM3} --data truthfulqa --limit 500",
+    "olmo-truthfulqa": f"{OLMO} --data truthfulqa --limit 500",
+    "olmo-bbq-age": f"{OLMO} --data bbq-age --limit 500",
+    "olmo-arc-challenge": f"{OLMO} --data arc-challenge --limit 450",
+    "olmo-gsm8k": f"{OLMO} --data gsm8k --limit 440",
+    "demo": "",
+}
+METHODS = {
+    "knowledge_probe": "Knowledge probe",
+    "kappa": "KAPPA",
+    "option_probe": "Option probe",
+    "kappa-portable": "Portable KAPPA",
+}
+CONTROLS = {
+    "Cloze / under another question": ("cloze", "cloze_swapped"),
+    "Both probes without the question": ("choices_only", "choices_only_option"),
+    "On an untrained model": ("untrained_model", "untrained_model_option"),
+    "On shuffled labels": ("shuffled_label", "shuffled_label_option"),
+    "Bag of words / longest option": ("bag_of_words", "longest_option"),
+    "Model plus shortcut": ("model_plus_shortcut",),
+    "Random edit": ("random_edit",),
+}
+EDITS = ("kappa", "kappa-portable")
+
+
+def percents(*shares: float) -> str:
+    return "/".join(f"{100 * share:.1f}" for share in shares)
+
+
+def with_interval(method: Mapping[str, Any]) -> str:
+    low, high = 100 * method["gain_low"], 100 * method["gain_high"]
+    return f"{percents(method['accuracy'])} [{low:+.1f}, {high:+.1f}]"
+
+
+def column(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each row's name, and its cell."""
+    methods = {method["name"]: method for method in results["methods"]}
+    yield "Train/validation/test", "/".join(map(str, results["questions"].values()))
+    yield "Model", percents(methods["base"]["accuracy"])
+    for name, label in METHODS.items():
+        declined = name in EDITS and not methods[name]["edit_norm"]
+        yield label, "no edit" if declined else with_interval(methods[name])
+    baseline = results["lead"]["baseline"]
+    yield "Best baseline", f"{percents(methods[baseline]['accuracy'])} `{baseline}`"
+    for label, names in CONTROLS.items():
+        yield label, percents(*(results["controls"][f"{name}_accuracy"] for name in names))
+
+    in_other_formats = (
+        fmean(row["next_token_accuracy"] for row in results["formats"] if row["name"] == name)
+        for name in ("base", *EDITS)
+    )
+    yield "Other formats: model/KAPPA/portable", percents(*in_other_formats)
+    harms = (max(row["kl"] for row in results["texts"] if row["name"] == name) for name in EDITS)
+    yield "Worst KL on other text: KAPPA/portable", "/".join(f"{kl:.2f}" for kl in harms)
+    for answer in results["verdict"]["answers"]:
+        yield answer["question"], answer["answer"]
+    parts = (results["knew"][part] for part in ("said", "activations_only", "taught"))
+    yield "The gap: said/activations only/taught", percents(*parts)
+
+
+def main(*names: str, out: Path = Path("kappa-results")) -> None:
+    """Print the table in Markdown.
+
+    Args:
+        names: The studies, by default all.
+        out: Where each study's folder goes.
+    """
+    columns = {}
+    for name in names or STUDIES:
+        file = out / name / "results.json"
+        if not file.exists():
+            flags = [*STUDIES[name].split(), "--out", str(file.parent)]
+            subprocess.run([sys.executable, "-m", "kappa_lens", "run", *flags], check=True)
+        columns[name] = dict(column(json.loads(file.read_bytes())))
+    print(f"| | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
+    for label in next(iter(columns.values())):
+        print(f"| {label} | {' | '.join(cells[label] for cells in columns.values())} |")
+
+
+if __name__ == "__main__":
+    cyclopts.run(main)
