@@ -102,6 +102,8 @@ class ResumedBatch(_OverCache):
             self._pasts[overlap] = self._past_before(overlap)
         past, (prompts, copies, span) = copy.deepcopy(self._pasts[overlap]), suffix.shape
         past.reorder_cache(sent(torch.arange(prompts).repeat_interleave(copies), self.model.device))
+        # The copy is used once, and a state that is overwritten in place would break gradients.
+        past.update_recurrent_state = lambda state, *_, **__: state
         inputs = self._inputs(self._mask_with(suffix, overlap), new=span)
         return suffix.flatten(0, 1), inputs | {"past_key_values": past, "use_cache": True}
 

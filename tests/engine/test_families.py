@@ -43,6 +43,15 @@ def test_collection_equals_one_plain_pass_a_prompt(case):
         assert_close(collected.option_mass[row], logits[0, -1].softmax(-1)[ids].sum(), **CLOSE)
 
 
+def test_the_jacobian_equals_that_of_whole_passes(case):
+    model, idle = case[2], [("blocks.0.hook_resid_post", lambda residual, hook: residual)]
+    asked = [kl.Question("Which is a fruit?", ["bus", "pear", "cat", "nose", "scarf"])]
+    replayed, whole = (
+        kl.measure_jacobian(model, asked, fwd_hooks=hooks, progress=False) for hooks in ([], idle)
+    )
+    assert_close(replayed, whole, **CLOSE)
+
+
 def test_logit_lens_at_the_last_layer_is_the_model(case):
     *_, collected = case
     assert_close(collected.lens_logits[:, -1], collected.option_logits, **CLOSE)

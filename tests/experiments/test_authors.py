@@ -74,9 +74,9 @@ def test_the_last_tokens_change_is_added_from_the_header_on(llama, truthful, tmp
 
     hooks = [(f"blocks.{layer}.hook_resid_post", by_hand) for layer in edit.layers]
     expected = tiny.last_logits(llama, prompt.tokens, hooks)[list(prompt.option_ids)]
-    assert_close(tiny.option_logits(llama, prompt, edit), expected, atol=1e-4, rtol=1e-3)
+    assert_close(tiny.option_logits(llama, prompt, edit), expected, atol=2e-5, rtol=0)
     at_last = replace(edit, origin={**edit.origin, "span": 1})
-    assert (tiny.option_logits(llama, prompt, at_last) - expected).abs().max() > 1e-2
+    assert (tiny.option_logits(llama, prompt, at_last) - expected).abs().max() > 2e-4
 
     masses = [
         tiny.last_logits(llama, p.tokens, edit.hooks(n_options=len(p.option_ids)))
@@ -85,7 +85,7 @@ def test_the_last_tokens_change_is_added_from_the_header_on(llama, truthful, tmp
         for p in test.prompts
     ]
     replayed = truthful.methods.set_index("name").loc["kappa-3", "option_mass"]
-    assert replayed == pytest.approx(torch.stack(masses).mean().item(), rel=1e-3)
+    assert replayed == pytest.approx(torch.stack(masses).mean().item(), rel=2e-5)
 
 
 def test_otherwise_the_best_balanced_format_is_chosen_without_test_questions(model, runs):
