@@ -26,7 +26,9 @@ class Sizes:
 def sizes_for(model: Model) -> Sizes:
     """Small batches stay in a CPU's cache, while a GPU needs large ones to be busy."""
     if model.device.type != "cuda":
-        return Sizes(640 if model.device.type == "cpu" else 2048, _replay(model, 512, "cpu"), 4096)
+        # In half precision a replay waits for the weights, not the products, so fewer are better.
+        is_small = model.device.type == "cpu" and not model.is_coarse
+        return Sizes(640 if is_small else 2048, _replay(model, 512, "cpu"), 4096)
     # Once a model, so that all its studies and experiments share one budget.
     if model.raw not in _ON_CUDA:
         free = min(map(_free_bytes, model.gpus))
