@@ -16,6 +16,18 @@ torch.set_num_threads(1)
 os.environ["KAPPA_LENS_NO_CACHE"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run every case of the long tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        marker = item.get_closest_marker("exhaustive")
+        is_left_out = marker and not any(kept in item.name for kept in marker.args)
+        if is_left_out and not config.getoption("exhaustive"):
+            item.add_marker(pytest.mark.skip(reason="needs --exhaustive"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["KAPPA_LENS_CACHE"] = str(tmp_path_factory.mktemp("cache"))

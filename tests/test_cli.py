@@ -78,7 +78,9 @@ def test_run_writes_files_that_agree(out):
     portable = kl.load_edit(out / "kappa-portable.safetensors")
     assert portable.settings == methods["kappa-portable"]["settings"]
     controls = ("choices_only", "shuffled_label", "random_edit", "longest_option", "bag_of_words")
-    controls += ("choices_only_option", "shuffled_label_option")
+    controls += ("choices_only_option", "shuffled_label_option", "model_plus_shortcut")
+    controls += ("untrained_model", "untrained_model_option", "cloze", "cloze_swapped")
+    controls += ("cloze_unnormalised", "cloze_per_character")
     assert set(results["controls"]) == {f"{name}_accuracy" for name in controls}
 
 

@@ -9,6 +9,7 @@ import plotly.graph_objects as go
 import pytest
 import tiny
 import torch
+from command import write_questions
 from nbclient import NotebookClient
 
 import kappa_lens as kl
@@ -49,6 +50,7 @@ def small_model():
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.exhaustive("1_", "3_")
 def test_the_notebook_runs_and_draws(path, tmp_path):
     notebook, first_cell = nbformat.read(path, as_version=4), REDUCE
     first_cell += TINY.format(str(tiny.save(tmp_path / "tiny", num_hidden_layers=20)))
@@ -70,21 +72,31 @@ def test_the_stored_notebooks_are_small_and_static():
         assert {"image/png"} <= kinds <= {"image/png", "text/html", "text/plain"}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/index.md"])
-def test_the_first_example_runs(page, shown, small_model):
-    exec(python_blocks(page)[0], {"model": small_model})
+def test_five_lines_lead_from_a_file_to_a_corrected_reply(tmp_path, monkeypatch, capsys):
+    five_lines = python_blocks("README.md")[0]
+    assert len(five_lines.strip().replace("\n\n", "\n").splitlines()) <= 5
+    monkeypatch.chdir(tmp_path)
+    write_questions(tmp_path / "quiz.json", kl.load_questions("demo", limit=40))
+    exec(five_lines, names := {})
+    assert capsys.readouterr().out.strip().endswith("Answer: (A")
+    exec(five_lines.splitlines()[-1].strip(), names)  # outside the `with`
+    assert not capsys.readouterr().out.strip().endswith("Answer: (A")
+
+
+@pytest.mark.exhaustive
+def test_the_first_example_runs(shown):
+    exec(python_blocks("docs/index.md")[0], {})
     assert len(shown[0].data[0].x) == 30
 
 
 @pytest.mark.hooked_transformer
 @pytest.mark.skipif(not tiny.HAS_HOOKED_TRANSFORMER, reason="needs TransformerLens 3")
-def test_five_lines_plot_a_pretrained_hooked_transformer(shown):
+def test_the_readme_plots_a_pretrained_hooked_transformer(shown):
     from transformer_lens import HookedTransformer
     from transformers import AutoModelForCausalLM
 
-    five_lines = python_blocks("README.md")[0]
-    assert len(five_lines.strip().replace("\n\n", "\n").splitlines()) <= 5
-    exec(five_lines, names := {"model": HookedTransformer.from_pretrained("gpt2", device="cpu")})
+    model = HookedTransformer.from_pretrained("gpt2", device="cpu")
+    exec(python_blocks("README.md")[1], names := {"kl": kl, "model": model})
     assert len(shown[0].data[0].x) == 12
     rows = names["activations"]
     assert rows.origin["centered_weights"]

@@ -70,8 +70,8 @@ def test_the_names_that_pages_and_messages_use_are_exported():
 
 def test_the_flags_that_pages_use_exist():
     surface = (ROOT / "tests/compatibility/surface.txt").read_text(encoding="utf-8")
-    scripts = "--help --only --train-tenths --layers --orders"
-    tools = "--no-deps --resolution --multi_gpu --num_processes"
+    scripts = "--help --only --train-tenths --layers --orders --width --no-tests"
+    tools = "--no-deps --resolution --multi_gpu --num_processes --exhaustive"
     known = set(re.findall(r"--[a-z][\w-]*", f"{surface} {scripts} {tools}"))
     assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", "\n".join(PAGES.values()))) <= known
 

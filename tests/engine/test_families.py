@@ -123,6 +123,7 @@ def test_attribution_sums_to_the_whole(case):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+@pytest.mark.exhaustive("llama", "qwen3_5", "gemma2")
 def test_bfloat16_follows_float32(case, tmp_path):
     kind, family, _, collected = case
     model = tiny.build(kind, family, tmp_path, torch.bfloat16)

@@ -25,21 +25,21 @@ from kappa_lens._engine.batch import Batch
 from kappa_lens._resources import shards
 
 log, fatal_shard, *arguments = sys.argv[1:]
-shards._SHARD_SECONDS, written, write, run = 0, [], pathlib.Path.write_bytes, Batch.run
+shards._SHARD_SECONDS, written, rename, run = 0, [], pathlib.Path.replace, Batch.run
 
-def write_or_die(path, content):
+def rename_or_die(draft, path):
     written.append(path)
     if len(written) == int(fatal_shard):
-        write(path, content[:200])
+        os.truncate(draft, 200)
         os.kill(os.getpid(), signal.SIGKILL)
-    write(path, content)
+    return rename(draft, path)
 
 def counted(batch, *arguments):
     with open(log, "a") as file:
         print(os.environ.get("RANK", 0), file=file)
     return run(batch, *arguments)
 
-pathlib.Path.write_bytes, Batch.run = write_or_die, counted
+pathlib.Path.replace, Batch.run = rename_or_die, counted
 sys.exit(main(arguments))
 """
 

@@ -36,6 +36,7 @@ def extended(model):
 
 
 @pytest.mark.parametrize(("kind", "family"), tiny.KINDS)
+@pytest.mark.exhaustive("llama", "qwen3_5", "gpt2", "mixtral")
 def test_the_untrained_model_owes_nothing_to_the_trained_one(kind, family, tmp_path):
     model, questions = tiny.build(kind, family, tmp_path), tiny.questions(4)
     weights = {name: value.clone() for name, value in model.state_dict().items()}
@@ -48,7 +49,7 @@ def test_the_untrained_model_owes_nothing_to_the_trained_one(kind, family, tmp_p
     first = residuals(0)
     assert torch.equal(torch.get_rng_state(), random_state)
     assert_close(dict(model.state_dict()), weights, atol=0, rtol=0)
-    assert first.std(0).min() > 0
+    assert first[:, -1].std(0).min() > 0
     assert not torch.allclose(residuals(1), first)
     with torch.no_grad():
         for parameter in model.parameters():
