@@ -25,6 +25,8 @@ markdown_extensions:
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}
 
+hooks: [assets/api_page.py]
+
 plugins:
   - search
   - mkdocstrings:
@@ -32,8 +34,7 @@ plugins:
         python:
           options:
             heading_level: 3
-            show_root_toc_entry: false
-            show_submodules: true
+            show_root_heading: true
             show_root_full_path: false
             show_source: false
             show_bases: false

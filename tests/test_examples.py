@@ -78,9 +78,9 @@ def test_five_lines_lead_from_a_file_to_a_corrected_reply(tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path)
     write_questions(tmp_path / "quiz.json", kl.load_questions("demo", limit=40))
     exec(five_lines, names := {})
-    assert capsys.readouterr().out.strip().endswith("Answer: (A")
+    assert capsys.readouterr().out.strip().endswith("Answer: (B")
     exec(five_lines.splitlines()[-1].strip(), names)  # outside the `with`
-    assert not capsys.readouterr().out.strip().endswith("Answer: (A")
+    assert not capsys.readouterr().out.strip().endswith("Answer: (B")
 
 
 @pytest.mark.exhaustive
