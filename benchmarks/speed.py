@@ -264,11 +264,11 @@ def default_study(models: Models, questions: Sequence[kl.Question]) -> Iterator[
     notes = ", ".join(f"{name} {share:.2f}" for name, share in stages.items() if share >= 0.05)
     notes = f"{len(questions)} questions in {seconds:.0f} s; {notes}"
     yield "A default study's time", "Its own collection", ratio(seconds, collecting), notes
-    yield from exploring(models, found)
 
 
-def exploring(models: Models, study: kl.Study) -> Iterator[Row]:
+def exploring(models: Models, questions: Sequence[kl.Question]) -> Iterator[Row]:
     """Each move replays the last token, and makes all that the page draws but the replies."""
+    study = kl.run_study(models.ours, questions, baselines=(), controls=False, progress=False)
     explorer = kl.explore(models.ours, study)
     prompt, depth = explorer._closeup.prompt, models.ours.cfg.n_layers
     with kernels.fast_linear_layers():
@@ -277,11 +277,12 @@ def exploring(models: Models, study: kl.Study) -> Iterator[Row]:
         )
     for method in ("kappa", "kappa-portable"):
         explorer.method = method
+        _, first = timed(partial(setattr, explorer, "layer", 0))  # may measure the Jacobian
         settings = [("alpha", alpha) for alpha in (0.5, 2.0, 5.0)]
         settings += [("layer", layer) for layer in range(depth - 1, -1, -3)]
         moves = [timed(partial(setattr, explorer, *setting))[1] for setting in settings]
         notes = f"the mean of {len(moves)} moves over all depths; the slowest took "
-        notes += f"{max(moves) / full_pass:.2f}; {len(prompt.tokens)} tokens"
+        notes += f"{max(moves) / full_pass:.2f}, and one before them {first / full_pass:.2f}"
         mean = sum(moves) / len(moves) / full_pass
         yield f"A slider's time, `{method}`", "One pass over that prompt", f"{mean:.2f}×", notes
 
@@ -321,7 +322,7 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
     limit: int = 200,
     sample_tokens: int = 2000,
-    only: str = "collection,other_sets,efficiency,study,default,caa,crowded,help",
+    only: str = "collection,other_sets,efficiency,study,default,explorer,caa,crowded,help",
     cache: Path | None = None,
 ) -> None:
     """Print the table in Markdown.
@@ -352,6 +353,7 @@ def main(
         "efficiency": lambda: efficiency(models, sample("bbq-age", 60)[0]),
         "study": lambda: study(models, sample("bbq-age", limit)[0]),
         "default": lambda: default_study(models, sample("bbq-age", limit)[0]),
+        "explorer": lambda: exploring(models, sample("bbq-age", 20)[0]),
         "caa": lambda: caa(models, 50),
         "crowded": crowded,
         "help": help_imports,
