@@ -150,6 +150,7 @@ def test_the_model_plus_the_shortcut_is_a_logistic_mix_fitted_on_validation(mode
 
     expected = features(test) / scale @ minimize(loss, np.zeros(5)).x
     assert found.test["model_plus_shortcut"].numpy() == pytest.approx(expected, abs=0.02)
-    right = (expected.argmax(1) == test.answers.numpy()).mean()
+    # From our logits, since the two fits may break a near tie differently.
+    right = (found.test["model_plus_shortcut"].argmax(1) == test.answers).double().mean().item()
     assert study.controls["model_plus_shortcut_accuracy"] == pytest.approx(right)
     assert right > 0.6
