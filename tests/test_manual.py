@@ -31,6 +31,7 @@ def examples(page):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_examples_pass_a_users_type_checker(tmp_path):
     for page in PAGES:
         (tmp_path / f"{page.stem}_page.py").write_text(GIVEN + "\n".join(examples(page)), "utf-8")
