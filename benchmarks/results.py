@@ -16,6 +16,8 @@ from typing import Any
 
 import cyclopts
 
+from kappa_lens._report.formats import points
+
 OLMO = "--model allenai/OLMo-2-0425-1B-Instruct --dtype bfloat16 --memory 3"
 SMOLLM3 = "--model HuggingFaceTB/SmolLM3-3B --dtype bfloat16 --memory 3"
 # Each limit leaves at least 200 test questions.
@@ -50,8 +52,8 @@ def percents(*shares: float) -> str:
 
 
 def with_interval(method: Mapping[str, Any]) -> str:
-    low, high = 100 * method["gain_low"], 100 * method["gain_high"]
-    return f"{percents(method['accuracy'])} [{low:+.1f}, {high:+.1f}]"
+    low, high = points(method["gain_low"]), points(method["gain_high"])
+    return f"{percents(method['accuracy'])} [{low}, {high}]"
 
 
 def column(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
