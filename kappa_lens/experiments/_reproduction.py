@@ -133,6 +133,8 @@ class Reproduction:
                 sources[questions.name] = self._run_set(labels, load_set, parts, wanted)
                 done.append((questions, parts))
             self._hold_for_transfer(held, questions.name)
+        if "transfer" not in self.experiments:
+            return
 
         def transfer(target: Subject) -> Iterable[Row]:
             target._fitted = sources[target._labels["data"]]  # so that a resumed run fits nothing
@@ -180,11 +182,10 @@ class Reproduction:
         subject: Callable[[], Subject],
         parts: Parts,
     ) -> None:
-        if experiment in self.experiments:
-            what = "{} for {model} on {data}".format(experiment, **labels)
-            with self._part(experiment, labels), self.attempt(what):
-                found = parts.rows(experiment + version, lambda: rows(subject()))
-                self._rows[experiment] += [labels | row for row in found]
+        what = "{} for {model} on {data}".format(experiment, **labels)
+        with self._part(experiment, labels), self.attempt(what):
+            found = parts.rows(experiment + version, lambda: rows(subject()))
+            self._rows[experiment] += [labels | row for row in found]
 
     def write(self) -> list[Row]:
         """Write the report, results.json and one CSV an experiment. Returns the claims."""
