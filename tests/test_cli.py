@@ -152,6 +152,7 @@ def command(*arguments, **settings):
     return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **settings)
 
 
+@pytest.mark.exhaustive
 def test_results_survive_a_closed_pipe(model_folder, tmp_path):
     flags = ["--limit", "16", "--baselines", "none", "--no-controls", "--out", tmp_path]
     with command(

@@ -63,7 +63,7 @@ def assert_row(frame, layer, head, changes):
     ("over", "at", "layer"),
     [("heads", "last", 1), ("heads", "options", 0), ("attention", "last", 3), ("mlp", "last", 2)],
 )
-@pytest.mark.exhaustive("gpt2", "gemma2", "qwen3_5")
+@pytest.mark.exhaustive("gpt2", "qwen3_5")
 def test_in_every_family(family, over, at, layer, request):
     model, probes = family
     if any(hybrid in request.node.name for hybrid in tiny.HYBRIDS):

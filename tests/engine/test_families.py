@@ -24,7 +24,6 @@ def case(request, tmp_path_factory):
     return *request.param, model, kl.collect(model, tiny.questions(10), progress=False)
 
 
-@pytest.mark.slow
 def test_collection_equals_one_plain_pass_a_prompt(case):
     kind, family, model, collected = case
     referee = tiny.hugging_face(family) if kind == "bridge" else None
@@ -43,6 +42,7 @@ def test_collection_equals_one_plain_pass_a_prompt(case):
         assert_close(collected.option_mass[row], logits[0, -1].softmax(-1)[ids].sum(), **CLOSE)
 
 
+@pytest.mark.exhaustive("llama", "gpt2", "qwen3_5")
 def test_the_jacobian_equals_that_of_whole_passes(case):
     model, idle = case[2], [("blocks.0.hook_resid_post", lambda residual, hook: residual)]
     asked = [kl.Question("Which is a fruit?", ["bus", "pear", "cat", "nose", "scarf"])]
@@ -71,6 +71,7 @@ def test_option_directions_span_the_gradient_of_the_logit_differences(case):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive("llama", "gpt2", "gemma2", "mistral", "qwen3_5")
 def test_replay_equals_hooks_on_the_model(case, monkeypatch):
     kind, family, model, collected = case
     probes = kl.fit_probes(collected, progress=False)
@@ -123,7 +124,7 @@ def test_attribution_sums_to_the_whole(case):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
-@pytest.mark.exhaustive("llama", "qwen3_5", "gemma2")
+@pytest.mark.exhaustive("llama")
 def test_bfloat16_follows_float32(case, tmp_path):
     kind, family, _, collected = case
     model = tiny.build(kind, family, tmp_path, torch.bfloat16)

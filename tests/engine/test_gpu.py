@@ -132,7 +132,7 @@ def test_a_call_gives_the_same_on_a_real_gpu(model, model_folder, study, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=needs_a_gpu, id="real")])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.exhaustive("llama", "qwen3_5", "real")
+@pytest.mark.exhaustive("llama", "real")
 def test_every_family_keeps_its_fast_paths_on_a_gpu(tmp_path, family, is_real):
     def steered(model):
         engine, edit = Engine(model, **QUIET), kl.SteeringVector(1, torch.ones(tiny.WIDTH), 1.0, 3)

@@ -103,7 +103,7 @@ def test_an_adapter_for_a_deeper_model_is_refused(lora, tmp_path):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 @pytest.mark.parametrize(("dtype", "adapted"), [("8bit", False), ("4bit", False), ("4bit", True)])
-@pytest.mark.exhaustive("4bit-True")
+@pytest.mark.exhaustive
 def test_a_quantised_model_goes_through_a_whole_study(base, lora, dtype, adapted):
     pytest.importorskip("bitsandbytes")
     folder = lora[0] if adapted else base

@@ -89,6 +89,7 @@ def limit_tokens(monkeypatch, most, error):
     "error",
     [torch.OutOfMemoryError("CUDA"), RuntimeError("DefaultCPUAllocator: can't allocate memory")],
 )
+@pytest.mark.exhaustive("error0")
 def test_batches_shrink_when_memory_runs_out(model, monkeypatch, error):
     expected = run_study(model)
     limit_tokens(monkeypatch, 200, error)

@@ -88,6 +88,7 @@ def test_two_launched_processes_share_the_work_and_agree_with_one(start, alone, 
     assert min(map(ranks.count, "01")) > len(ranks) / 3
 
 
+@pytest.mark.exhaustive
 def test_a_killed_run_resumes_beside_another_in_the_same_cache(
     start, alone, flags, tmp_path, cache_folder, ran
 ):

@@ -58,6 +58,7 @@ def test_every_experiment_gets_a_table_and_a_figure(whole):
         assert part in text
 
 
+@pytest.mark.exhaustive
 def test_there_is_one_progress_bar_and_it_fills(command, tmp_path, capsys):
     assert command(tmp_path, "--experiments", "gap,transfer,formats", "--no-cache") == 0
     shown = capsys.readouterr().err
@@ -96,6 +97,7 @@ def test_a_stopped_run_resumes_with_the_same_results(command, whole, tmp_path, m
         pd.testing.assert_frame_equal(found, expected, atol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_other_settings_never_reuse_parts(command, whole, tmp_path):
     shutil.copytree(whole / "parts", tmp_path / "parts")
     assert command(tmp_path, "--experiments", "gap", "--protocol", "paper") == 0

@@ -86,7 +86,7 @@ def linear_study(design, seed, signal):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("design", DESIGNS)
-@pytest.mark.exhaustive("[rotations", "[unrotated]")
+@pytest.mark.exhaustive("[rotations")
 def test_noise_shows_a_gap_or_a_gain_in_at_most_one_study_in_twenty(design):
     verdicts = [linear_study(design, seed, signal=0) for seed in range(100)]
     assert sum(found["closed"] in ("yes", "partly") for found in verdicts) <= 5

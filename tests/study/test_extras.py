@@ -120,6 +120,7 @@ def test_loreft_is_adam_on_whole_passes_under_a_plain_hook(model, questions):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("short_training")
+@pytest.mark.exhaustive
 def test_the_command_runs_every_extra_and_reports_loreft_beside_both_kappas(model_folder, tmp_path):
     data = write_questions(tmp_path / "set.json", tiny.questions(32))
     flags = ["--model", str(model_folder), "--out", str(tmp_path), "--baselines", "none"]

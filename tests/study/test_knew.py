@@ -108,6 +108,7 @@ def answers_of(study):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.exhaustive("[0]")
 def test_a_rule_that_the_labels_teach_is_not_knowledge(model_folder, seed):
     questions = made_up_rule("lucky words", WORDS, seed)
     study = kl.run_study(kl.load_model(model_folder), questions, **QUICK)

@@ -32,6 +32,7 @@ def planted_study(model_folder, knows, lengthen=False, arrange=list, slot=lambda
         "betas": [0],
         "first_layers": [2],
         "baselines": ["cyclic"],
+        "portable": False,
         "progress": False,
     }
     study = kl.run_study(
