@@ -1,4 +1,4 @@
-"""Run the studies of docs/results.md, and print its table.
+"""Run the studies of docs/results.md, and print its table and that of docs/reproduction.md.
 
     python benchmarks/results.py                      # all of them, which takes hours
     python benchmarks/results.py olmo-truthfulqa      # one column
@@ -9,7 +9,7 @@ A study whose folder under `--out` has its results is not run again.
 import json
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -46,6 +46,9 @@ CONTROLS = {
 }
 EDITS = ("kappa", "kappa-portable")
 
+Results = Mapping[str, Any]
+Cells = Iterator[tuple[str, str]]  # each row's name, and its cell
+
 
 def percents(*shares: float) -> str:
     return "/".join(f"{100 * share:.1f}" for share in shares)
@@ -56,8 +59,7 @@ def with_interval(method: Mapping[str, Any]) -> str:
     return f"{percents(method['accuracy'])} [{low}, {high}]"
 
 
-def column(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Each row's name, and its cell."""
+def findings(results: Results) -> Cells:
     methods = {method["name"]: method for method in results["methods"]}
     yield "Train/validation/test", "/".join(map(str, results["questions"].values()))
     yield "Model", percents(methods["base"]["accuracy"])
@@ -77,28 +79,53 @@ def column(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     harms = (max(row["kl"] for row in results["texts"] if row["name"] == name) for name in EDITS)
     yield "Worst KL on other text: KAPPA/portable", "/".join(f"{kl:.2f}" for kl in harms)
     for answer in results["verdict"]["answers"]:
-        yield answer["question"], answer["answer"]
+        yield answer["question"].replace("the edit", "the portable edit"), answer["answer"]
     parts = (results["knew"][part] for part in ("said", "activations_only", "taught"))
     yield "The gap: said/activations only/taught", percents(*parts)
 
 
+def claims(results: Results) -> Cells:
+    methods = {method["name"]: method for method in results["methods"]}
+
+    def each(measure: str, *names: str) -> str:
+        return percents(*(methods[name][measure] for name in names))
+
+    yield "Model/probe/KAPPA", each("accuracy", "base", "knowledge_probe", "kappa")
+    yield "AGR: model/KAPPA", each("agr", "base", "kappa")
+    yield "CAA/DoLa", each("accuracy", "caa", "dola")
+    yield "Six/three/one edited layers", each("accuracy", "kappa-6", "kappa-3", "kappa-1")
+
+    deep = results["layers"][2 * len(results["layers"]) // 3 :]
+    yield "Angle between the probes", f"{fmean(row['mean_angle'] for row in deep):.1f}°"
+    yield "Their CKA", f"{fmean(row['cka'] for row in deep):.2f}"
+    to_logits = fmean(row["prediction_unembedding_angle"] for row in deep)
+    yield "Prediction probe's angle to the logit space", f"{to_logits:.1f}°"
+
+
+def print_table(studies: Mapping[str, Results], cells: Callable[[Results], Cells]) -> None:
+    columns = [dict(cells(results)) for results in studies.values()]
+    print(f"| | {' | '.join(studies)} |\n|---|{'---|' * len(studies)}")
+    for label in columns[0]:
+        print(f"| {label} | {' | '.join(column[label] for column in columns)} |")
+    print()
+
+
 def main(*names: str, out: Path = Path("kappa-results")) -> None:
-    """Print the table in Markdown.
+    """Print the tables in Markdown.
 
     Args:
         names: The studies, by default all.
         out: Where each study's folder goes.
     """
-    columns = {}
+    studies = {}
     for name in names or STUDIES:
         file = out / name / "results.json"
         if not file.exists():
             flags = [*STUDIES[name].split(), "--out", str(file.parent)]
             subprocess.run([sys.executable, "-m", "kappa_lens", "run", *flags], check=True)
-        columns[name] = dict(column(json.loads(file.read_bytes())))
-    print(f"| | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
-    for label in next(iter(columns.values())):
-        print(f"| {label} | {' | '.join(cells[label] for cells in columns.values())} |")
+        studies[name] = json.loads(file.read_bytes())
+    print_table(studies, findings)
+    print_table(studies, claims)
 
 
 if __name__ == "__main__":
