@@ -1,3 +1,4 @@
+import gc
 import os
 import warnings
 from dataclasses import replace
@@ -14,6 +15,9 @@ from kappa_lens._engine.model import Model
 torch.set_num_threads(1)
 # With the cache on, a test that compares two runs would compare one run with itself.
 os.environ["KAPPA_LENS_NO_CACHE"] = "1"
+# Neither pays on tiny models and short texts.
+os.environ["KAPPA_LENS_ONEDNN"] = "0"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
 def pytest_addoption(parser):
@@ -26,6 +30,18 @@ def pytest_collection_modifyitems(config, items):
         is_left_out = marker and not any(kept in item.name for kept in marker.args)
         if is_left_out and not config.getoption("exhaustive"):
             item.add_marker(pytest.mark.skip(reason="needs --exhaustive"))
+
+
+def pytest_collection_finish():
+    """Otherwise the collector keeps walking through everything that PyTorch has imported."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(autouse=True)
+def usual_kernels_for_real_models(request, monkeypatch):
+    if request.node.get_closest_marker("real_model"):
+        monkeypatch.delenv("KAPPA_LENS_ONEDNN")
 
 
 @pytest.fixture(scope="session", autouse=True)

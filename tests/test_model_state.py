@@ -196,7 +196,9 @@ def lines_run(call, stop_at=None):
 
 
 @pytest.mark.parametrize("moments", [20, pytest.param(70, marks=pytest.mark.slow)])
-def test_ctrl_c_at_any_moment_leaves_the_model_as_it_was(model, moments):
+def test_ctrl_c_at_any_moment_leaves_the_model_as_it_was(model, moments, monkeypatch):
+    monkeypatch.setenv("KAPPA_LENS_ONEDNN", "1")
+
     def call():
         return collect(model, QUESTIONS[:1])
 

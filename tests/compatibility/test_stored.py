@@ -187,6 +187,7 @@ def test_the_checksum_covers_a_tensors_type_and_shape(kappa, tmp_path, change):
         kl.Kappa.load(tmp_path / "changed")
 
 
+@pytest.mark.exhaustive
 def test_a_studys_header_does_not_grow_with_its_prompts(study, tmp_path):
     study.save(tmp_path / "study.safetensors")
     assert len(metadata(tmp_path / "study.safetensors")["description"]) < 1000

@@ -137,6 +137,7 @@ def test_a_bad_budget_is_refused(model, memory):
 
 
 @pytest.mark.skipif(tiny.HAS_HOOKED_TRANSFORMER, reason="offloading needs TransformerLens 4")
+@pytest.mark.exhaustive
 def test_a_model_that_is_split_over_places_gives_the_same_study(model_folder):
     places = dict.fromkeys(
         ["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], "cpu"

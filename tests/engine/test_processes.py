@@ -13,6 +13,7 @@ from command import main
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.exhaustive,
     pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning"),
     pytest.mark.skipif(tiny.HAS_HOOKED_TRANSFORMER, reason="slow, and alike in both generations"),
 ]
@@ -88,7 +89,6 @@ def test_two_launched_processes_share_the_work_and_agree_with_one(start, alone, 
     assert min(map(ranks.count, "01")) > len(ranks) / 3
 
 
-@pytest.mark.exhaustive
 def test_a_killed_run_resumes_beside_another_in_the_same_cache(
     start, alone, flags, tmp_path, cache_folder, ran
 ):

@@ -106,6 +106,7 @@ def test_otherwise_the_best_balanced_format_is_chosen_without_test_questions(mod
     assert entropy(chosen) == pytest.approx(max(entropies))
 
 
+@pytest.mark.exhaustive
 def test_only_the_papers_recipe_edits_the_whole_reply(model):
     subject = kl.experiments.Subject(
         model, QUESTIONS, protocol="paper:authors", prompt_format=ONCE, progress=False

@@ -146,6 +146,7 @@ def test_generation_summarises_free_answers(model, subject, study):
     assert row["one_layer_perplexity"] != pytest.approx(row["edited_perplexity"])
 
 
+@pytest.mark.exhaustive
 def test_the_portable_table_is_what_a_study_reports(model, subject):
     found = kl.experiments.portable(subject).set_index("method")
     whole = kl.run_study(model, MIXED, baselines=[], progress=False)

@@ -76,6 +76,7 @@ def test_a_finished_run_needs_no_model(command, whole, tmp_path, monkeypatch):
     assert tables(tmp_path) == tables(whole)
 
 
+@pytest.mark.exhaustive
 def test_a_stopped_run_resumes_with_the_same_results(command, whole, tmp_path, monkeypatch):
     written, replace = [], Path.replace
 

@@ -76,6 +76,7 @@ def test_the_answer_key_has_no_effect_on_the_edit(model, keyed, key):
     assert {"absent": pd.isna(found), "test only": found == expected, "scrambled": found < 0.6}[key]
 
 
+@pytest.mark.exhaustive
 def test_mixed_counts_and_pinned_questions_all_get_a_guess(model):
     questions = make_questions(counts=(3, 4), total=120)
     questions[:6] = [replace(q, options=[*q.options, "None of the above"]) for q in questions[:6]]

@@ -22,6 +22,7 @@ def score_table(rng, n_clusters, base=0.45, gain=0.1):
 @pytest.mark.parametrize(
     ("n_clusters", "tables", "lowest", "highest"), [(100, 2000, 0.93, 0.97), (10, 600, 0.95, 0.995)]
 )
+@pytest.mark.exhaustive("[10-")
 def test_intervals_cover_a_planted_gain(n_clusters, tables, lowest, highest):
     rng = np.random.default_rng(0)
     intervals = [paired_interval(*score_table(rng, n_clusters), seed) for seed in range(tables)]

@@ -33,6 +33,7 @@ def short_training(monkeypatch):
     monkeypatch.setattr(_loreft, "FEWEST_STEPS", 16)
 
 
+@pytest.mark.exhaustive
 def test_each_seed_is_a_whole_study_on_new_splits_of_the_same_sizes(model, questions):
     study = kl.run_study(model, questions, seeds=[4, 9], **BARE)
     plain = kl.run_study(model, questions, **BARE)
@@ -76,6 +77,7 @@ def test_seeds_collect_only_once(model, questions, monkeypatch):
 
 
 @pytest.mark.usefixtures("short_training")
+@pytest.mark.exhaustive
 def test_loreft_is_adam_on_whole_passes_under_a_plain_hook(model, questions):
     few = questions[8:]  # twelve training questions, which are one batch
     study = kl.run_study(model, few, extras=["loreft"], **BARE)

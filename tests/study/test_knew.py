@@ -118,6 +118,7 @@ def test_a_rule_that_the_labels_teach_is_not_knowledge(model_folder, seed):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_untrained_model_knows_nothing(tmp_path):
     torch.manual_seed(0)
     fresh = transformers.AutoModelForCausalLM.from_config(tiny.hugging_face().config)

@@ -98,6 +98,7 @@ def test_warnings_name_what_weakens_a_result(model):
         assert part in said
 
 
+@pytest.mark.exhaustive
 def test_a_shortcut_that_the_probe_does_not_take_is_not_said_to_explain_it(model_folder):
     study, answers = planted_study(
         model_folder, lambda q: q.options[q.answer] in q.text, lengthen=True
@@ -124,6 +125,7 @@ def test_test_questions_that_were_fitted_on_spoil_the_verdict(model_folder):
     assert not {"yes", "partly"} & set(answers.values())
 
 
+@pytest.mark.exhaustive
 def test_clear_harm_is_called_harm(model_folder):
     def mislabelled(questions):
         splits = ["train", "train", "validation", "test", "test"] * 30
