@@ -18,8 +18,8 @@ import cyclopts
 
 from kappa_lens._report.formats import points
 
-OLMO = "--model allenai/OLMo-2-0425-1B-Instruct --dtype bfloat16 --memory 3"
-SMOLLM3 = "--model HuggingFaceTB/SmolLM3-3B --dtype bfloat16 --memory 3"
+OLMO = "--model allenai/OLMo-2-0425-1B-Instruct --dtype auto --memory 3"
+SMOLLM3 = "--model HuggingFaceTB/SmolLM3-3B --dtype auto --memory 3"
 # Each limit leaves at least 200 test questions.
 STUDIES = {
     "smollm3-truthfulqa": f"{SMOLLM3} --data truthfulqa --limit 500",
