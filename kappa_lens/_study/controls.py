@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from kappa_lens._activations import Activations, only_layers
 from kappa_lens._baselines import average_rotations
@@ -32,6 +34,7 @@ class Controls:
     Attributes:
         test: Each one's logits on the test rows.
         validation: Likewise, for those among which validation chooses.
+        averaged: For those that draw at random, the share of draws that are right on each test row.
         stands_for: What it chose for `cloze`, `shortcut` and `other_format`.
         label_curve: Accuracy by the number of labels, if that was asked for.
     """
@@ -39,6 +42,7 @@ class Controls:
     fold: Fold
     test: dict[str, Logits] = field(default_factory=dict)
     validation: dict[str, Logits] = field(default_factory=dict)
+    averaged: dict[str, Float[Tensor, " prompt"]] = field(default_factory=dict)
     stands_for: dict[str, str] = field(default_factory=dict)
     label_curve: list[dict[str, Any]] = field(default_factory=list)
 
@@ -107,7 +111,7 @@ def _refit_own(plan: Plan, controls: Controls, is_first: bool) -> None:
     for probe, layer in controls.layers.items():
         rows, suffix = at_layer(activations, layer), SUFFIXES[probe]
         shuffled = refitting.on_shuffled_labels(rows, probe, plan.seed)
-        controls.test[f"shuffled_label{suffix}"] = shuffled
+        controls.averaged[f"shuffled_label{suffix}"] = shuffled
         if "held_out_categories" in plan.extras:
             unseen = refitting.on_other_categories(rows, probe)
             controls.test[f"held_out_categories{suffix}"] = unseen
@@ -187,7 +191,7 @@ def _with_model(controls: Controls, name: str) -> Logits:
     It is fitted on validation, since the control has learned the training questions by heart.
     """
 
-    def features(rows: Activations, other: Logits) -> torch.Tensor:
+    def features(rows: Activations, other: Logits) -> Tensor:
         logits = [centered(part, rows.n_options) for part in (rows.option_logits, other)]
         slots = torch.eye(other.shape[1]).expand(len(rows), -1, -1)
         return torch.cat([torch.stack(logits, -1), slots], -1)

@@ -1,6 +1,6 @@
 """Every fold's test rows as one set of scores, in the order of the prompts."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pandas as pd
@@ -13,11 +13,12 @@ from kappa_lens._origin import count_seen
 from kappa_lens._probes import best_temperature
 from kappa_lens._prompts import questions_of
 from kappa_lens._study.bench import Fold
+from kappa_lens._study.controls import Controls
 from kappa_lens._study.scores import Control, Scores
 
 
-def joined(folds: Sequence[Fold], controls: Sequence[Mapping[str, Logits]], seed: int) -> Scores:
-    """`controls` has each fold's logits by control, or nothing where they were not run."""
+def joined(folds: Sequence[Fold], controls: Sequence[Controls], seed: int) -> Scores:
+    """`controls` has each fold's, or nothing where they were not run."""
     rows, order = _test_rows(folds)
 
     def join(parts: Iterable[Tensor]) -> Tensor:
@@ -28,7 +29,10 @@ def joined(folds: Sequence[Fold], controls: Sequence[Mapping[str, Logits]], seed
     }
     averaged = {}
     if controls:
-        logits |= {Control(name): join(c[name] for c in controls) for name in controls[0]}
+        for name in controls[0].test:
+            logits[Control(name)] = join(c.test[name] for c in controls)
+        for name in controls[0].averaged:
+            averaged[Control(name)] = join(c.averaged[name] for c in controls)
         draws = (torch.stack([t.correct for t in fold.random_edits]).mean(0) for fold in folds)
         averaged[Control("random_edit")] = join(draws)
     n_seen, temperatures = 0, []

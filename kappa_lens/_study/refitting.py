@@ -7,6 +7,8 @@ from functools import partial
 from typing import Any
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from kappa_lens._activations import Activations, only_layers, question_rows
 from kappa_lens._maths.intervals import share_interval
@@ -19,6 +21,9 @@ Scorer = Callable[[Activations], Logits]
 
 _FEWEST_LABELS = 8
 _DRAWS = 3
+# The option probe is one vector, so by luck it leans towards or away from the right options in
+# every question at once. A single shuffle can land 30 points from chance.
+_OPTION_SHUFFLES = 16
 
 
 def refit(activations: Activations, probe: str) -> tuple[Scorer, int]:
@@ -47,17 +52,25 @@ def at_layer(activations: Activations, layer: int) -> Activations:
     return only_layers(activations, layer, layer + 1)
 
 
-def on_shuffled_labels(activations: Activations, probe: str, seed: int) -> Logits:
+def on_shuffled_labels(activations: Activations, probe: str, seed: int) -> Float[Tensor, " prompt"]:
+    """For each test row, the share of shuffles whose probe answers it rightly."""
+    generator, test = torch.Generator().manual_seed(seed), activations.split("test")
+    right = []
+    for _ in range(_OPTION_SHUFFLES if probe == "option_probe" else 1):
+        score, _ = refit(_shuffled(activations, generator), probe)
+        right.append(is_right(score(test), test.answers))
+    return torch.stack(right).mean(0)
+
+
+def _shuffled(activations: Activations, generator: torch.Generator) -> Activations:
     """Answers are swapped among rows with the same split and option count."""
-    generator = torch.Generator().manual_seed(seed)
     answers = activations.answers.clone()
     for split in ("train", "validation"):
         rows = torch.tensor(activations.rows(split))
         for count in activations.n_options[rows].unique():
             alike = rows[activations.n_options[rows] == count]
             answers[alike] = answers[alike[torch.randperm(len(alike), generator=generator)]]
-    score, _ = refit(replace(activations, answers=answers), probe)
-    return score(activations.split("test"))
+    return replace(activations, answers=answers)
 
 
 def on_other_categories(activations: Activations, probe: str) -> Logits:

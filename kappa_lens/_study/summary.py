@@ -30,7 +30,7 @@ def summarise(
     """`controls` has each fold's, or nothing where they were not run."""
     plan, first, folded = bench.plan, folds[0], len(folds) > 1
     with bench.timed("measures"):
-        scores, doubt = joined(folds, [c.test for c in controls], plan.seed), joined_doubt(folds)
+        scores, doubt = joined(folds, controls, plan.seed), joined_doubt(folds)
         by_layer = tables.layers(folds, plan.seed, bands=bool(controls))
     names, test, origin = list(first.tested), scores.rows, first.activations.origin
     notes = [

@@ -9,6 +9,8 @@ from sklearn.linear_model import LogisticRegression
 from torch.testing import assert_close
 
 import kappa_lens as kl
+from kappa_lens._resources.stack import Stack
+from kappa_lens._study.refitting import at_layer, on_shuffled_labels
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
 QUIET = {"progress": False}
@@ -54,6 +56,17 @@ def test_with_two_options_the_probe_is_logistic_regression_on_their_difference(m
         expected = referee.predict_proba(differences / spread)
         found = probes.read_options(train, layer).softmax(-1)
         assert_close(found, torch.tensor(expected).float(), atol=5e-3, rtol=0)
+
+
+def test_on_shuffled_labels_it_is_near_chance_even_where_one_direction_tells_the_answer(model):
+    questions = [kl.Question(f"Q{index}?", ["this", "that"], index % 2) for index in range(60)]
+    rows = at_layer(kl.collect(model, questions, options=True, **QUIET), 0)
+    features = torch.randn(len(rows), 1, 2, 8, generator=torch.Generator().manual_seed(0))
+    features[torch.arange(len(rows)), 0, rows.answers] += 1
+    planted = replace(rows, _option_stack=Stack.of(features))
+    for seed in range(6):
+        right = on_shuffled_labels(planted, "option_probe", seed)
+        assert abs(right.mean() - 0.5) < 0.2
 
 
 def test_it_reads_more_options_and_other_symbols_than_it_was_fitted_on(model, study):
