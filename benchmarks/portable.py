@@ -1,7 +1,6 @@
 """Print the figures of docs/portable.md.
 
 python benchmarks/portable.py demo
-python benchmarks/portable.py real HuggingFaceTB/SmolLM2-360M-Instruct arc-challenge 1800 --orders 1
 python benchmarks/portable.py transfer HuggingFaceTB/SmolLM2-360M-Instruct \
     arc-challenge:600 bbq-age:300 truthfulqa:350
 """
@@ -17,11 +16,9 @@ import cyclopts
 import torch
 from measuring import hardware, timed
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kappa_lens as kl
-from kappa_lens._probes import read_knowledge
 from kappa_lens._study.side_effects import TEXTS
 
 app = cyclopts.App()
@@ -174,36 +171,6 @@ def _slowdown(asker: Asker, edit: kl.Edit, text: str) -> None:
         with edit.applied(asker.model):
             edited.append(timed(write)[1])
     print(f"Generation: {min(edited) / min(unedited):.3f}× as long")
-
-
-@app.command
-def real(
-    model: str,
-    data: str,
-    limit: int,
-    orders: int | None = None,
-    dtype: str = "float32",
-    out: str = "",
-) -> None:
-    """A study, and whether adding the last-token probe to the option probe would help."""
-    questions, shown = kl.load_questions(data, limit=limit), kl.PromptFormat(orders=orders)
-    study = kl.run_study(
-        kl.load_model(model, dtype=dtype), questions, prompt_format=shown, memory=6
-    )
-    print(hardware(), study, study.edits["kappa-portable"], study.controls, sep="\n")
-    print(study.methods.to_string(), study.results["timings"], sep="\n")
-    if out:
-        study.write_report(out)
-
-    probes = study.probes
-    for split in ("validation", "test"):
-        rows = study.activations.split(split)
-        last, options = read_knowledge(probes, rows), probes.read_options(rows)
-        readers = {"last token": last, "options": options, "mean": (last + options) / 2}
-        for name, logits in readers.items():
-            right = (logits.argmax(-1) == rows.answers).float().mean()
-            loss = cross_entropy(logits, rows.answers)
-            print(f"{split}, {name}: {100 * right:.1f}%, loss {loss:.3f}")
 
 
 @app.command
