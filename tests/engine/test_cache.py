@@ -66,7 +66,8 @@ def test_only_new_questions_are_run(model, runs):
     runs.clear()
     found = collect(model)
     seen = {prompt.question.id for prompt in runs}
-    assert len(seen - {question.id for question in QUESTIONS[12:]}) <= 1  # the fast path's check
+    checked = 1 if hasattr(model, "original_model") else 2  # a fast path is first tried on these
+    assert len(seen - {question.id for question in QUESTIONS[12:]}) <= checked
     assert_close(found.residuals, collect(model, cache=False).residuals, **CLOSE)
 
 

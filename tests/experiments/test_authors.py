@@ -88,7 +88,8 @@ def test_the_last_tokens_change_is_added_from_the_header_on(llama, truthful, tmp
     assert replayed == pytest.approx(torch.stack(masses).mean().item(), rel=2e-5)
 
 
-def test_otherwise_the_best_balanced_format_is_chosen_without_test_questions(model, runs):
+def test_otherwise_the_best_balanced_format_is_chosen_without_test_questions(model_folder, runs):
+    model = kl.load_model(model_folder)  # the tiny HookedTransformer is lopsided in every format
     given = replace(ONCE, instruction="Choose.")
     study = run(model, prompt_format=given)
     chosen = kl.PromptFormat(**study.kappa.origin["prompt_format"])

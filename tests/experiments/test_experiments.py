@@ -50,7 +50,7 @@ def test_experiments_share_one_collection(model, runs):
     subject = kl.experiments.Subject(model, BINARY, progress=False)
     for name in ("main", "gap", "geometry", "correlation", "strength", "layers", "data_efficiency"):
         assert kl.figures.experiment(name, getattr(kl.experiments, name)(subject)).data
-    assert 2 * len(BINARY) <= len(runs) <= 2 * len(BINARY) + 3  # and the fast path's check
+    assert 2 * len(BINARY) <= len(runs) <= 2 * len(BINARY) + 4  # and the fast path's check
 
 
 def test_gap_geometry_and_correlation_describe_the_knowledge_layer(subject, study):

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import kappa_lens as kl
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
-CLOSE = {"atol": 1e-3, "rtol": 0}
+CLOSE = {"atol": 1e-5, "rtol": 0}  # an edit may move the tiny model's probabilities by only 1e-4
 
 
 def halve(residual, hook):
@@ -55,12 +55,12 @@ def test_a_setting_equals_a_whole_pass_under_its_hooks(
     before, after = (probabilities(frames["reply"], stage) for stage in ("before", "after"))
     assert_close(before, likeliest(model, prompt, fwd_hooks), **CLOSE)
     assert_close(after, likeliest(model, prompt, [*fwd_hooks, *explorer.hooks()]), **CLOSE)
-    assert not torch.allclose(before, after, atol=1e-4)
+    assert not torch.allclose(before, after, atol=3e-5)
     assert [share for _, share in explorer._edited["next"]] == pytest.approx(after.tolist())
     if not heads:
         given = {"edit": explorer.edit, "rotation": prompt.rotation, "fwd_hooks": fwd_hooks}
         plain = kl.trace_question(model, study.probes, explorer.question, options=True, **given)
-        pd.testing.assert_frame_equal(frames["trace"], plain, **CLOSE)
+        pd.testing.assert_frame_equal(frames["trace"], plain, atol=1e-3, rtol=0)
         plain = kl.trace_reply(model, study.probes, explorer.question, **given)
         pd.testing.assert_frame_equal(frames["reply"], plain, **CLOSE)
 
