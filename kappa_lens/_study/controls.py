@@ -117,6 +117,8 @@ def _refit_own(plan: Plan, controls: Controls, is_first: bool) -> None:
             controls.test[f"held_out_categories{suffix}"] = unseen
         if "label_curve" in plan.extras and is_first:
             controls.label_curve += _curve(rows, probe, "trained", plan.seed)
+    draws = [trial.correct for trial in controls.fold.random_edits]
+    controls.averaged["random_edit"] = torch.stack(draws).mean(0)
     controls.add("longest_option", longest_option)
     controls.add("bag_of_words", bag_of_words(activations))
 

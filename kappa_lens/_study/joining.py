@@ -33,8 +33,6 @@ def joined(folds: Sequence[Fold], controls: Sequence[Controls], seed: int) -> Sc
             logits[Control(name)] = join(c.test[name] for c in controls)
         for name in controls[0].averaged:
             averaged[Control(name)] = join(c.averaged[name] for c in controls)
-        draws = (torch.stack([t.correct for t in fold.random_edits]).mean(0) for fold in folds)
-        averaged[Control("random_edit")] = join(draws)
     n_seen, temperatures = 0, []
     for fold in folds:
         test = fold.activations.split("test")
