@@ -50,7 +50,8 @@ def test_experiments_share_one_collection(model, runs):
     subject = kl.experiments.Subject(model, BINARY, progress=False)
     for name in ("main", "gap", "geometry", "correlation", "strength", "layers", "data_efficiency"):
         assert kl.figures.experiment(name, getattr(kl.experiments, name)(subject)).data
-    assert 2 * len(BINARY) <= len(runs) <= 2 * len(BINARY) + 4  # and the fast path's check
+    checks = 3 if hasattr(model, "original_model") else 4  # the runs that try a fast path
+    assert 2 * len(BINARY) <= len(runs) <= 2 * len(BINARY) + checks
 
 
 def test_gap_geometry_and_correlation_describe_the_knowledge_layer(subject, study):
