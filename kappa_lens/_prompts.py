@@ -95,6 +95,19 @@ class PromptFormat:
         return "\n".join(filter(None, [self.instruction, text, "Choices:", *choices]))
 
 
+@dataclass(frozen=True, kw_only=True)
+class QuizFormat(PromptFormat):
+    """A bare quiz with no chat template, which is how most harnesses ask."""
+
+    instruction: str = ""
+    answer_prefix: str = "Answer:"
+    chat: bool = False
+
+    def _request(self, text: str, options: Sequence[str]) -> str:
+        choices = [f"{s}. {option}" for s, option in zip(self.symbols, options, strict=False)]
+        return "\n".join([f"{self.instruction}{text}", *choices])
+
+
 def _checked_examples(given: Any) -> tuple[Question, ...]:
     examples = []
     for item in given if isinstance(given, Iterable) else [given]:

@@ -24,6 +24,7 @@ from kappa_lens._engine.readouts import (
     read_activations,
     read_after_answer,
     read_likelihoods,
+    read_option_tokens,
     read_options,
     token_at,
 )
@@ -213,6 +214,19 @@ class Engine:
         readouts = self._collecting(prepared) | {results: partial(read_after_answer, layers=layers)}
         prepared.runner.fill(rows, readouts, "Collecting")
         return results.values["residuals"].select(rows)
+
+    def at_options(
+        self, prompts: Sequence[Prompt], layers: Sequence[int], description: str
+    ) -> dict[str, Any]:
+        """`read_option_tokens` of each prompt, in a pass of its own."""
+        names = [hook_name("resid_post", layer) for layer in layers]
+        runner = self._runner(prompts, names, min(p.option_ends[0] for p in prompts), [])
+        keys = [fingerprint(k, p.option_ends) for k, p in zip(runner.keys, prompts, strict=True)]
+        about = "option tokens", tuple(layers), max(len(p.option_ids) for p in prompts)
+        results = Results(self._shards(about), dict(enumerate(keys)), self.budget)
+        readouts = {results: partial(read_option_tokens, layers=layers)}
+        runner.fill(range(len(prompts)), readouts, description)
+        return results.values
 
     def likelihoods(self, prompts: Sequence[Prompt], description: str) -> Float[Tensor, " prompt"]:
         """The log-probability of each of `Prompter.continuations`."""

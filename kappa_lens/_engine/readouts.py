@@ -59,6 +59,16 @@ def read_options(batch: Batch, stop_at_layer: int | None) -> Values:
     return {"residuals": require_finite(residuals, batch.model)}
 
 
+def read_option_tokens(batch: Batch, layers: Sequence[int]) -> Values:
+    """The residuals at each option's last token and at the next: [prompt, layer, option, 2, d]."""
+    ends = padded_ids([prompt.option_ends for prompt in batch.prompts], batch.option_ids.shape[1])
+    ends = ends.where(ends >= 0, ends[:, :1])
+    positions = torch.stack([ends, ends + 1], -1).flatten(1)
+    by_layer = downloaded([batch.read(hook_name("resid_post", n), positions) for n in layers])
+    residuals = require_finite(torch.stack(by_layer, 1), batch.model).unflatten(2, (-1, 2))
+    return {"residuals": residuals, "option_logits": batch.outcome.option_logits}
+
+
 def read_after_answer(batch: Batch, layers: Sequence[int]) -> Values:
     answered = batch.extend(batch.option_ids.clamp(min=0), layers)
     contrasts = []

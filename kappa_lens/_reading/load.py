@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kappa_lens._errors import KappaLensError, KappaLensWarning
+from kappa_lens._questions.general import general_questions
 from kappa_lens._questions.question import Question, QuestionSet, loosely
 from kappa_lens._questions.sampling import sample_questions
 from kappa_lens._reading.benchmarks import BENCHMARKS, benchmark_files
@@ -48,8 +49,8 @@ def load_questions(
     """Read multiple-choice questions, in the source's order, recognising their layout.
 
     Args:
-        source: A file, a folder, a benchmark's name, "hf:NAME[:CONFIG]", "demo", a DataFrame,
-            a `datasets` Dataset or DatasetDict, or a list of dicts or of Questions.
+        source: A file, a folder, a benchmark's name, "hf:NAME[:CONFIG]", "demo", "general", a
+            DataFrame, a `datasets` Dataset or DatasetDict, or a list of dicts or of Questions.
         limit: Keep this many questions, sampled in proportion to the splits.
         seed: Seeds the sample and the demo.
         skip_invalid: Leave out bad rows, with a warning for each, instead of raising.
@@ -110,6 +111,8 @@ def load_with_layout(
 def _read(source: Any, overrides: Overrides, seed: int) -> tuple[str, Reading]:
     if isinstance(source, str) and source == "demo":
         source = demo_questions(seed)
+    elif isinstance(source, str) and source == "general":
+        source = general_questions()
     if isinstance(source, Iterator):
         source = list(islice(source, MAX_ROWS + 1))
     if isinstance(source, QuestionSet):
@@ -151,7 +154,7 @@ def _pinned(questions: Sequence[Question], pins: Sequence[str]) -> Sequence[Ques
 def _existing(source: str) -> Path:
     if os.path.exists(path := os.path.expanduser(source)):
         return Path(path)
-    names = ["demo", *BENCHMARKS]
+    names = ["demo", "general", *BENCHMARKS]
     if close := difflib.get_close_matches(source.lower(), names, n=1):
         fix = f"did you mean {close[0]}?"
     elif Path(source).suffix:
