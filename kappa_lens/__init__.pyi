@@ -16,6 +16,7 @@ from ._edits import Method as Method
 from ._edits import Rescoring as Rescoring
 from ._edits import Training as Training
 from ._engine.collect import collect as collect
+from ._engine.explaining import Explanation as Explanation
 from ._engine.jacobian import measure_jacobian as measure_jacobian
 from ._engine.load import load_model as load_model
 from ._errors import KappaLensError as KappaLensError

@@ -199,16 +199,16 @@ class Activations(ShowsFrame):
         predictions: Int[Tensor, " prompt"] | Float[Tensor, "prompt option"] | Sequence[int],
         *,
         hook_point: str = "resid_post",
-        position: int | Int[Tensor, " prompt"] = -1,
+        position: int | Int[Tensor, " prompt"] | None = None,
         splits: Sequence[str] | None = None,
         groups: Sequence[Hashable] | None = None,
         seed: int = 0,
     ) -> "Activations":
         """As `from_tensors`, from an `ActivationCache` that holds `hook_point` at every layer.
 
-        For a batch padded on the right, pass `position=attention_mask.sum(-1) - 1`.
+        `position` is one index or one a prompt, and by default each prompt's last real token.
         """
-        if position is None or isinstance(position, slice):
+        if isinstance(position, slice):
             raise KappaLensError(f"The position is {position!r}; give an index, or one a prompt.")
         cached = [int(name.split(".")[1]) for name in cache if name.startswith("blocks.")]
         layers = []
@@ -220,6 +220,7 @@ class Activations(ShowsFrame):
                     f"The cache lacks {hook_name(hook_point, layer)}; cache it at every layer, or "
                     "stack the layers that you have and use Activations.from_tensors."
                 ) from None
+            position = _last_real_tokens(cache, whole) if position is None else position
             layers.append(whole[torch.arange(len(whole)), position].cpu())
         return cls.from_tensors(
             torch.stack(layers, 1),
@@ -230,6 +231,32 @@ class Activations(ShowsFrame):
             hook_point=hook_point.removeprefix("hook_"),
             seed=seed,
         )
+
+
+def _last_real_tokens(cache: Any, activation: Tensor) -> Int[Tensor, " prompt"] | int:
+    """Padding is a run of one padding token at a row's end, told by its id or its embedding."""
+    model = getattr(cache, "model", None)
+    tokens = getattr(cache, "input_ids", None)
+    named = (
+        cache[name] for name in ("embed.hook_in", "hook_tokens", "hook_embed") if name in cache
+    )
+    tokens = next(named, None) if tokens is None else tokens
+    if len(activation) == 1:
+        return -1
+    if tokens is None or getattr(model, "tokenizer", None) is None:
+        raise KappaLensError(
+            "The cache does not show where each prompt ends; cache hook_embed too, or pass "
+            "position=-1 if no row is padded on the right, and else attention_mask.sum(-1) - 1."
+        )
+    assert model is not None
+    tokenizer, lengths = model.tokenizer, torch.full((len(tokens),), tokens.shape[1])
+    for padding in {0, tokenizer.pad_token_id or 0, tokenizer.eos_token_id or 0}:
+        is_text = tokens != padding
+        if tokens.is_floating_point():
+            is_text = ~tokens.isclose(model.W_E[padding].to(tokens), atol=1e-6).all(-1)
+        ends = (is_text.cpu() * torch.arange(1, tokens.shape[1] + 1)).amax(-1)
+        lengths = lengths.minimum(ends)
+    return (lengths - 1).clamp(min=0)
 
 
 def hook_name(hook_point: str, layer: int) -> str:

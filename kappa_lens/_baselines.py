@@ -38,6 +38,7 @@ class SteeringVector(Edit):
     multiplier: float
     span: int = 1
     origin: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    _is_tokenwise = True
 
     @property
     def layers(self) -> list[int]:  # type: ignore[override]

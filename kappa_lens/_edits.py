@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from types import MappingProxyType
 from typing import Any, Protocol
 
@@ -13,9 +12,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from kappa_lens._activations import Activations
-from kappa_lens._engine.hooks import EditHooks, on_lens_model
+from kappa_lens._engine.attaching import as_pairs, attached
+from kappa_lens._engine.hooks import EditHooks, Log
 from kappa_lens._engine.model import Hook
-from kappa_lens._engine.plain import is_plain
+from kappa_lens._engine.places import Placing
 from kappa_lens._probes import Probes
 
 
@@ -35,6 +35,7 @@ class Edit(ABC):
     span: int = 1
     settings: Mapping[str, Any] = MappingProxyType({})
     origin: Mapping[str, Any] = MappingProxyType({})
+    _is_tokenwise = False  # whether the span's tokens may come in separate passes
 
     @abstractmethod
     def shift(
@@ -48,21 +49,27 @@ class Edit(ABC):
 
     def hooks(
         self,
+        model: Any = None,
         *,
         attention_mask: Int[Tensor, "batch position"] | None = None,
         at: int | None = None,
         start: int | None = None,
         n_options: int | Sequence[int] | Int[Tensor, " batch"] | None = None,
+        log: list[dict[str, Any]] | None = None,
     ) -> list[Hook]:
-        """(name, function) pairs that edit the end of the input.
+        """(name, function) pairs that edit the prompt's last real token, once.
 
-        `attention_mask` finds each row's own last token in a padded batch. To generate, pass
-        instead `at=tokens.shape[1] - 1`, which edits the answer's token and leaves the rest of the
-        reply alone. `start` edits every position from there on, which garbles most replies.
-        `n_options` is one count or one a row, by default the commonest in training.
+        Args:
+            model: The TransformerLens model that they are for. Without it they serve every model
+                that exists now, which takes a moment to find.
+            attention_mask: Marks the padding, where the model is given no mask and its padding is
+                not the tokenizer's.
+            at: Edit this position, counted from the start of the sequence however it is fed.
+            start: Edit every position from this one on, which garbles most replies.
+            n_options: One count or one a row. By default they are counted in the prompt.
+            log: Portable KAPPA adds a record of what it read each time that it acts.
         """
-        counts = self._counts(n_options)
-        return EditHooks(self, self.origin, counts, attention_mask, start, at).pairs()
+        return as_pairs(self._edit_hooks(attention_mask, at, start, n_options, log), model)
 
     @contextmanager
     def applied(
@@ -73,25 +80,21 @@ class Edit(ABC):
         at: int | None = None,
         start: int | None = None,
         n_options: int | Sequence[int] | Int[Tensor, " batch"] | None = None,
+        log: list[dict[str, Any]] | None = None,
     ) -> Iterator[Any]:
         """Attach `hooks()` for one `with` block. Only these are removed, whatever happens in it.
 
-        `model` may also be a plain Hugging Face model, whose calls bring their own masks.
+        `model` may also be a plain Hugging Face model. Compiled code runs uncompiled in the block.
         """
-        if is_plain(model):
-            plain = EditHooks(self, self.origin, self._counts(n_options), attention_mask, start, at)
-            attached = plain.on_plain_model(model)
-        else:
-            # A subclass's `hooks` may know nothing of `at`.
-            hooks = self.hooks if at is None else partial(self.hooks, at=at)
-            pairs = hooks(attention_mask=attention_mask, start=start, n_options=n_options)
-            attached = on_lens_model(model, self.origin, pairs)
-        with attached:
+        with attached(self._edit_hooks(attention_mask, at, start, n_options, log), model):
             yield model
 
-    def _counts(self, n_options: int | Sequence[int] | Tensor | None) -> Int[Tensor, " batch"]:
-        default = self.origin.get("n_options", 2)
-        return torch.as_tensor(default if n_options is None else n_options).reshape(-1).cpu()
+    def _edit_hooks(
+        self, mask: Any, at: int | None, start: int | None, n_options: Any, log: Log | None
+    ) -> EditHooks:
+        placing = Placing(None if mask is None else torch.as_tensor(mask), at, start)
+        counts = None if n_options is None else torch.as_tensor(n_options).reshape(-1).cpu()
+        return EditHooks(self, self.origin, placing, counts, log)
 
 
 @dataclass(frozen=True)

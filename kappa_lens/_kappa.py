@@ -151,7 +151,9 @@ class Kappa(Edit, ShowsFrame):
         if layer not in self.layers:
             raise KappaLensError(f"Layer {layer} is not edited; the layers are {self.layers}.")
         rows = residual.reshape(-1, 1, residual.shape[-1])
-        counts, state = self._counts(n_options).expand(len(rows)), dict[str, Tensor]()
+        n_options = self.origin.get("n_options", 2) if n_options is None else n_options
+        counts = torch.as_tensor(n_options).reshape(-1).cpu().expand(len(rows))
+        state = dict[str, Tensor]()
         if (read_layer := self._reader(layer).layer) != layer:
             if read_from is None:
                 raise KappaLensError(

@@ -122,3 +122,19 @@ def require_same_stream(origin: Origin, here: Origin, depth: int = 1) -> None:
     if names[0] != names[1]:
         note = f"This was fitted on {origin['model']}, but is applied to {here['model']}."
         warn(note, depth=depth + 1)
+    elif _has_other_weights(origin.get("weights"), here.get("weights")):
+        warn(
+            f"This was fitted on {origin['model']} with other weights than it has now, such as "
+            "another checkpoint's; fit it again, unless you mean to test how it carries over.",
+            depth=depth + 1,
+        )
+
+
+def _has_other_weights(fitted: Origin | None, here: Origin | None) -> bool:
+    if not fitted or not here or fitted["layout"] != here["layout"]:
+        return False
+    ours, theirs = fitted["digests"], here["digests"]
+    # A Bridge holds some matrices twice, whole and in parts, so one side may have more.
+    pairs = ((set(ours[shape]), set(theirs[shape])) for shape in ours.keys() & theirs.keys())
+    differ = any(not (one <= other or other <= one) for one, other in pairs)
+    return differ or ours.get("adapter") != theirs.get("adapter")

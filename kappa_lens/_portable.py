@@ -1,145 +1,204 @@
-"""Portable KAPPA: read each option where it stands, and write along the model's Jacobian.
+"""Portable KAPPA: read each option where it stands, and choose among the labels.
+
+The target for the labels' logits is w·z_model + α·z_option, so the model's own answer stays in as
+evidence. By default the labels share out the probability that they had by that target. An edit
+`in_stream` reaches it from a middle layer instead, by KAPPA's closed form with the Jacobian J of
+the label logits for the prediction probe:
 
     h' = h + J (Jᵀ J)⁻¹ α·z_option
-
-is KAPPA's closed form with the Jacobian J of the label logits for the prediction probe, and the
-target z_model + α·z_option. The model's own logits stay in it, so α weighs reader against model.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from kappa_lens._edits import Edit
-from kappa_lens._engine.following import FollowingHooks
-from kappa_lens._engine.hooks import on_lens_model
-from kappa_lens._engine.model import Hook
-from kappa_lens._engine.plain import is_plain
+from kappa_lens._engine.explaining import Explanation, explain
 from kappa_lens._engine.steering import Counts, Residual, State
 from kappa_lens._errors import KappaLensError
 from kappa_lens._kappa import Kappa
-from kappa_lens._locating.locator import Cue, Locator
+from kappa_lens._locating.locator import Locator
+from kappa_lens._locating.transcript import Located, Transcript
+from kappa_lens._locating.wording import CANNOT_TELL, NEGATED, says_cannot_tell
 from kappa_lens._maths.edit import write_matrix
+from kappa_lens._maths.intervals import Estimate
+from kappa_lens._maths.labels import choose_among_labels
+from kappa_lens._questions.question import Question
 from kappa_lens._resources import storage
 from kappa_lens._resources.atomic import write_file
 from kappa_lens._resources.devices import sent
 
-_PLACE_ARGUMENTS = {"attention_mask", "at", "start", "n_options"}
-# Before a bracket the full edit would force a bare label, and the model reads "A" as a word.
-_EARLY_SHARE = 0.1
+LIMIT = 0.49  # under half of the residual's norm, whatever the rounding
+_TENSORS = ("reader", "next_reader", "jacobian")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class PortableKappa(Edit):
-    """An edit that can be left on: it acts only where a question's answer is due.
+    """An edit that can be left on: it only chooses among a question's labels.
 
     Attributes:
         read_layer: Where the options are read.
-        reader: The option probe's vector there.
-        layer: The edited layer, which is no earlier.
+        reader: The vector that scores each option's last token.
+        next_reader: The one that scores the token after it, if that is read too.
+        alpha: Multiplies the reader's scores. With 0 the edit is empty.
+        model_weight: Multiplies the model's own logits for the labels.
+        avoids: The kinds of question on which it stands back: "negated" and "numeric". With
+            "cannot tell", it leaves such an option alone and chooses among the others.
+        validation: For each set that it was fitted on, the number of validation `questions`, and
+            its `gain` there with `gain_low` and `gain_high`.
+        in_stream: Whether it writes to the residual stream, at the prompt's last token. Only then
+            do the next four count.
+        layer: The edited layer, which is no earlier than `read_layer`.
         alphabets: The sequences of labels that it can write.
         jacobian: At the edited layer, with a column for each label of each alphabet in turn.
-        alpha: Multiplies the reader's logits. With 0 the edit is empty.
         limit: The most that it changes a residual, as a share of its norm.
         origin: The model, the prompt format and the questions that it was fitted on.
     """
 
     read_layer: int
     reader: Float[Tensor, " d_model"]
-    layer: int
-    alphabets: Sequence[Sequence[str]]
-    jacobian: Float[Tensor, "d_model label"]
+    next_reader: Float[Tensor, " d_model"] | None = None
     alpha: float
-    limit: float
+    model_weight: float = 1.0
+    avoids: Sequence[str] = (NEGATED,)
+    validation: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    in_stream: bool = False
+    layer: int | None = None
+    alphabets: Sequence[Sequence[str]] = ()
+    jacobian: Float[Tensor, "d_model label"] | None = None
+    limit: float = LIMIT
     _locator: Locator
     origin: Mapping[str, Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         if not self.layers:
             return "<PortableKappa: no edit>"
-        layers = f"reads layer {self.read_layer}, edits layer {self.layer}"
-        return f"<PortableKappa: {layers}, α = {self.alpha:g}>"
+        writes = f"edits layer {self.layer}" if self.in_stream else "chooses among the labels"
+        parts = [f"reads layer {self.read_layer}, {writes}, α = {self.alpha:.3g}"]
+        for name, row in self.validation.items():
+            gain = Estimate(row["gain"], row["gain_low"], row["gain_high"])
+            parts.append(f"validation gain on {name}: {gain.in_points()}")
+        return f"<PortableKappa: {'; '.join(parts)}>"
+
+    @property
+    def last_layer(self) -> int:
+        """The one after which it acts. The labels' logits come after the model's last."""
+        return (
+            self.layer if self.in_stream and self.layer is not None else self.origin["n_layers"] - 1
+        )
 
     @property
     def layers(self) -> list[int]:  # type: ignore[override]
-        return [self.layer] if self.alpha else []
+        return [self.last_layer] if self.alpha else []
 
     @property
     def settings(self) -> dict[str, Any]:  # type: ignore[override]
         if not self.layers:
             return {}
-        return {"layers": self.layers, "read_layer": self.read_layer, "alpha": self.alpha}
+        weights = {"alpha": self.alpha} | (
+            {} if self.in_stream else {"model_weight": self.model_weight}
+        )
+        return {"layers": self.layers, "read_layer": self.read_layer} | weights
 
-    def _first_state(self, cues: Sequence[Cue], scores: Float[Tensor, "prompt option"]) -> State:
-        """The change that moves each prompt's label logits by α times its centred scores."""
-        change, scores = torch.zeros(len(cues), len(self.reader)), scores.float().cpu()
-        for shown in {cue.labels for cue in cues}:
-            if (columns := self._columns(shown)) is not None:
-                rows = [row for row, cue in enumerate(cues) if cue.labels == shown]
-                wanted = self.alpha * scores[rows, : len(shown)].double()
-                change[rows] = (wanted @ write_matrix(columns)).float()
-        limits = [self.limit * (_EARLY_SHARE if cue.is_early else 1) for cue in cues]
-        return {"change": change, "limit": torch.tensor(limits)}
+    def explain(self, model: Any, prompt: str | Question | Sequence[int] | Tensor) -> Explanation:
+        """The options and scores that it reads at the end of a prompt, or why it stands back.
 
-    def _columns(self, labels: tuple[str, ...]) -> Float[Tensor, "d_model option"] | None:
-        by_alphabet = self.jacobian.split([len(alphabet) for alphabet in self.alphabets], dim=1)
-        for alphabet, columns in zip(self.alphabets, by_alphabet, strict=True):
-            if labels and tuple(alphabet[: len(labels)]) == labels:
-                return columns[:, : len(labels)]
-        return None
-
-    def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
-        if "change" not in state:
-            raise KappaLensError("This edit reads the options itself; use applied() or hooks().")
-        # A residual that overflowed gives NaN scores, and is then reported as the model's own.
-        change, limit = (sent(state[name], residual.device) for name in ("change", "limit"))
-        change = change[:, None].to(residual).nan_to_num(0, 0, 0)
-        room = limit[:, None, None].to(residual) * residual.norm(dim=-1, keepdim=True)
-        return change * (room / change.norm(dim=-1, keepdim=True).clamp(min=1e-12)).clamp(max=1)
-
-    def hooks(self, *, log: list[dict[str, Any]] | None = None, **place: Any) -> list[Hook]:
-        """(name, function) pairs for any call, in which they find their own place.
-
-        Each time it fires, a record joins `log`: the `row` and `position`, the reader's `choice`,
-        the `labels`, `options`, `option_positions` and `probabilities`, and the `edit_norm`. The
-        arguments that place other edits are accepted, and not needed.
+        `prompt` is a text with any chat template applied, its token ids, or a question, which is
+        then shown in the format that the edit was fitted in.
         """
-        return self._following(log, place).pairs()
-
-    @contextmanager
-    def applied(
-        self, model: Any, *, log: list[dict[str, Any]] | None = None, **place: Any
-    ) -> Iterator[Any]:
-        """Attach `hooks()` for one `with` block, to a TransformerLens or a Hugging Face model."""
-        hooks = self._following(log, place)
-        if is_plain(model):
-            attached = hooks.on_plain_model(model)
-        else:
-            attached = on_lens_model(model, self.origin, hooks.pairs())
-        with attached:
-            yield model
-
-    def _following(
-        self, log: list[dict[str, Any]] | None, place: Mapping[str, Any]
-    ) -> FollowingHooks:
-        if unknown := sorted(set(place) - _PLACE_ARGUMENTS):
-            raise TypeError(f"Unexpected argument {unknown[0]!r}; this edit takes only log.")
-        return FollowingHooks(self, self.origin, log)
+        return explain(self, self.origin, model, prompt)
 
     def save(self, path: str | Path) -> None:
         """One small safetensors file, which `kl.load_edit` opens."""
         write_file(path, portable_bytes(self))
 
+    def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
+        if not self.in_stream:
+            return torch.zeros_like(residual)
+        if "change" not in state:
+            raise KappaLensError("This edit reads the options itself; use applied() or hooks().")
+        # A residual that overflowed gives NaN scores, and is then reported as the model's own.
+        change = sent(state["change"], residual.device)[:, None].to(residual).nan_to_num(0, 0, 0)
+        room = self.limit * residual.norm(dim=-1, keepdim=True)
+        return change * (room / change.norm(dim=-1, keepdim=True).clamp(min=1e-12)).clamp(max=1)
+
+    @property
+    def _vectors(self) -> Float[Tensor, "d_model 2"]:
+        after = torch.zeros_like(self.reader) if self.next_reader is None else self.next_reader
+        return torch.stack([self.reader, after], dim=1)
+
+    def _question_at(self, transcript: Transcript, position: int) -> Located | str:
+        question = transcript.question_at(position)
+        if isinstance(question, str):
+            return question
+        if kind := self._avoided(question):
+            return f"Validation did not show the reader to beat the model on {kind} questions."
+        labels = question.labels
+        if self._columns(labels) is None if self.in_stream else not len(self._tokens(labels)):
+            return f"The edit has no single token to write for each of {', '.join(labels)}."
+        return question
+
+    def _avoided(self, question: Located) -> str | None:
+        """The kind, if any, for which it leaves the whole question to the model."""
+        kinds = question.kinds.intersection(self.avoids)
+        if not self.in_stream and len(self._free_options(question)) > 1:
+            kinds -= {CANNOT_TELL}
+        return min(kinds, default=None)
+
+    def _free_options(self, question: Located) -> list[int]:
+        """Those that it chooses among. A "cannot tell" may be left to the model."""
+        spares = CANNOT_TELL in self.avoids
+        return [
+            n for n, text in enumerate(question.options) if not (spares and says_cannot_tell(text))
+        ]
+
+    def _choose(
+        self, logits: Tensor, question: Located, scores: Tensor, cap: float, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        free = self._free_options(question)
+        labels, push = (
+            self._tokens(question.labels)[:, free].to(logits.device),
+            self.alpha * scores[free],
+        )
+        # Swapping alone keeps a spared option on top exactly where it was.
+        margin = torch.finfo(dtype).eps if len(free) == len(scores) else math.inf
+        return labels, choose_among_labels(logits, labels, push, self.model_weight, cap, margin)
+
+    def _tokens(self, labels: Sequence[str]) -> Int[Tensor, "form option"]:
+        return torch.tensor(self._locator.label_tokens(labels))
+
+    def _first_state(
+        self, questions: Sequence[Located | str], scores: Float[Tensor, "prompt option"]
+    ) -> State:
+        """The change that moves each prompt's label logits by α times its centred scores."""
+        change, scores = torch.zeros(len(questions), len(self.reader)), scores.float().cpu()
+        shown = [() if isinstance(question, str) else question.labels for question in questions]
+        for labels in set(shown):
+            if (columns := self._columns(labels)) is not None:
+                rows = [row for row, own in enumerate(shown) if own == labels]
+                wanted = self.alpha * scores[rows, : len(labels)].double()
+                change[rows] = (wanted @ write_matrix(columns)).float()
+        return {"change": change}
+
+    def _columns(self, labels: tuple[str, ...]) -> Float[Tensor, "d_model option"] | None:
+        if self.jacobian is None or not labels:
+            return None
+        by_alphabet = self.jacobian.split([len(alphabet) for alphabet in self.alphabets], dim=1)
+        for alphabet, columns in zip(self.alphabets, by_alphabet, strict=True):
+            if tuple(alphabet[: len(labels)]) == labels:
+                return columns[:, : len(labels)]
+        return None
+
 
 def portable_bytes(edit: PortableKappa) -> bytes:
     about = dict(vars(edit))
-    tensors = {name: about.pop(name) for name in ("reader", "jacobian")}
+    tensors = {name: tensor for name in _TENSORS if (tensor := about.pop(name)) is not None}
     about["locator"] = asdict(about.pop("_locator"))
     return storage.serialise("portable", about, tensors)
 

@@ -251,6 +251,7 @@ def fit_probes(
     frame = site_frame(activations)
     origin = {**activations.origin, "recipe": recipe}
     origin["n_options"] = int(train.n_options.mode().values)
+    origin["fewest_options"] = int(train.n_options.min())
     origin["most_options"] = int(train.n_answers.max())
     if train.prompts:
         origin |= record_of(questions_of(train.prompts), questions_of(validation.prompts))

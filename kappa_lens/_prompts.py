@@ -149,8 +149,11 @@ def with_answer_at(question: Question, slot: int) -> Question:
 
 def fitted_format(parts: Iterable[Any]) -> PromptFormat:
     """The format that probes or edits were fitted with."""
-    formats = (part.origin["prompt_format"] for part in parts if "prompt_format" in part.origin)
-    if (recorded := next(formats, None)) is None:
+    return format_of(next((p.origin for p in parts if "prompt_format" in p.origin), {}))
+
+
+def format_of(origin: Mapping[str, Any]) -> PromptFormat:
+    if (recorded := origin.get("prompt_format")) is None:
         return PromptFormat()
     return PromptFormat(**{"continue_reply": False, **recorded})  # which release 1.0 did not
 

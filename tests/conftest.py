@@ -10,6 +10,7 @@ import torch
 import kappa_lens as kl
 from kappa_lens._engine.batch import Batch
 from kappa_lens._engine.model import Model
+from kappa_lens._questions import general
 
 # Tiny models gain nothing from threads, and lose much when the cores are busy.
 torch.set_num_threads(1)
@@ -47,6 +48,20 @@ def usual_kernels_for_real_models(request, monkeypatch):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["KAPPA_LENS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def small_general_set():
+    """The whole set would take most of each study's time, and teach a tiny model no more."""
+    whole = general.general_questions()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(general, "general_questions", lambda: whole[::29])
+        yield whole
+
+
+@pytest.fixture
+def whole_general_set(small_general_set, monkeypatch):
+    monkeypatch.setattr(general, "general_questions", lambda: small_general_set)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from kappa_lens._edits import Edit
 from kappa_lens._engine.engine import Engine
 from kappa_lens._engine.model import Hook
 from kappa_lens._engine.replaying import Head, LastToken, Replayer, silencing_hooks
-from kappa_lens._engine.steering import require_within
+from kappa_lens._engine.steering import ReadsOptions, require_within
 from kappa_lens._errors import KappaLensError, require_kind
 from kappa_lens._kappa import no_edit
 from kappa_lens._origin import require_same_stream
@@ -164,10 +164,13 @@ class Closeup:
     def reply(self, edit: Edit, heads: Sequence[Head] = (), limit: int = REPLY_TOKENS) -> str:
         if limit < 1:
             raise KappaLensError(f"max_new_tokens is {limit}; give 1 or more.")
-        prompt, prompter = self.prompt, self.engine.prompter
+        prompt, prompter, model = self.prompt, self.engine.prompter, self.engine.model.raw
 
         def hooks(at: int) -> list[Hook]:
-            return [*silencing_hooks(heads), *edit.hooks(at=at, n_options=len(prompt.order))]
+            # The portable edit finds the answer itself, also later in the reply.
+            place = None if isinstance(edit, ReadsOptions) else at
+            edited = edit.hooks(model, at=place, n_options=len(prompt.order))
+            return [*silencing_hooks(heads, model, at), *edited]
 
         limit = min(limit, prompter.context - len(prompt.tokens))
         (reply,) = self.engine.generate([prompt.tokens], limit, hooks, [prompt])

@@ -24,6 +24,8 @@ from kappa_lens._questions.checks import some_of
 from kappa_lens._questions.question import Question
 from kappa_lens._resources.budget import DEFAULT_MEMORY
 from kappa_lens._study.cautions import about_finding, about_overflow
+from kappa_lens._study.option_reader import OptionReader
+from kappa_lens._study.portable import PortableFitter
 from kappa_lens._study.result import Study
 from kappa_lens._study.scores import Scores
 
@@ -68,6 +70,7 @@ def evaluate(
         )
     hook_point, position = points.pop() if points else ("resid_post", -1)
     has_option_probe = isinstance(fitted, Study) and fitted.probes.option is not None
+    general = fitted.general if isinstance(fitted, Study) else None
     reads_options = has_option_probe or any(isinstance(e, PortableKappa) for e in scored.values())
     for origin in origins:
         require_same_stream(origin, describe(model))
@@ -85,6 +88,7 @@ def evaluate(
             memory=memory,
             progress=progress,
         )
+        engine.option_token_layers = (general.read_layer,) if general else ()
         prompts = engine.prompts(chosen)
         steered = engine.steer(prompts, list(scored.values()), "Evaluating")
         outcomes = dict(zip(scored, steered, strict=True))
@@ -94,6 +98,9 @@ def evaluate(
         logits = {"base": rows.option_logits} | read | edited
         if has_option_probe:
             logits["option_probe"] = probes["knowledge_probe"].read_options(rows)
+        if general:
+            tokens = PortableFitter(engine, [general.read_layer]).read(prompts)
+            logits["general_probe"] = OptionReader.of(general).scores(tokens)
         masses = {name: o.option_mass for name, o in outcomes.items()}
         return rows, logits, masses | {"base": torch.as_tensor(rows.option_mass)}
 
@@ -107,7 +114,7 @@ def evaluate(
     warn(*about_overflow(scores, logits))
     for edit in scored.values():
         if isinstance(edit, PortableKappa):
-            warn(*about_finding(edit._locator, rows.prompts))
+            warn(*about_finding(edit, rows.prompts))
     return pd.DataFrame(
         {"name": name, "questions": len(chosen), "accuracy": scores.accuracy(name)}
         | {"unhooked_accuracy": scores.accuracy((name, "unhooked"))}

@@ -71,7 +71,7 @@ def answer_freely(
     name = getattr(judge or reference_match, "__name__", type(judge).__name__)
     frame = pd.DataFrame({"id": ids, "question": texts, "judge": name})
     for side, acting in {"base": None, **edits}.items():
-        replies = engine.generate(prompts, max_new_tokens, partial(_hooks, acting))
+        replies = engine.generate(prompts, max_new_tokens, partial(_hooks, engine, acting))
         said = pd.Series([prompter.tokenizer.decode(reply).strip() for reply in replies])
         repetition = pd.Series(map(_repetition, replies))
         surprise = pd.Series(map(partial(perplexity, engine.model), prompts, replies))
@@ -84,8 +84,8 @@ def answer_freely(
     return frame
 
 
-def _hooks(edit: Edit | None, start: int) -> list[Hook]:
-    return edit.hooks(start=start) if edit else []
+def _hooks(engine: Engine, edit: Edit | None, start: int) -> list[Hook]:
+    return edit.hooks(engine.model.raw, start=start) if edit else []
 
 
 def _repetition(tokens: Sequence[int]) -> float:

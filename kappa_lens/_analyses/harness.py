@@ -11,7 +11,6 @@ from datasets import Dataset, DatasetDict
 
 from kappa_lens._edits import Edit
 from kappa_lens._errors import KappaLensError
-from kappa_lens._portable import PortableKappa
 from kappa_lens._prompter import Prompter
 from kappa_lens._prompts import Prompt, fitted_format
 from kappa_lens._questions.question import Question
@@ -43,9 +42,7 @@ def harness_accuracies(
     by_count = defaultdict(list)
     for prompt in prompter.prompts(questions):
         by_count[len(prompt.option_ids)].append(prompt)
-    # The harness pads on the right and passes no mask, so only a portable edit finds the answer.
-    batch_size = 8 if isinstance(edit, PortableKappa) else 1
-    wrapped = HFLM(model, tokenizer=tokenizer, batch_size=batch_size, add_bos_token=False)
+    wrapped = HFLM(model, tokenizer=tokenizer, batch_size=8, add_bos_token=False)
     right: dict[str, list[float]] = {"base": [], "kappa": []}
     for count, prompts in by_count.items():
         for name in right:

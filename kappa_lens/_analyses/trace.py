@@ -48,7 +48,7 @@ def trace_question(
     stages = {"before": engine(fwd_hooks=fwd_hooks)}
     if edit is not None:
         require_kind(edit, Edit, "study.kappa")
-        hooks = edit.hooks(n_options=len(question.options))
+        hooks = edit.hooks(model, n_options=len(question.options))
         stages["after"] = engine(fwd_hooks=[*fwd_hooks, *hooks])
     require_same_stream(probes.origin, stages["before"].model.description)
     prompter = stages["before"].prompter

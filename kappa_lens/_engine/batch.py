@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch.nn.functional import cross_entropy
 
 from kappa_lens._activations import hook_name
 from kappa_lens._engine.model import Model
+from kappa_lens._engine.reading import Reading
 from kappa_lens._engine.steering import (
     FollowUp,
     Outcome,
@@ -37,6 +38,7 @@ from kappa_lens._resources.devices import downloaded, picked, sent
 Suffix = Int[Tensor, "prompt copy span"]
 Tail = Float[Tensor, "prompt copy span d"]  # heads lie side by side
 Change = tuple[str, Callable[[Tail], Tail]]  # a hook point, and its new values from the old
+CopyLogits = Float[Tensor, "copy prompt vocabulary"]
 Layout = tuple[Int[Tensor, "batch position"], dict[str, Any]]  # tokens, and the other inputs
 
 
@@ -65,12 +67,14 @@ class Rerun:
     """Copies of each prompt's last `span` tokens, to be run again with `changes` in their order.
 
     It may start from the output of layer `after`, so no change may lie earlier; −1 is none.
+    `finish` then changes the logits.
     """
 
     copies: int
     span: int
     after: int
     changes: Sequence[Change] = ()
+    finish: Callable[[CopyLogits], CopyLogits] | None = None
 
 
 class Batch(ABC):
@@ -133,13 +137,21 @@ class Batch(ABC):
         positions = self.lengths[:, None] + torch.arange(-span, 0)
         return self.read(hook_name("resid_post", layer), positions)
 
-    def option_residuals(self, layer: int) -> Float[Tensor, "prompt option d_model"]:
-        """At each option's last token, and zero past the last option."""
+    def option_tokens(self, layer: int) -> Float[Tensor, "prompt option 2 d_model"]:
+        """The residuals at each option's last token and at the next; zero past the last option."""
         if self._trimmed_for:
             return self.cache[f"options {layer}"]
         ends = padded_ids([prompt.option_ends for prompt in self.prompts], self.option_ids.shape[1])
-        read = self.read(hook_name("resid_post", layer), ends.where(ends >= 0, ends[:, :1]))
-        return read * sent(ends >= 0, read.device)[..., None]
+        positions = ends.where(ends >= 0, ends[:, :1])[..., None] + torch.arange(2)
+        positions = positions.flatten(1).minimum(self.lengths[:, None] - 1)
+        read = self.read(hook_name("resid_post", layer), positions).unflatten(1, (-1, 2))
+        return read * sent(ends >= 0, read.device)[..., None, None]
+
+    def reading(self, edit: Steering) -> Reading | None:
+        """What the edit's own hooks would find and read in these prompts, if it reads options."""
+        if not isinstance(edit, ReadsOptions):
+            return None
+        return Reading.of(edit, self.model, self.prompts, self.option_tokens(edit.read_layer))
 
     def trim(self, reuse: Reuse) -> int:
         """Drop what those edits will not need, and return the bytes that remain."""
@@ -148,7 +160,7 @@ class Batch(ABC):
             span = reuse.spans.get(layer, 1)
             kept[hook_name("resid_post", layer)] = self._last_residuals(layer, span)
             if self.prompts[0].option_ends:
-                kept[f"options {layer}"] = self.option_residuals(layer)
+                kept[f"options {layer}"] = self.option_tokens(layer)
         self.cache, self._trimmed_for = kept, reuse
         return sum(tensor.nbytes for tensor in self.cache.values())
 
@@ -179,7 +191,7 @@ class Batch(ABC):
                 together = [edits[index] for index in indices]
                 rerun, norms = self.editing(together, checked=tally.is_retrying)
                 logits = self.rerun(rerun)
-                idle = self.rerun(replace(rerun, changes=())) if paired else None
+                idle = self.rerun(replace(rerun, changes=(), finish=None)) if paired else None
                 tally.add(indices, logits, idle, norms)
             outcomes += tally.outcomes
             edits = follow_up(tally.outcomes, self.prompts) if follow_up else []
@@ -235,8 +247,8 @@ class Batch(ABC):
         It starts from the edits' first layer, or from `after` if that is earlier.
         """
         span, first = edits[0].span, min(*edits[0].layers, after)
-        at_options = cache(lambda layer: self.option_residuals(layer).cpu())
-        states = [self._first_state(edit, at_options) for edit in edits]
+        readings = [self.reading(edit) for edit in edits]
+        states = [reading.first_state() if reading else {} for reading in readings]
         norms: list[list[Tensor]] = [[] for _ in edits]
 
         def edit_layer(tail: Tail, layer: int) -> Tail:
@@ -255,7 +267,12 @@ class Batch(ABC):
             for edit, state in zip(edits, states, strict=True):
                 apply_edit(edit, layer, seen, self.n_options, state)
         changes = [(hook_name("resid_post", n), partial(edit_layer, layer=n)) for n in layers]
-        return Rerun(len(edits), span, first, changes), norms
+
+        def finish(logits: CopyLogits) -> CopyLogits:
+            pairs = zip(readings, logits, strict=True)
+            return torch.stack([each.chosen(own) if each else own for each, own in pairs])
+
+        return Rerun(len(edits), span, first, changes, finish if any(readings) else None), norms
 
     def rerun(
         self, rerun: Rerun, gradients: bool = False
@@ -292,14 +309,8 @@ class Batch(ABC):
                 f"On this model {min(idle)} does not hold one activation a token, so it cannot be "
                 "changed; choose other components or layers."
             )
-        return logits.reshape(len(self.prompts), copies, -1).transpose(0, 1)
-
-    def _first_state(self, edit: Steering, at_options: Callable[[int], Tensor]) -> State:
-        if not isinstance(edit, ReadsOptions):
-            return {}
-        residuals = at_options(edit.read_layer)
-        cues = [edit._locator.last_cue(prompt.tokens) for prompt in self.prompts]
-        return edit._first_state(cues, residuals @ edit.reader.to(residuals))
+        logits = logits.reshape(len(self.prompts), copies, -1).transpose(0, 1)
+        return rerun.finish(logits) if rerun.finish else logits
 
     def _residual_at(self, layer: int, tokens: Tensor, suffix: Suffix) -> Tensor:
         """The first pass's residuals after `layer`, laid out like `tokens`."""

@@ -1,5 +1,7 @@
 """From a model's name to its weights: whole, perhaps quantised, perhaps under a LoRA adapter."""
 
+import hashlib
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -7,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 
 from kappa_lens._errors import KappaLensError, warn
 
@@ -52,6 +55,25 @@ class Checkpoint:
             if hasattr(module, "support_avx512bf16_for_cpu"):  # a kernel that gives no gradients
                 module.support_avx512bf16_for_cpu = False
         return _adapted(model, self.adapter) if self.adapter else model
+
+
+def checkpoint_digest(name: str) -> str:
+    """Changes with the weights that this name would load, or their base's. It loads none."""
+    from transformers.utils import cached_file
+
+    try:
+        checkpoint = Checkpoint.named(name := os.path.expanduser(name), None, None)
+    except KappaLensError:  # loading it will say why
+        return ""
+    digest = xxhash.xxh3_128()
+    for source in filter(None, (checkpoint.base, checkpoint.adapter)):
+        if not Path(source).is_dir():  # the hub's files lie in a folder named after their commit
+            digest.update(Path(str(cached_file(source, _kind_of_config(source)))).parent.name)
+            continue
+        for path in sorted(path for path in Path(source).iterdir() if path.is_file()):
+            with path.open("rb") as file:
+                digest.update(path.name + hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
+    return digest.hexdigest()
 
 
 def _loader_for(config: Any) -> Any:

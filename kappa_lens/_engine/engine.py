@@ -71,6 +71,7 @@ class Engine:
 
     Attributes:
         notes: Where it could not work in the usual way.
+        option_token_layers: Where every pass also reads what `at_options` will be asked for.
     """
 
     def __init__(
@@ -95,6 +96,7 @@ class Engine:
         self.prompter = Prompter(model.tokenizer, prompt_format, context, prepend_bos, options)
         self.uses_cache, self.progress = cache and fast and not cache_is_off(), progress
         self.notes: list[str] = []
+        self.option_token_layers: tuple[int, ...] = ()
         self._hook_point, self._position = hook_point.removeprefix("hook_"), position
         if options and self._hook_point != "resid_post":
             raise KappaLensError("The options are read at resid_post; leave hook_point as it is.")
@@ -105,7 +107,7 @@ class Engine:
         """The same model and resources, with those changes to the prompt format."""
         other = copy.copy(self)
         other.prompter = replace(self.prompter, format=replace(self.prompter.format, **changes))
-        other._homes = {}
+        other._homes, other.option_token_layers = {}, ()
         return other
 
     def untrained(self, seed: int) -> "Engine":
@@ -218,7 +220,13 @@ class Engine:
     def at_options(
         self, prompts: Sequence[Prompt], layers: Sequence[int], description: str
     ) -> dict[str, Any]:
-        """`read_option_tokens` of each prompt, in a pass of its own."""
+        """`read_option_tokens` of each prompt. Unless prepared, they get a pass of their own."""
+        if id(prompts[0]) in self._homes and tuple(layers) == self.option_token_layers:
+            prepared, rows = self._find(prompts)
+            prepared.runner.fill(rows, self._collecting(prepared), description)
+            values = self._option_tokens(prepared).values
+            logits = values["option_logits"][rows]
+            return {"residuals": values["residuals"].select(rows), "option_logits": logits}
         names = [hook_name("resid_post", layer) for layer in layers]
         runner = self._runner(prompts, names, min(p.option_ends[0] for p in prompts), [])
         keys = [fingerprint(k, p.option_ends) for k, p in zip(runner.keys, prompts, strict=True)]
@@ -390,7 +398,14 @@ class Engine:
         if self.prompter.finds_options:
             results = self._results(prepared, ("options", *about), lambda p: p.option_ends)
             readouts[results] = lambda batch: read_options(batch, stop)
+        if self.option_token_layers and stop is None:
+            reader = partial(read_option_tokens, layers=self.option_token_layers)
+            readouts[self._option_tokens(prepared)] = reader
         return readouts
+
+    def _option_tokens(self, prepared: _Prepared) -> Results:
+        about = "option tokens", self.option_token_layers, prepared.blank.option_logits.shape[1]
+        return self._results(prepared, about, lambda prompt: prompt.option_ends)
 
     def _results(
         self, prepared: _Prepared, about: Hashable, detail: Callable[[Prompt], Any]

@@ -7,7 +7,7 @@ import torch
 from torch.nn.modules import module as global_hooks
 
 from kappa_lens import __version__
-from kappa_lens._engine.loan import lock_of
+from kappa_lens._engine.loan import WATCHERS, lock_of
 from kappa_lens._engine.model import Model
 from kappa_lens._resources.fingerprint import OpaqueError, fingerprint
 
@@ -78,7 +78,8 @@ def runs_foreign_code(model: Model) -> bool:
     # `functools.wraps` copies `__module__`, but not the globals of where the wrapper was written.
     homes = [getattr(function, "__module__", None) or "" for function in plain]
     homes += [getattr(function, "__globals__", {}).get("__name__", "") for function in plain]
-    return any(home.partition(".")[0] not in (*_LIBRARIES, _QUANTISER) for home in homes)
+    libraries = {home.partition(".")[0] for home in homes if home != WATCHERS}
+    return not libraries <= {*_LIBRARIES, _QUANTISER}
 
 
 def _settings(owner: Any) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from kappa_lens._errors import KappaLensError
 
 # These wire up hooks and patches for themselves, some at a model's first call.
 _LIBRARIES = ("transformers.", "transformer_lens.model_bridge.")
+WATCHERS = "kappa_lens._engine.watching"  # whose hooks change nothing
 _LOCKS: WeakKeyDictionary[Any, threading.RLock] = WeakKeyDictionary()
 
 
@@ -35,7 +36,7 @@ def _hooks(modules: Sequence[Module]) -> Iterator[tuple[dict[int, Any], int]]:
         for table in (module._forward_hooks, module._forward_pre_hooks):
             for key, function in list(table.items()) if table else ():
                 home = getattr(function, "__module__", None) or ""
-                if not home.startswith(_LIBRARIES):
+                if not home.startswith((*_LIBRARIES, WATCHERS)):
                     yield table, key
 
 

@@ -1,5 +1,6 @@
 """One face for both generations of TransformerLens model."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from kappa_lens._engine.caches import CACHE_ARGUMENTS, cache_among
 from kappa_lens._engine.kernels import end_fast_linear_layers, fast_linear_layers
 from kappa_lens._engine.lens import Lens, measure_lens
 from kappa_lens._engine.loan import Loan, attachments, lock_of
@@ -20,6 +22,7 @@ from kappa_lens._engine.shortcuts import (
     fuse_attention,
     share_repeats,
 )
+from kappa_lens._engine.weights import sampled_weights
 from kappa_lens._errors import KappaLensError
 from kappa_lens._prompts import Prompt
 from kappa_lens._resources.devices import picked, sent
@@ -65,9 +68,17 @@ def describe(model: Any) -> dict[str, Any]:
         "n_layers": model.cfg.n_layers,
         "d_model": model.cfg.d_model,
         "centered_weights": has_centered_weights(model.W_E),
+        "weights": sampled_weights(model.W_E, model.blocks, _layout(model)),
         "dtype": str(model.W_E.dtype).removeprefix("torch."),
         "transformer_lens": _installed_version("transformer_lens"),
     }
+
+
+def _layout(model: Any) -> str:
+    """How its matrices are stored, and whether the norms' gains may be folded into them."""
+    if not hasattr(model, "adapter"):
+        return f"HookedTransformer with {model.cfg.normalization_type}"
+    return "processed Bridge" if getattr(model, "compatibility_mode", False) else "transformers"
 
 
 def require_hooks(points: dict[str, Any], names: Iterable[str]) -> None:
@@ -96,6 +107,7 @@ class Model:
         is_narrow = self.dtype.itemsize < 4 or self._is_quantised
         self.is_coarse = is_narrow or torch.is_autocast_enabled(self.device.type)
         self.points: dict[str, Any] = dict(raw.hook_dict)
+        self.returned_state: Any = None  # a recurrent model's, after its last pass
         self._blocks_give_tuples = False  # as a Bridge's do under transformers 4; seen in a pass
         roots = [raw, raw.original_model] if self.is_bridge else [raw]
         self.modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
@@ -139,6 +151,12 @@ class Model:
     @cached_property
     def lens(self) -> Lens:
         return measure_lens(self.raw)
+
+    @cached_property
+    def cache_argument(self) -> str:
+        """The name under which a Bridge's model takes what it remembers of earlier tokens."""
+        accepted = inspect.signature(type(self.raw.original_model).forward).parameters
+        return next((name for name in CACHE_ARGUMENTS if name in accepted), "")
 
     def has_same_hooks(self) -> bool:
         with lock_of(self.raw):
@@ -223,6 +241,8 @@ class Model:
         for module in self.modules:
             if module.training:  # any one of them may hold dropout
                 loan.set(vars(module), "training", False)
+        if self.is_bridge and self.cache_argument != "past_key_values":
+            loan.hold(self.raw.original_model.register_forward_hook(self._see_state))
         if self.user_points:
             self._serve_user_hooks(loan, prompts)
         if resume:
@@ -243,6 +263,9 @@ class Model:
             fuse_attention(loan, self.raw)
         if repeats:
             share_repeats(loan, self.raw.blocks, repeats, {self.points[name] for name in names})
+
+    def _see_state(self, _model: Any, _inputs: Any, output: Any) -> None:
+        self.returned_state = cache_among(output)
 
     def _see_output(self, _block: Any, _inputs: Any, output: Any) -> None:
         self._blocks_give_tuples = isinstance(output, tuple)

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from kappa_lens._activations import hook_name
 from kappa_lens._engine.batch import Batch, Change, Rerun, Tail
+from kappa_lens._engine.reading import Reading
 from kappa_lens._engine.readouts import require_finite
-from kappa_lens._engine.steering import ReadsOptions, State, Steering, apply_edit, visited
+from kappa_lens._engine.steering import State, Steering, apply_edit, visited
 from kappa_lens._engine.unpacked import PlainBatch
 from kappa_lens._errors import KappaLensError
-from kappa_lens._locating.locator import Cue
 from kappa_lens._maths.mlp import MlpProbe
-from kappa_lens._maths.options import padded_ids, weighted
+from kappa_lens._maths.options import weighted
 from kappa_lens._maths.softmax import LinearProbe
 from kappa_lens._prompts import Prompt
 from kappa_lens._resources.devices import is_out_of_memory
@@ -130,13 +130,16 @@ class Patcher:
             read.append(tail[:, :, -1])
             return tail
 
+        readings: list[Reading] = []
         if self.edit and self.edit.layers:
-            by_layer = list(self._editing(self.edit))
+            by_layer = list(self._editing(self.edit, readings))
             changes += [(hook_name("resid_post", layer), change) for layer, change in by_layer]
             span, after = max(span, self.edit.span), min(after, by_layer[0][0])
         if after <= self.probe_layer:
             changes.append((probed, record))
         logits = batch.rerun(Rerun(copies, span, after, changes), gradients).transpose(0, 1)
+        if readings:
+            logits = readings[-1].chosen(logits.flatten(0, 1)).unflatten(0, (-1, copies))
         ids = batch.option_ids.clamp(min=0).to(logits.device)
         options = logits.take_along_dim(ids[:, None], dim=-1).float().cpu()
         return self._weighed(options, read[-1].expand(-1, copies, -1))
@@ -150,14 +153,18 @@ class Patcher:
         scores = torch.stack([weighted(logits, self.weights[:, None]) for logits in readers], -1)
         return require_finite(scores, self.batch.model)
 
-    def _editing(self, edit: Steering) -> Iterator[tuple[int, Callable[[Tail], Tail]]]:
-        """The edit's steps for one call. It sees each copy as a prompt of its own."""
+    def _editing(
+        self, edit: Steering, readings: list[Reading]
+    ) -> Iterator[tuple[int, Callable[[Tail], Tail]]]:
+        """The edit's steps for one call. It sees each copy as a prompt of its own.
+
+        What it reads of the options joins `readings`.
+        """
         state: State = {}
 
-        def read_options(reader: ReadsOptions, tail: Tail) -> Tail:
-            residuals = self._option_residuals(reader.read_layer, tail).flatten(0, 1)
-            cues = [cue for cue in self._cues for _ in range(tail.shape[1])]
-            state.update(reader._first_state(cues, residuals @ reader.reader.to(residuals)))
+        def read_options(reading: Reading, tail: Tail) -> Tail:
+            readings.append(reading.with_copies(self._option_residuals(reading, tail)))
+            state.update(readings[-1].first_state())
             return tail
 
         def step(layer: int, tail: Tail) -> Tail:
@@ -166,22 +173,23 @@ class Patcher:
             edited = apply_edit(edit, layer, rows[:, -edit.span :].clone(), counts, state)
             return torch.cat([rows[:, : -edit.span], edited], dim=1).view(tail.shape)
 
-        if isinstance(edit, ReadsOptions):
-            yield edit.read_layer, partial(read_options, edit)
+        if self._reading:
+            yield self._reading.edit.read_layer, partial(read_options, self._reading)
         yield from ((layer, partial(step, layer)) for layer in visited(edit))
 
     @cached_property
-    def _cues(self) -> list[Cue]:
-        assert isinstance(self.edit, ReadsOptions)
-        return [self.edit._locator.last_cue(prompt.tokens) for prompt in self.batch.prompts]
+    def _reading(self) -> Reading | None:
+        return self.batch.reading(self.edit) if self.edit else None
 
-    def _option_residuals(self, layer: int, tail: Tail) -> Float[Tensor, "prompt copy option d"]:
+    def _option_residuals(
+        self, reading: Reading, tail: Tail
+    ) -> Float[Tensor, "prompt copy option 2 d"]:
         """From `tail` where it reaches back to them, since a patch may have changed them."""
-        batch = self.batch
-        ends = padded_ids([prompt.option_ends for prompt in batch.prompts], self.weights.shape[1])
-        in_tail = (ends - batch.lengths[:, None] + tail.shape[2])[:, None, :, None].to(tail.device)
+        in_tail = reading.positions.flatten(1) - self.batch.lengths[:, None] + tail.shape[2]
+        in_tail = in_tail[:, None, :, None].to(tail.device)
         rerun = tail.take_along_dim(in_tail.clamp(min=0), dim=2)
-        return rerun.where(in_tail >= 0, batch.option_residuals(layer)[:, None])
+        read = rerun.where(in_tail >= 0, reading.residuals.flatten(1, 2)[:, None])
+        return read.unflatten(2, (-1, 2))
 
 
 class Donors:

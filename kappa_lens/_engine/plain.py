@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kappa_lens._engine.model import has_centered_weights, is_lens_model
+from kappa_lens._engine.weights import sampled_weights
 from kappa_lens._errors import KappaLensError
 
 
@@ -24,33 +25,31 @@ def describe_plain(model: Any) -> dict[str, Any]:
         "n_layers": len(_blocks(model)),
         "d_model": model.config.get_text_config().hidden_size,
         "centered_weights": has_centered_weights(embeddings),
+        "weights": sampled_weights(embeddings, _blocks(model), "transformers"),
     }
 
 
 @contextmanager
-def block_hooks(
+def plain_hooks(
     model: Any,
-    hooks: Mapping[int, Callable[[Tensor], Tensor]],
-    see_mask: Callable[[Tensor | None], None],
+    residuals: Mapping[int, Callable[[Tensor], Tensor]],
+    logits: Callable[[Tensor], Tensor] | None,
 ) -> Iterator[None]:
-    """Each hook changes its block's output, which is `hook_resid_post`.
-
-    `see_mask` is told each call's attention mask before the hooks run.
-    """
-
-    def before(_: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        see_mask(keywords.get("attention_mask", arguments[1] if len(arguments) > 1 else None))
+    """`residuals` change those blocks' outputs, and `logits` changes the unembedding's."""
 
     def after(hook: Callable[[Tensor], Tensor], _: Any, __: Any, output: Any) -> Any:
         return hook(output) if isinstance(output, Tensor) else (hook(output[0]), *output[1:])
 
     blocks = _blocks(model)
+    hooks = [(blocks[layer], hook) for layer, hook in residuals.items()]
+    if logits:
+        if (unembedding := model.get_output_embeddings()) is None:
+            raise KappaLensError("This model gives no logits; load it with AutoModelForCausalLM.")
+        hooks.append((unembedding, logits))
     with ExitStack() as stack:
-        stack.enter_context(model.register_forward_pre_hook(before, with_kwargs=True))
-        for layer, hook in hooks.items():
+        for module, hook in hooks:
             # First in line, so that `output_hidden_states` records the edited stream.
-            handle = blocks[layer].register_forward_hook(partial(after, hook), prepend=True)
-            stack.enter_context(handle)
+            stack.enter_context(module.register_forward_hook(partial(after, hook), prepend=True))
         yield
 
 

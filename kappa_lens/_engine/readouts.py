@@ -55,17 +55,14 @@ def read_activations(
 
 def read_options(batch: Batch, stop_at_layer: int | None) -> Values:
     layers = range(stop_at_layer or batch.model.n_layers)
-    residuals = torch.stack(downloaded(list(map(batch.option_residuals, layers))), 1)
+    residuals = torch.stack(downloaded([batch.option_tokens(n)[:, :, 0] for n in layers]), 1)
     return {"residuals": require_finite(residuals, batch.model)}
 
 
 def read_option_tokens(batch: Batch, layers: Sequence[int]) -> Values:
-    """The residuals at each option's last token and at the next: [prompt, layer, option, 2, d]."""
-    ends = padded_ids([prompt.option_ends for prompt in batch.prompts], batch.option_ids.shape[1])
-    ends = ends.where(ends >= 0, ends[:, :1])
-    positions = torch.stack([ends, ends + 1], -1).flatten(1)
-    by_layer = downloaded([batch.read(hook_name("resid_post", n), positions) for n in layers])
-    residuals = require_finite(torch.stack(by_layer, 1), batch.model).unflatten(2, (-1, 2))
+    """`Batch.option_tokens` at those layers, and the model's own answer."""
+    residuals = torch.stack(downloaded(list(map(batch.option_tokens, layers))), 1)
+    residuals = require_finite(residuals, batch.model)
     return {"residuals": residuals, "option_logits": batch.outcome.option_logits}
 
 

@@ -10,10 +10,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from kappa_lens._activations import hook_name
+from kappa_lens._engine.attaching import as_pairs
 from kappa_lens._engine.batch import Batch, Tail
+from kappa_lens._engine.hooks import EditHooks
 from kappa_lens._engine.model import Hook
+from kappa_lens._engine.places import Placing
 from kappa_lens._engine.readouts import require_finite
-from kappa_lens._engine.steering import Place, Steering
+from kappa_lens._engine.steering import Place, State, Steering
 
 Head = tuple[int, int]  # its layer, and its number there
 
@@ -69,13 +72,26 @@ class Replayer:
         return LastToken(residuals, finite, sum(norm.item() for norm in norms))
 
 
-def silencing_hooks(heads: Sequence[Head]) -> list[Hook]:
-    """The same in a user's own calls: at the input's last token, and at no generated one."""
+def silencing_hooks(heads: Sequence[Head], model: Any, at: int | None = None) -> list[Hook]:
+    """The same in a user's own calls: at the prompt's last token, and at no generated one."""
+    if not heads:
+        return []
+    return as_pairs(EditHooks(_Silence(tuple(heads)), {}, Placing(at=at)), model, point="z")
 
-    def silence(head: int, z: Float[Tensor, "batch position head d_head"], hook: Any) -> Tensor:
-        if z.shape[1] > 1:  # over a key-value cache, generated tokens come one at a time
-            z = z.clone()
-            z[:, -1, head] = 0
-        return z
 
-    return [(hook_name("z", layer), partial(silence, head)) for layer, head in heads]
+@dataclass(frozen=True)
+class _Silence:
+    """An edit to the heads' outputs, in place of the residual stream."""
+
+    heads: tuple[Head, ...]
+    reads, span, _is_tokenwise = (), 1, True
+
+    @property
+    def layers(self) -> list[int]:
+        return sorted({layer for layer, _ in self.heads})
+
+    def shift(self, layer: int, residual: Tensor, n_options: Tensor, state: State) -> Tensor:
+        silent = [head for own_layer, head in self.heads if own_layer == layer]
+        shift = torch.zeros_like(residual)
+        shift[:, :, silent] = -residual[:, :, silent]
+        return shift

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from kappa_lens._errors import KappaLensError
-from kappa_lens._locating.locator import Cue, Locator
+from kappa_lens._locating.locator import Locator
+from kappa_lens._locating.transcript import Located, Transcript
 from kappa_lens._prompts import Prompt
 
 Residual = Float[Tensor, "prompt position d_model"]
@@ -27,21 +28,40 @@ class Steering(Protocol):
     def layers(self) -> Sequence[int]: ...
     @property
     def span(self) -> int: ...
+    @property
+    def _is_tokenwise(self) -> bool: ...
     def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Tensor: ...
 
 
 @runtime_checkable
 class ReadsOptions(Steering, Protocol):
-    """An edit whose `state` starts with the options' scores: their residuals times `reader`."""
+    """An edit that finds a question's options in the tokens, and scores them at `read_layer`.
+
+    It writes to the residual stream if `in_stream`, and otherwise to the labels' logits.
+    """
 
     @property
     def read_layer(self) -> int: ...
     @property
-    def reader(self) -> Float[Tensor, " d_model"]: ...
+    def in_stream(self) -> bool: ...
     @property
     def _locator(self) -> Locator: ...
-    def _first_state(self, cues: Sequence[Cue], scores: Float[Tensor, "prompt option"]) -> State:
-        """A prompt with no labels is left as it is."""
+    @property
+    def _vectors(self) -> Float[Tensor, "d_model 2"]:
+        """An option's score is the first at its last token, plus the second at the next."""
+
+    def _question_at(self, transcript: Transcript, position: int) -> Located | str:
+        """The question that it answers after that token, or why it stands back."""
+
+    def _first_state(
+        self, questions: Sequence[Located | str], scores: Float[Tensor, "prompt option"]
+    ) -> State:
+        """For `shift`."""
+
+    def _choose(
+        self, logits: Tensor, question: Located, scores: Tensor, cap: float, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """The labels' tokens, and their new logits."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +71,7 @@ class Place:
     layers: Sequence[int]
     span: int = 1
     reads: Sequence[int] = ()
+    _is_tokenwise = True
 
     def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
         return residual.new_zeros(residual.shape)

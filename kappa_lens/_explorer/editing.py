@@ -15,7 +15,7 @@ from kappa_lens._portable import PortableKappa
 from kappa_lens._probes import option_vectors
 from kappa_lens._prompts import questions_of
 from kappa_lens._questions.question import Question
-from kappa_lens._study.portable import PortableSweep
+from kappa_lens._study.in_stream import moved_in_stream
 from kappa_lens._study.result import Study
 
 
@@ -29,7 +29,7 @@ def chosen_edits(study: Study) -> dict[str, Kappa | PortableKappa]:
 def setting_of(edit: Kappa | PortableKappa, study: Study) -> tuple[int, float]:
     """Its first layer and α, which is 0 where validation chose not to edit."""
     if isinstance(edit, PortableKappa):
-        return edit.layer, edit.alpha
+        return edit.last_layer, edit.alpha
     return min(edit.layers, default=study.probes.best_layer), edit.alpha
 
 
@@ -41,27 +41,33 @@ class Refitter:
     def moved(self, edit: Kappa | PortableKappa, layer: int, alpha: float) -> Kappa | PortableKappa:
         """KAPPA keeps its number of layers and its β. With α = 0 either edit is empty.
 
-        At a new layer the portable one writes only the study's symbols, until it is `completed`.
+        Before the last layer the portable one writes along the Jacobian, and only
+        the study's symbols, until it is `completed`.
         """
         probes = self.study.probes
         if isinstance(edit, Kappa):
             stop = min(layer + max(len(edit.layers), 1), self.engine.model.n_layers)
             moved = fit_kappa(probes, layers=range(layer, stop), alpha=alpha, beta=edit.beta)
             return moved if alpha else no_edit(probes)
-        if layer != edit.layer:
-            read_layer = best_option_layer(probes.validation, range(layer + 1))
-            edit = replace(edit, read_layer=read_layer, reader=option_vectors(probes)[read_layer])
-            edit = replace(
-                edit, layer=layer, alphabets=edit.alphabets[:1], jacobian=self.jacobian[layer]
+        if layer == edit.last_layer:
+            return replace(
+                edit, alpha=alpha, validation={} if alpha != edit.alpha else edit.validation
             )
-        return replace(edit, alpha=alpha)
+        if layer < edit.read_layer:  # the option probe can read at any layer
+            read_layer = best_option_layer(probes.validation, range(layer + 1))
+            reader = option_vectors(probes)[read_layer]
+            edit = replace(edit, read_layer=read_layer, reader=reader, next_reader=None)
+        symbols = list(self.engine.prompter.format.symbols)
+        edit = replace(edit, in_stream=True, layer=layer, alpha=alpha, validation={})
+        return replace(edit, alphabets=[symbols], jacobian=self.jacobian[layer])
 
     def completed(self, edit: PortableKappa) -> PortableKappa:
-        """With every alphabet of labels, as a study would have fitted it at that layer."""
-        sweep = PortableSweep(self.engine, self.jacobian, [edit.layer], [edit.alpha])
-        probes, questions = self.study.probes, self._training_questions
-        vectors = option_vectors(probes)
-        return sweep.candidates(vectors, probes.validation, questions, probes.origin)[-1]
+        """With every alphabet of labels, as `fit_portable` would have fitted it at that layer."""
+        return (
+            moved_in_stream(self.engine, edit, edit.layers, self._training_questions)[0]
+            if edit.layers
+            else edit
+        )
 
     @cached_property
     def jacobian(self) -> Float[Tensor, "layer d_model label"]:

@@ -14,6 +14,7 @@ from kappa_lens._activations import hook_name
 from kappa_lens._analyses.closeup import Closeup, engine_for
 from kappa_lens._engine.model import Hook
 from kappa_lens._engine.replaying import silencing_hooks
+from kappa_lens._engine.weights import weights_stamp
 from kappa_lens._errors import KappaLensError, require_choice, require_kind, warn
 from kappa_lens._explorer import views
 from kappa_lens._explorer.editing import Refitter, chosen_edits, setting_of
@@ -42,7 +43,8 @@ class Explorer(AnyWidget):
 
     Attributes:
         method: "kappa-portable" or "kappa". Setting it goes back to the study's layer and α.
-        layer: The edited layer, or the first of KAPPA's.
+        layer: The first of KAPPA's layers. At the last layer the portable edit chooses among the
+            labels, and at any other it writes along the Jacobian.
         alpha: The edit's strength. With 0 there is no edit.
         heads: The (layer, head) pairs that write nothing at the last token, on the edited side.
     """
@@ -66,6 +68,7 @@ class Explorer(AnyWidget):
         self._chosen, self._prompts = chosen_edits(study), study.activations.split("test").prompts
         self._refitter = Refitter(engine_for(model, study.probes, fwd_hooks), study)
         shape, entries = self._refitter.engine.model, listing(study, self._prompts, self._chosen)
+        self._weights = weights_stamp(shape.modules)
         method = max(self._chosen, key=lambda name: bool(self._chosen[name].layers))
         layer, alpha = setting_of(self._chosen[method], study)
         about = {
@@ -102,13 +105,12 @@ class Explorer(AnyWidget):
         return self._whole_edit()
 
     def hooks(self) -> list[Hook]:
-        """The edit's hooks and those that switch off `heads`, for prompts like the one shown."""
-        count = len(self.question.options)
-        return [*silencing_hooks(self.heads), *self._whole_edit().hooks(n_options=count)]
+        """The edit's hooks, and those that switch off `heads` at the prompt's last token."""
+        return [*silencing_hooks(self.heads, self._model), *self._whole_edit().hooks(self._model)]
 
     def to_frames(self) -> dict[str, pd.DataFrame]:
         """What is shown, under the name of the figure that draws it: tokens, trace and reply."""
-        self._follow_the_models_hooks()
+        self._follow_the_model()
         self._write_replies()
         closeup, edit = self._closeup, self._moved_edit()
         before, after = closeup.replayer.unedited, closeup.last_token(edit, self.heads)
@@ -145,9 +147,9 @@ class Explorer(AnyWidget):
         return self._refitter.moved(self._chosen[self.method], self.layer, self.alpha)
 
     def _whole_edit(self) -> Kappa | PortableKappa:
-        self._follow_the_models_hooks()
-        edit, chosen = self._moved_edit(), self._chosen[self.method]
-        if isinstance(edit, PortableKappa) and self.layer != setting_of(chosen, self._study)[0]:
+        self._follow_the_model()
+        edit = self._moved_edit()
+        if isinstance(edit, PortableKappa) and edit.in_stream:
             return self._refitter.completed(edit)
         return edit
 
@@ -155,7 +157,8 @@ class Explorer(AnyWidget):
         self._show(self._prompts[row].question, self._prompts[row].rotation, row)
 
     def _show(self, question: Question, rotation: int, row: int | None) -> None:
-        if not self._refitter.engine.model.has_same_hooks():
+        if self._has_changed():
+            self._weights = weights_stamp(self._refitter.engine.model.modules)
             engine = engine_for(self._model, self._study.probes, self._fwd_hooks)
             self._refitter = Refitter(engine, self._study)
         self._closeup = Closeup.of(self._refitter.engine, self._study.probes, question, rotation)
@@ -166,9 +169,13 @@ class Explorer(AnyWidget):
             self._replies = {}
             self._replay()
 
-    def _follow_the_models_hooks(self) -> None:
-        """Another cell may have added or removed some since the last pass."""
-        if not self._refitter.engine.model.has_same_hooks():
+    def _has_changed(self) -> bool:
+        """Another cell may have changed the model's hooks or weights since the last pass."""
+        model = self._refitter.engine.model
+        return not model.has_same_hooks() or weights_stamp(model.modules) != self._weights
+
+    def _follow_the_model(self) -> None:
+        if self._has_changed():
             self._show(self.question, self._closeup.prompt.rotation, self._row)
 
     def _replay(self) -> None:
@@ -194,7 +201,7 @@ class Explorer(AnyWidget):
                 self._is_moving = True
                 self.layer, self.alpha = setting_of(self._chosen[self.method], self._study)
                 self._is_moving = False
-            self._follow_the_models_hooks()
+            self._follow_the_model()
             self._replay()
 
     def _on_message(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
@@ -205,7 +212,7 @@ class Explorer(AnyWidget):
                 elif message["kind"] == "ask":
                     self.ask(Question(message["text"], message["options"], id="typed"))
                 else:
-                    self._follow_the_models_hooks()
+                    self._follow_the_model()
                     self._write_replies()
         finally:
             self.send({"kind": "done"})

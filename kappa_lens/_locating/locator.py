@@ -1,39 +1,16 @@
-"""From token ids to the last question's options, and the tokens at which its answer is due."""
+"""From token ids to text and back, for edits that must find a question in a user's call."""
 
 import re
-from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import accumulate, islice
 from typing import Any
-
-from kappa_lens._locating.cues import asks_something_else, asks_to_choose, cued_offsets
-from kappa_lens._locating.lists import OptionList, last_list
-from kappa_lens._prompts import space_after
+from weakref import WeakKeyDictionary
 
 # In our text, each special token is one private-use character, so that no user's text is one.
 _FIRST_SPECIAL = 0xF0000
-_SPECIAL = re.compile("[\U000f0000-\U000ffffd]")
-_UP_TO_LAST_SPECIAL = re.compile(f"(?:.*{_SPECIAL.pattern})?", re.DOTALL)
-
-
-@dataclass(frozen=True)
-class Cue:
-    """One of `labels` is due. If it `is_early`, the model will probably open a bracket first."""
-
-    labels: tuple[str, ...] = ()
-    is_early: bool = False
-
-
-@dataclass(frozen=True)
-class Located:
-    """`ends` are the options' last tokens. `cues` go by the token that a label is to follow."""
-
-    labels: tuple[str, ...]
-    options: tuple[str, ...]
-    ends: tuple[int, ...]
-    cues: Mapping[int, Cue]
+SPECIAL = re.compile("[\U000f0000-\U000ffffd]")
+_VOCABULARIES: WeakKeyDictionary[Any, tuple[int, str, dict[str, str]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -45,7 +22,8 @@ class Locator:
         header: What the chat template puts before a reply, or nothing.
         padding: The tokens that may fill a row on the right.
         symbols: Labels to look for, besides letters and numbers.
-        prefixes: Texts that announce the answer, besides the usual ones.
+        prefixes: The answer prefix of the prompts that the edit was fitted in.
+        token_bytes: The bytes of each token that holds part of a character, in hexadecimal.
     """
 
     vocabulary: str = field(repr=False)
@@ -53,21 +31,18 @@ class Locator:
     padding: Sequence[int]
     symbols: Sequence[str]
     prefixes: Sequence[str]
+    token_bytes: dict[str, str] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(
         cls, tokenizer: Any, header: Sequence[int], symbols: Sequence[str], prefix: str
     ) -> "Locator":
-        pieces = _decode_each(tokenizer)
-        special = [id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special]
-        for number, token in enumerate(special):
-            pieces[token] = chr(_FIRST_SPECIAL + number)
+        vocabulary, token_bytes = _vocabulary_of(tokenizer)
+        pieces = _split(vocabulary)
         # lm-evaluation-harness pads with 0, whatever the tokenizer says.
         padding = sorted({0, tokenizer.pad_token_id or 0, tokenizer.eos_token_id or 0})
         opening = "".join(pieces[token] for token in header).strip()
-        # A character that takes several tokens is unreadable piece by piece, but always alike.
-        spelt = "".join(pieces[n] for n in tokenizer.encode(prefix, add_special_tokens=False))
-        return cls("\0".join(pieces), opening, padding, list(symbols), sorted({prefix, spelt}))
+        return cls(vocabulary, opening, padding, list(symbols), [prefix], token_bytes)
 
     @property
     def pieces(self) -> list[str]:
@@ -75,71 +50,15 @@ class Locator:
 
     def spellings(self, label: str) -> list[int]:
         """The tokens that give this label, with or without a space or a bracket before it."""
-        token_of = _tokens_by_piece(self.vocabulary)
-        spelt = (before + label for before in ("", " ", "(", " ("))
-        return [token_of[text] for text in spelt if text in token_of]
+        forms = _forms(self.vocabulary, label)
+        usual = ((before, "") for before in ("", " ", "(", " ("))
+        return [forms[form] for form in usual if form in forms]
 
-    def find(self, tokens: Sequence[int]) -> Located | None:
-        """None unless the last question has labelled options, and a label is or was due."""
-        length, known = len(tokens), self.pieces
-        while length and tokens[length - 1] in self.padding:
-            length -= 1
-        pieces = [known[token] if token in range(len(known)) else "" for token in tokens[:length]]
-        text = "".join(pieces)
-        start, end, reply_start = self._last_turn(text)
-        if not (found := last_list(text[start:end], tuple(self.symbols))):
-            return None
-        if not (offsets := self._due(text, start, end, reply_start, found)):
-            return None
-        bounds = list(accumulate(map(len, pieces)))
-        spans = [(start + first, start + stop) for first, stop in found.spans]
-        positions = [bisect_right(bounds, offset) - 1 for offset in offsets]
-        return Located(
-            found.labels,
-            tuple(text[first:stop] for first, stop in spans),
-            tuple(bisect_right(bounds, stop - 1) for _, stop in spans),
-            {n: Cue(found.labels, self._is_early(text[: bounds[n]], found)) for n in positions},
-        )
-
-    def last_cue(self, tokens: Sequence[int]) -> Cue:
-        """For what is to follow the last token. It has no labels where none is due."""
-        found = self.find(tokens)
-        return found.cues.get(len(tokens) - 1, Cue()) if found else Cue()
-
-    def _is_early(self, text: str, found: OptionList) -> bool:
-        """Whether the labels' bracket is still to come after `text`, in a token of its own."""
-        if not found.bracket or text.rstrip().endswith(("(", "[", *map(str.strip, self.prefixes))):
-            return False
-        joined = space_after(text) + found.bracket + found.labels[0]
-        return joined not in _tokens_by_piece(self.vocabulary)
-
-    def _last_turn(self, text: str) -> tuple[int, int, int | None]:
-        """Where the user's last turn starts and ends, and where a chat's reply to it starts."""
-        end, reply_start = len(text), None
-        if self.header and self.header in text:
-            end = text.rindex(self.header)
-            reply_start = end + len(self.header)
-        after_special = _UP_TO_LAST_SPECIAL.match(text, 0, end)
-        assert after_special is not None
-        earlier_reply = text.rfind(self.header, 0, end) if self.header else 0
-        return max(after_special.end(), earlier_reply), end, reply_start
-
-    def _due(
-        self, text: str, start: int, end: int, reply_start: int | None, found: OptionList
-    ) -> list[int]:
-        """The offsets in `text` at which a label is due."""
-        before, list_end = text[start : start + found.start], start + found.end
-        is_choice = asks_to_choose(before, text[list_end : end if reply_start else 0], found.labels)
-        if reply_start is not None:
-            if asks_something_else(text[list_end:end]) or _SPECIAL.search(text, reply_start):
-                return []
-            cued = cued_offsets(text[reply_start:], found.labels, self.prefixes, is_choice)
-            return [reply_start + offset for offset in cued]
-        # With no turns to go by, a question ends at its first answer, or at another question.
-        reply = text[list_end:].lstrip(".,;")
-        is_choice &= bool(re.search(r"\w", reply))  # or a bracket may begin one more option
-        cued = islice(cued_offsets(reply, found.labels, self.prefixes, is_choice), 1)
-        return [len(text) - len(reply) + n for n in cued if not asks_something_else(reply[:n])]
+    def label_tokens(self, labels: Sequence[str]) -> list[list[int]]:
+        """A token for each label, in every form that they all have: "A", " A", "(A" and so on."""
+        forms = [_forms(self.vocabulary, label) for label in labels]
+        shared = [form for form in forms[0] if all(form in other for other in forms)]
+        return [[tokens[form] for tokens in forms] for form in shared]
 
 
 @lru_cache(maxsize=8)
@@ -147,9 +66,25 @@ def _split(vocabulary: str) -> list[str]:
     return vocabulary.split("\0")
 
 
-@lru_cache(maxsize=1)
-def _tokens_by_piece(vocabulary: str) -> dict[str, int]:
-    return {piece: token for token, piece in enumerate(_split(vocabulary))}
+@lru_cache(maxsize=512)
+def _forms(vocabulary: str, label: str) -> dict[tuple[str, str], int]:
+    """A label's tokens, by the punctuation before and after it."""
+    pattern = re.compile(rf"([^\w\n]{{0,3}}){re.escape(label)}([^\w\n]{{0,2}})")
+    pieces = enumerate(_split(vocabulary))
+    found = ((pattern.fullmatch(piece), token) for token, piece in pieces if label in piece)
+    return {(match[1], match[2]): token for match, token in found if match}
+
+
+def _vocabulary_of(tokenizer: Any) -> tuple[str, dict[str, str]]:
+    size, known = len(tokenizer), _VOCABULARIES.get(tokenizer)
+    if known is None or known[0] != size:
+        pieces = _decode_each(tokenizer)
+        special = [id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special]
+        for number, token in enumerate(special):
+            pieces[token] = chr(_FIRST_SPECIAL + number)
+        known = size, "\0".join(pieces), _partial_characters(tokenizer, pieces)
+        _VOCABULARIES[tokenizer] = known
+    return known[1:]
 
 
 def _decode_each(tokenizer: Any) -> list[str]:
@@ -158,3 +93,22 @@ def _decode_each(tokenizer: Any) -> list[str]:
     rows = [anchor, *([*anchor, token] for token in range(max(tokenizer.get_vocab().values()) + 1))]
     first, *texts = tokenizer.batch_decode(rows, clean_up_tokenization_spaces=False)
     return [text[len(first) :].replace("\0", "\ufffd") for text in texts]
+
+
+def _partial_characters(tokenizer: Any, pieces: Sequence[str]) -> dict[str, str]:
+    """Small vocabularies spell most of the world's characters in several tokens."""
+    tokens = [token for token, piece in enumerate(pieces) if "\ufffd" in piece]
+    byte_of, found = _byte_alphabet(), {}
+    for token, name in zip(tokens, tokenizer.convert_ids_to_tokens(tokens), strict=True):
+        if fallback := re.fullmatch("<0x(..)>", name):  # SentencePiece
+            found[str(token)] = fallback[1]
+        elif all(letter in byte_of for letter in name):  # byte-level BPE
+            found[str(token)] = bytes(byte_of[letter] for letter in name).hex()
+    return found
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself, and numbers the others from 256."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(b): b for b in printable} | {chr(256 + n): b for n, b in enumerate(others)}

@@ -94,20 +94,28 @@ def fit_softmax(
 
 
 def fit_shared(
-    train: Examples, validation: Examples, penalties: Sequence[float] = PENALTIES
+    train: Examples,
+    validation: Examples,
+    penalties: Sequence[float] = PENALTIES,
+    rotate: bool = True,
 ) -> tuple[Float[Tensor, "site d"], Float[Tensor, " site"], Float[Tensor, " site"]]:
     """A conditional logit: one vector scores each option's own features, with no bias.
 
     Features are [site, (option row), d], centred over each row's options and zero in empty slots.
-    There is one target. The result is as `fit_softmax`'s.
+    There is one target. The result is as `fit_softmax`'s. With thousands of rows and of features,
+    finding the principal axes costs more than it saves, and `rotate=False` does without.
     """
     _, scale = standardiser(train.features)
     standard = train.features * scale
-    axes, variances = _principal_axes(standard)
     strengths = standard.new_tensor(penalties)
-    solution = _minimise(standard @ axes, variances, train, strengths, _TOLERANCE)
+    if rotate:
+        axes, variances = _principal_axes(standard)
+        solution = _minimise(standard @ axes, variances, train, strengths, _TOLERANCE)
+        weight = _apply(solution[..., :-1], axes.mT)
+    else:
+        weight = _minimise(standard, standard.var(1), train, strengths, _TOLERANCE)[..., :-1]
 
-    weight = _apply(solution[..., :-1], axes.mT) * scale[:, None, None]
+    weight = weight * scale[:, None, None]
     logits = _apply(weight, validation.features.mT)
     by_option = logits.reshape(*weight.shape[:3], *validation.targets.mT.shape[1:])
     loss, best = cross_entropy(by_option, validation)[:, 0].min(-1)

@@ -11,7 +11,6 @@ from importlib.resources import files
 
 from kappa_lens._questions.question import Question, QuestionSet
 
-NEGATED = "negated"  # the category that is never fitted on
 _FILES = ("science", "everyday", "reading", "knowledge", "negated")
 _SPLITS = ("train", "validation", "train", "train", "test", "train", "validation")
 _NEGATED_SPLITS = ("validation", "test")
@@ -23,7 +22,7 @@ def general_questions() -> QuestionSet:
     questions = []
     for name in _FILES:
         lines = (files(__package__) / "general_set" / f"{name}.jsonl").read_text("utf-8")
-        splits = _NEGATED_SPLITS if name == NEGATED else _SPLITS
+        splits = _NEGATED_SPLITS if name == "negated" else _SPLITS
         for number, family in enumerate(map(json.loads, lines.splitlines())):
             group = f"general-{name}-{number}"
             for index, text in enumerate(family["questions"]):
@@ -42,6 +41,11 @@ def general_questions() -> QuestionSet:
                 )
                 questions.append(question)
     return QuestionSet(tuple(questions), "general")
+
+
+def is_negated(question: Question) -> bool:
+    """Whether it is one of this set's negated questions, which are never fitted on."""
+    return str(question.group).startswith("general-negated-")
 
 
 def _shuffled(options: list[str], seed: str) -> list[str]:

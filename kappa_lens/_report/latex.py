@@ -18,6 +18,7 @@ _TITLES = {
     "base": "Unedited model",
     "knowledge_probe": "Knowledge probe",
     "option_probe": "Option probe",
+    "general_probe": "General reader",
     "kappa": "KAPPA",
     "kappa-1": "KAPPA, 1 layer",
     "kappa-3": "KAPPA, 3 layers",

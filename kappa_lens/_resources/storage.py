@@ -18,7 +18,7 @@ from kappa_lens._resources.stack import Stack
 
 Tensors = Mapping[str, Tensor | Stack]
 
-FORMATS = {"kappa": 2, "portable": 1, "probes": 1, "study": 2, "table": 2, "shard": 2}
+FORMATS = {"kappa": 2, "portable": 2, "probes": 1, "study": 3, "table": 2, "shard": 2}
 _FIRST_RELEASE = ("kappa", "study", "table", "shard")
 _DTYPES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},

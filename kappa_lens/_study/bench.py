@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kappa_lens._activations import Activations, without_options
 from kappa_lens._baselines import BASELINES, caa_layers
-from kappa_lens._edits import Candidate, Edit, Method, Training
+from kappa_lens._edits import Candidate, Edit, Method, Rescoring, Training
 from kappa_lens._engine.engine import Engine
 from kappa_lens._engine.jacobian import mean_jacobian
 from kappa_lens._engine.steering import Place
@@ -26,8 +26,9 @@ from kappa_lens._prompts import Prompt, questions_of
 from kappa_lens._resources import processes
 from kappa_lens._study.authors import following_authors
 from kappa_lens._study.label_free import guess_answers
+from kappa_lens._study.option_reader import OptionReader, reading_layers
 from kappa_lens._study.plan import LAYER_COUNTS, Plan
-from kappa_lens._study.portable import PortableSweep
+from kappa_lens._study.portable import PortableFitter
 from kappa_lens._study.random_edits import Imitations
 from kappa_lens._study.selection import (
     Trial,
@@ -84,6 +85,9 @@ class Bench:
         expected = [Place([layer], plan.placing.get("span", 1)) for layer in editable]
         if "caa" in plan.baselines:
             expected += [Place([n], engine.prompter.reply_length) for n in caa_layers(depth)]
+        self.fitter = PortableFitter(engine, reading_layers(depth), plan.questions)
+        if plan.reads_options:
+            engine.option_token_layers = tuple(self.fitter.layers)
         engine.prepare(self.prompts, expected)
         self.baselines: dict[str, Method] = {
             name: partial(BASELINES[name], engine=engine) for name in plan.baselines
@@ -125,7 +129,8 @@ class Bench:
             with self.timed("jacobian"):
                 jacobian = mean_jacobian(engine, questions_of(self.part(splits, "train")))
             methods["option_probe"] = read_option_probe
-            methods["kappa-portable"] = PortableSweep(engine, jacobian)
+            with self.timed("portable"):
+                methods |= self._portable_methods(splits)
 
         validation, has_loreft = self.part(splits, "validation"), "loreft" in plan.extras
         with self.timed("sweep"):
@@ -145,6 +150,7 @@ class Bench:
             prompts = self.part(splits, "test")
             outcomes = engine.steer(prompts, edits, "Testing", follow_up=imitate, keep=keep)
             activations = self._rows(splits, *splits)
+            activations = activations if plan.portable else without_options(activations)
             draws = [chosen["kappa"]] * (len(outcomes) - len(edits))
             trials = trials_of(
                 [*chosen.values(), *draws], activations.split("test"), iter(outcomes)
@@ -162,6 +168,24 @@ class Bench:
         wanted, by_prompt = set(names), [splits[question] for question in self._question_of]
         rows = self.engine.collect(self.part(splits, *wanted))
         return replace(rows, splits=[split for split in by_prompt if split in wanted])
+
+    def _portable_methods(self, splits: Sequence[str]) -> dict[str, Method]:
+        """Each has one candidate, which is fitted and weighed already."""
+        fitter, methods = self.fitter, dict[str, Method]()
+        with_general = not self.engine.model.user_points  # hooks may rely on the study's prompts
+        if with_general and (general := fitter.general_edit):
+            reader = OptionReader.of(general)
+            by_tokens = {prompt.tokens: prompt for prompt in self.prompts}
+
+            def score(rows: Activations) -> Tensor:
+                return reader.scores(fitter.read([by_tokens[p.tokens] for p in rows.prompts]))
+
+            methods["general_probe"] = lambda _: [Rescoring(score, {"layers": [reader.layer]})]
+        train, validation = (
+            fitter.read(self.part(splits, name)) for name in ("train", "validation")
+        )
+        edit = fitter.fit({self.plan.name: (train, validation)}, with_general=with_general)
+        return methods | {"kappa-portable": lambda _: [edit]}
 
     def _tune_trained(
         self, trained: Sequence[Edit], trainings: Mapping[str, Training], prompts: Sequence[Prompt]
@@ -219,10 +243,12 @@ class Bench:
 
         with self.timed("collection"):
             rows = self._rows(splits, "train", "validation")
+            rows = rows if plan.portable else without_options(rows)
         trainings, notes = {}, list[str]()
         if plan.label_free:
             with self.timed("probes"):
-                guessed, notes = guess_answers(self.engine, rows, plan.seed)
+                read = self.fitter.read(self.part(splits, "train", "validation"))
+                guessed, notes = guess_answers(self.fitter.general_edit, rows, read)
             guessed = without_options(guessed)
             trainings["label_free_probe"] = trainings["kappa-label-free"] = training(guessed)
         if plan.mlp:

@@ -1,12 +1,14 @@
 """What a reader should know before trusting a study's numbers."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
 from kappa_lens._activations import Activations
+from kappa_lens._engine.reading import found_in
 from kappa_lens._kappa import PAPER_THRESHOLD, paper_first_layer
-from kappa_lens._locating.locator import Locator
 from kappa_lens._maths.intervals import FEW_CLUSTERS
 from kappa_lens._measures import about_slots
 from kappa_lens._origin import about_options
@@ -19,6 +21,11 @@ from kappa_lens._questions.splits import FEW_TESTED, count_overlap
 from kappa_lens._study.bench import Fold
 from kappa_lens._study.plan import LAYER_COUNTS, Plan
 from kappa_lens._study.scores import Scores
+
+ONLY_OWN = (
+    "Your hooks may rely on your own prompts, so the portable edit was fitted without the general "
+    "set, and may lower accuracy on other questions."
+)
 
 
 def about_folds(
@@ -33,7 +40,7 @@ def about_folds(
     yield from _about_answers(plan.questions, plan.is_keyed)
     notes = [*plan.notes]
     if isinstance(portable := folds[0].edits.get("kappa-portable"), PortableKappa):
-        notes += about_finding(portable._locator, scores.rows.prompts)
+        notes += about_finding(portable, scores.rows.prompts)
     for fold in folds:
         most = int(fold.activations.split("test").n_options.max())
         notes += [*about_options(most, [fold.probes.origin]), *fold.notes]
@@ -49,19 +56,18 @@ def about_overflow(scores: Scores, names: Iterable[str]) -> Iterator[str]:
         )
 
 
-def about_finding(locator: Locator, prompts: Sequence[Prompt]) -> Iterator[str]:
+def about_finding(edit: PortableKappa, prompts: Sequence[Prompt]) -> Iterator[str]:
     """A study knows where its options are, but an edit that is left on must find them."""
-    missed = {}
+    missed, reasons, edit = {}, Counter[str](), replace(edit, avoids=())
     for prompt in prompts:
-        found = locator.find(prompt.tokens)
-        last = len(prompt.tokens) - 1
-        if not found or last not in found.cues or found.ends != prompt.option_ends:
+        found = found_in(edit, prompt)
+        if isinstance(found, str) or found.ends != prompt.option_ends:
             missed[id(prompt.question)] = prompt.question
+            reasons[found if isinstance(found, str) else "It finds other ends to the options."] += 1
     if missed:
         yield (
-            "Left on, portable KAPPA would miss the options or the answer's token in "
-            f"{some_of(list(missed.values()))}; keep each option on one line, label them with "
-            "letters, digits or its own symbols, and use an answer prefix such as 'Answer: ('."
+            f"Portable KAPPA stands back, or misreads the options, in {some_of([*missed.values()])}"
+            f", and is scored so. {reasons.most_common(1)[0][0]}"
         )
 
 
@@ -128,7 +134,7 @@ def about_side_effects(text_kl: float) -> Iterator[str]:
     if text_kl > 1:
         yield (
             "Applied to every token of ordinary text, the edit distorts it badly (KL "
-            f"{text_kl:.1f} nats a token); use it at the answer's token only, with at=."
+            f"{text_kl:.1f} nats a token); use it in prompts like the study's, and without start=."
         )
 
 

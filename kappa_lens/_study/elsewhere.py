@@ -11,6 +11,7 @@ from kappa_lens._locating.lists import ALPHABETS
 from kappa_lens._prompts import questions_of, with_answer_at
 from kappa_lens._questions.question import Question
 from kappa_lens._study.bench import Fold
+from kappa_lens._study.harm import measure_harm
 from kappa_lens._study.plan import Plan
 from kappa_lens._study.scores import Scores
 from kappa_lens._study.side_effects import TEXTS, text_divergences
@@ -27,11 +28,13 @@ class Elsewhere:
         text_kl: Every edit's divergence on prose.
         texts: The divergence of both KAPPAs, and of LoReFT, on each kind of text.
         formats: Their accuracy and the model's in each other prompt format.
+        harm: What `measure_harm` finds of them.
     """
 
     text_kl: Mapping[str, float] = field(default_factory=dict)
     texts: list[dict[str, Any]] = field(default_factory=list)
     formats: list[dict[str, Any]] = field(default_factory=list)
+    harm: list[dict[str, Any]] = field(default_factory=list)
 
     def worst_kl(self, name: str) -> float | None:
         """Over the kinds of text."""
@@ -47,8 +50,12 @@ def try_elsewhere(engine: Engine, plan: Plan, fold: Fold) -> Elsewhere:
     text_kl = text_divergences(engine, fold.edits)
     rivals = ["kappa-portable"] * plan.portable + ["loreft"] * ("loreft" in plan.extras)
     edits = {name: fold.edits[name] for name in (plan.edit, *rivals) if name in fold.edits}
+    harm = []
+    if not engine.model.user_points and any(edit.layers for edit in edits.values()):
+        most = fold.probes.origin["most_options"]
+        harm = measure_harm(engine, {"base": fold.edits["base"], **edits}, most, plan.seed)
     if len(edits) < 2:
-        return Elsewhere(text_kl)
+        return Elsewhere(text_kl, harm=harm)
     texts = []
     for kind in TEXTS if text_kl else ():
         found = text_kl if kind == "prose" else text_divergences(engine, edits, kind)
@@ -65,7 +72,7 @@ def try_elsewhere(engine: Engine, plan: Plan, fold: Fold) -> Elsewhere:
         if not engine.model.user_points and all(map(asker.prompter.can_show, asked)):
             rows = _score(asker, asked, {"base": fold.edits["base"], **edits}, plan.seed)
             formats += [{"format": name, "questions": len(asked)} | row for row in rows]
-    return Elsewhere(text_kl, texts, formats)
+    return Elsewhere(text_kl, texts, formats, harm)
 
 
 def _other_formats(engine: Engine, train: Sequence[Question]) -> dict[str, dict[str, Any]]:

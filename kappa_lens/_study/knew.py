@@ -1,7 +1,8 @@
 """Did the model know? The gap, split by what can account for it.
 
 A probe that was given the answer key may have learned the task itself. So only a *witness* counts
-as evidence: a way to get the answer out of the model that was fitted to no answer.
+as evidence: a way to get the answer out of the model that was fitted to none of this set's
+answers.
 """
 
 from collections.abc import Hashable
@@ -38,9 +39,14 @@ class Account:
 
     @cached_property
     def found_without_labels(self) -> float:
-        """What a label-free probe reads."""
-        has_one = "label_free_probe" in self.scores.logits
-        return self._witnessed("label_free_probe", Control("shortcut")) if has_one else 0.0
+        """What a probe reads that never saw this set's answers."""
+        return max((self._witnessed(p, Control("shortcut")) for p in self._keyless), default=0.0)
+
+    @property
+    def _keyless(self) -> list[str]:
+        return [
+            name for name in ("general_probe", "label_free_probe") if name in self.scores.logits
+        ]
 
     @cached_property
     def teacher(self) -> Control:
@@ -72,7 +78,7 @@ class Account:
         is_learned = not scores.unbeaten_guess(self.teacher) and self.taught > 0
         if is_learned and scores.gain(self.probe, self.teacher).low <= 0:
             return "no", f"The labels give about as much without the model's knowledge. {reason}"
-        advice = "" if "label_free_probe" in scores.logits else "; --label-free may tell"
+        advice = "" if self._keyless else "; --label-free may tell"
         return "unclear", f"{reason} Nothing shows it without the answer key{advice}."
 
     def _witnessed(self, witness: Hashable, blind: Hashable) -> float:
@@ -110,6 +116,4 @@ class Account:
             f"({score(_BLIND_FORMAT)} {blind}), and {CONTROL_TITLES[self.teacher.name]} "
             f"{score(self.teacher)}."
         ]
-        if (name := "label_free_probe") in self.scores.logits:
-            found.append(f"{opening(TITLES[name])} gets {score(name)}.")
-        return found
+        return found + [f"{opening(TITLES[name])} gets {score(name)}." for name in self._keyless]

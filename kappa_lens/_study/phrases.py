@@ -8,6 +8,7 @@ TITLES = {
     "base": "the unedited model",
     "knowledge_probe": "the knowledge probe",
     "option_probe": "the option probe",
+    "general_probe": "the general reader, which was fitted on other questions,",
     "label_free_probe": "the label-free probe",
     "kappa": "KAPPA",
     "kappa-label-free": "label-free KAPPA",

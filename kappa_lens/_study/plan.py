@@ -26,7 +26,12 @@ LAYER_COUNTS = (1, 3, 6)
 # The paper's four symbols, then others for questions with more options.
 ODD_LETTERS = tuple(dict.fromkeys([*"QKEU", *reversed(PromptFormat().symbols)]))
 _AUTHORS = "paper:authors"
-_PORTABLE_NAMES = {"option_probe", "kappa-portable", "choices_only_option", "shuffled_label_option"}
+_PORTABLE_NAMES = {
+    "option_probe",
+    "kappa-portable",
+    "choices_only_option",
+    "shuffled_label_option",
+} | {"general_probe"}
 _TAKEN = {
     *("base", "knowledge_probe", "kappa", *(f"kappa-{count}" for count in LAYER_COUNTS)),
     *("chance", "choices_only", "shuffled_label", "random_edit", "longest_option", "bag_of_words"),
@@ -136,6 +141,10 @@ class Plan:
         return "kappa-label-free" if self.label_free else "kappa"
 
     @property
+    def reads_options(self) -> bool:
+        return self.portable or self.label_free
+
+    @property
     def has_controls(self) -> bool:
         return self.controls and self.is_keyed
 
@@ -220,11 +229,6 @@ def _check_methods(baselines: Sequence[str], methods: Mapping[str, Method]) -> N
 def _check_questions(
     questions: Sequence[Question], prompt_format: PromptFormat, label_free: bool, mlp: bool
 ) -> None:
-    if label_free and prompt_format.orders is not None:
-        raise KappaLensError(
-            "A label-free study follows each option through its rotations; leave out "
-            "--protocol paper and orders=, and use --recipe paper if you want its settings."
-        )
     unanswered = [question.id for question in questions if question.answer is None]
     if unanswered and mlp:
         raise KappaLensError(

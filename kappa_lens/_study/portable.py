@@ -1,101 +1,103 @@
-"""The candidates for portable KAPPA."""
+"""Fits portable KAPPA: on the general set, and on the user's questions together with it."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-import pandas as pd
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
-from kappa_lens._edits import Training
 from kappa_lens._engine.engine import Engine
-from kappa_lens._engine.jacobian import mean_jacobian, shortened
-from kappa_lens._locating.lists import ALPHABETS
-from kappa_lens._option_probe import best_option_layer
+from kappa_lens._errors import KappaLensError
+from kappa_lens._origin import record_of
 from kappa_lens._portable import PortableKappa
-from kappa_lens._probes import option_vectors
-from kappa_lens._prompts import questions_of
-from kappa_lens._questions.question import Question
+from kappa_lens._prompts import Prompt, PromptFormat, QuizFormat, format_record, questions_of
+from kappa_lens._questions import general
+from kappa_lens._questions.question import Question, content_key
+from kappa_lens._resources import processes
+from kappa_lens._study.option_reader import OptionReader, OptionTokens, fit_reader
+from kappa_lens._study.weighing import GENERAL, weighed
 
-ALPHAS = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
-LIMIT = 0.49  # under half of the residual's norm, whatever the rounding
-_DEPTH = 0.75
-_MOST_DIGITS = 9  # most tokenizers begin 10 with the token of 1
+# Questions take these in turn, so that the reader depends on neither.
+_FORMATS = (PromptFormat(), QuizFormat(instruction="Question: "))
+_FEWEST = 8  # general questions in a split, without which the set is left out
 
 
 @dataclass(frozen=True)
-class PortableSweep:
-    """The method `kappa-portable`: no edit, then each strength at each layer.
-
-    `jacobian` is that of the prompts' own symbols.
-    """
+class PortableFitter:
+    """Reads at one of `layers`. Of the general set it leaves out the `users` own questions."""
 
     engine: Engine
-    jacobian: Float[Tensor, "layer d_model label"]
-    layers: Sequence[int] | None = None
-    alphas: Sequence[float] = ALPHAS
+    layers: Sequence[int]
+    users: Iterable[Question] = ()
 
-    def __call__(self, training: Training) -> list[PortableKappa]:
-        probes, questions = training.probes, questions_of(training.train.prompts)
-        return self.candidates(option_vectors(probes), probes.validation, questions, probes.origin)
+    def read(self, prompts: Sequence[Prompt], description: str = "Collecting") -> OptionTokens:
+        found = self.engine.at_options(prompts, self.layers, description)
+        return OptionTokens(prompts, self.layers, found["residuals"], found["option_logits"])
 
-    def candidates(
+    @cached_property
+    def general(self) -> OptionTokens | None:
+        """The set's training and validation prompts; None where the model can be shown too few."""
+        theirs, shown = set(map(content_key, self.users)), list[Prompt]()
+        for turn, prompt_format in enumerate(_FORMATS):
+            prompter = replace(self.engine.prompter, format=prompt_format, finds_options=True)
+            for question in general.general_questions()[turn :: len(_FORMATS)]:
+                if question.split != "test" and content_key(question) not in theirs:
+                    with suppress(KappaLensError):  # such as a passage that is too long
+                        shown.append(prompter.prompt(question))
+        splits = [prompt.question.split for prompt in shown]
+        if min(splits.count("train"), splits.count("validation")) < _FEWEST:
+            return None
+        return self.read(shown, "Reading the general set")
+
+    @cached_property
+    def general_edit(self) -> PortableKappa | None:
+        """The edit that has seen none of the user's answers."""
+        return self.fit({}) if self.general else None
+
+    def fit(
         self,
-        readers: Float[Tensor, "layer d_model"],
-        validation: pd.DataFrame,
-        questions: Sequence[Question],
-        origin: Mapping[str, Any],
-    ) -> list[PortableKappa]:
-        engine, depth = self.engine, len(readers)
-        layers = sorted(set(self.layers or _default_layers(best_option_layer(validation), depth)))
-        _, *others = alphabets = _alphabets(engine, questions)
-        parts = [
-            self.jacobian[layers],
-            *(mean_jacobian(engine, questions, a, layers) for a in others),
-        ]
-        edits = []
-        for layer, jacobian in zip(layers, torch.cat(parts, dim=-1), strict=True):
-            read_layer = best_option_layer(validation, range(layer + 1))
-            edit = PortableKappa(
-                read_layer=read_layer,
-                reader=readers[read_layer],
-                layer=layer,
-                alphabets=alphabets,
-                jacobian=jacobian,
-                alpha=0.0,
-                limit=LIMIT,
-                _locator=engine.locator,
-                origin=origin,
+        sets: Mapping[str, tuple[OptionTokens, OptionTokens]],
+        alphas: Sequence[float] = (),
+        with_general: bool = True,
+    ) -> PortableKappa:
+        """`sets` has the training and validation rows of each of the user's sets, by name."""
+        if with_general and (rows := self.general):
+            sets = {**sets, GENERAL: (rows.split("train"), rows.split("validation"))}
+        if not sets:
+            raise KappaLensError(
+                "The general set's prompts do not fit this model's context or tokenizer; pass "
+                "questions of your own, with a prompt_format that does."
             )
-            edits += [replace(edit, alpha=float(alpha)) for alpha in self.alphas]
-        return [replace(edits[0], alpha=0.0), *edits]
+        train, validation = zip(*sets.values(), strict=True)
+        device, progress = self.engine.model.device, self.engine.progress
+
+        def fit() -> PortableKappa:
+            reader = fit_reader(train, list(map(_without_negated, validation)), device, progress)
+            edit = self._unweighed(reader, train, validation)
+            return weighed(edit, dict(zip(sets, validation, strict=True)), alphas)
+
+        # One process fits for all: machines that round differently might choose differently.
+        return processes.on_first(fit)
+
+    def _unweighed(self, reader: OptionReader, *splits: Sequence[OptionTokens]) -> PortableKappa:
+        prompter = self.engine.prompter
+        used = ([q for rows in split for q in questions_of(rows.prompts)] for split in splits)
+        shown: dict[str, Any] = {"prompt_format": format_record(prompter.format)}
+        shown["prepend_bos"] = prompter.prepend_bos
+        at_end, after = map(torch.clone, reader.vectors)
+        return PortableKappa(
+            read_layer=reader.layer,
+            reader=at_end,
+            next_reader=after,
+            alpha=1.0,
+            _locator=self.engine.locator,
+            origin=self.engine.model.description | shown | record_of(*used),
+        )
 
 
-def _default_layers(best_read: int, depth: int) -> list[int]:
-    """The last of the first three quarters; also a later one, if the options are best read there.
-
-    Earlier layers steer the fitted prompt as well, but carry over less to other prompts.
-    """
-    usual = max(int(_DEPTH * depth) - 1, 0)
-    return [usual, max(usual, min(best_read, depth - 2))]
-
-
-def _alphabets(engine: Engine, questions: Iterable[Question]) -> list[list[str]]:
-    """The prompts' own symbols, then letters and digits where the tokenizer can tell them apart."""
-    upper, lower, numbers = ALPHABETS
-    symbols, longest = tuple(engine.prompter.format.symbols), max(questions, key=_length)
-    if engine.model.user_points:  # a user's hooks may rely on the usual prompts
-        return [list(symbols)]
-    usual = [
-        alphabet
-        for alphabet in (upper, lower, numbers[:_MOST_DIGITS])
-        if symbols[: len(alphabet)] != alphabet
-        and engine.asking(symbols=alphabet).prompter.can_show(shortened(longest, len(alphabet)))
-    ]
-    return list(map(list, [symbols, *usual]))
-
-
-def _length(question: Question) -> int:
-    return len(question.text) + sum(map(len, question.options))
+def _without_negated(rows: OptionTokens) -> OptionTokens:
+    """The general set's are there to show where the reader fails, and not to choose it."""
+    questions = [prompt.question for prompt in rows.prompts]
+    return rows.select([n for n, q in enumerate(questions) if not general.is_negated(q)])

@@ -38,6 +38,8 @@ class Study:
         probes: Both probes at every layer.
         edits: Each editing method's chosen edit, by name: "kappa", "kappa-portable" and so on.
         activations: Those of every split.
+        general: The portable edit that was fitted on the general set alone, if any. Its reader is
+            the method `general_probe`.
     """
 
     results: dict[str, Any]
@@ -47,10 +49,26 @@ class Study:
     probes: Probes
     edits: Mapping[str, Edit]
     activations: Activations
+    general: PortableKappa | None = None
+
+    @property
+    def edit(self) -> Kappa | PortableKappa:
+        """The one to use: portable KAPPA where it helped on validation, and otherwise `kappa`.
+
+        In a label-free study it is always `kappa`, which never saw the answer key.
+        """
+        portable = self.edits.get("kappa-portable")
+        if (
+            isinstance(portable, PortableKappa)
+            and portable.layers
+            and not self.results["label_free"]
+        ):
+            return portable
+        return self.kappa
 
     @property
     def kappa(self) -> Kappa:
-        """The edit that validation chose. It is empty if none helped.
+        """The paper's edit, as validation chose it. It is empty if none helped.
 
         In a label-free study it is `kappa-label-free`, which never saw the answer key.
         """

@@ -59,8 +59,8 @@ def run_study(
         label_free: Also fit an edit without the answer key, which becomes `study.kappa`. The
             questions then need no answers.
         mlp: Also fit a non-linear knowledge probe, and its edit.
-        portable: Also fit the option probe and portable KAPPA. They need the answer key, and room
-            for one more activation an option.
+        portable: Also fit the option probe, the general reader and portable KAPPA. They take room
+            for more activations an option, and once a model, a pass over the general set.
         baselines: The rivals to run, by name.
         methods: Your own, by name. Each is given an object with `train` and `validation`
             activations, `probes` and `seed`, and returns a list of `Edit` or `Rescoring`.
@@ -102,7 +102,7 @@ def run_study(
     engine = Engine(
         model,
         plan.prompt_format,
-        options=plan.portable,
+        options=plan.reads_options,
         fwd_hooks=fwd_hooks,
         cache=cache,
         memory=memory,

@@ -18,7 +18,6 @@ from kappa_lens._kappa import KappaSweep, no_edit
 from kappa_lens._maths.intervals import mean_bands, standard_error
 from kappa_lens._maths.options import agreement, divergence, has_choice, is_right, masked
 from kappa_lens._probes import best_temperature, read_knowledge
-from kappa_lens._study.portable import PortableSweep
 
 
 @dataclass(frozen=True)
@@ -126,11 +125,9 @@ def select(
             kappas += trials[name]
     pools = {"base": [base], "knowledge_probe": [probe], "kappa": kappas} | trials
     best = {name: choose(pool, base, usual.validation.clusters) for name, pool in pools.items()}
-    for name, method in methods.items():
-        if isinstance(method, PortableSweep):
-            best[name] = choose_weight(trials[name], usual.validation.clusters)
     calibrated = probe.logits / best_temperature(usual.probes)
-    tuned = [name for name in methods if methods[name] not in (read_probe, read_option_probe)]
+    probes = read_probe, read_option_probe
+    tuned = [name for name in methods if methods[name] not in probes and name != "general_probe"]
     listed = [(name, trial) for name in ("base", *tuned) for trial in trials[name]]
     sweep = [
         {"method": name}

@@ -53,7 +53,8 @@ def text_divergences(
         run = partial(model.run, tokens, edited_positions, attention_mask=mask)
         unedited, means = run()[0].cpu(), []
         for edit in distinct.values():
-            edited = run(hooks=edit.hooks(start=1))[0].cpu()
+            usual = edit.origin.get("n_options", 2)
+            edited = run(hooks=edit.hooks(model.raw, start=1, n_options=usual))[0].cpu()
             # A token at a time: in float64, the whole vocabulary takes much memory.
             means.append(fmean(map(divergence, unedited.flatten(0, 1), edited.flatten(0, 1))))
             del edited

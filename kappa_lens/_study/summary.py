@@ -40,6 +40,7 @@ def summarise(
     notes += [note for note in dict.fromkeys(bench.engine.notes) if note not in notes]
     if bench.engine.model.user_points:
         notes.append("Your hooks were active, so every number describes the hooked model.")
+        notes += [cautions.ONLY_OWN] if plan.portable else []
     counts = {**Counter(question.split for question in plan.questions), "test": scores.n_questions}
     rivals = [name for name in plan.rivals if not scores.overflows(name)]
     rival = scores.best(rivals) if rivals and scores.has_answers else None
@@ -89,6 +90,7 @@ def summarise(
         "loreft": trained,
         "formats": elsewhere.formats,
         "texts": elsewhere.texts,
+        "harm": elsewhere.harm,
         "doubt": compare_signals(doubt, test.clusters, plan.seed),
         "categories": tables.categories(scores, names),
         "examples": tables.examples(scores),
@@ -98,6 +100,7 @@ def summarise(
         "seconds": time.perf_counter() - bench.started,
     }
     warn(*notes, depth=2)
+    general = bench.fitter.general_edit if "general_probe" in names else None
     edits = {name: edit for name, edit in first.edits.items() if name != "base"}
     frames = tables.predictions(scores, names), tables.coordinates(first, plan.edit), doubt
-    return Study(results, *frames, first.probes, edits, first.activations)
+    return Study(results, *frames, first.probes, edits, first.activations, general)

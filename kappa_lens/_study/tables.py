@@ -25,6 +25,7 @@ _COMPARISONS: dict[str, Sequence[str | Control]] = {
     "mlp_probe": ("knowledge_probe", Control("choices_only_mlp")),
     "kappa-mlp": ("kappa",),
     "option_probe": ("knowledge_probe", Control("choices_only_option")),
+    "general_probe": ("option_probe", Control("cloze")),
     "kappa-portable": ("kappa", "option_probe", Control("cloze")),
     "loreft": ("kappa", "kappa-portable"),
 }
@@ -56,7 +57,7 @@ def against_loreft(
     """The accuracy, harm and time to fit of both KAPPAs and of their trained rival."""
     stages = {
         edit: ["probes"],
-        "kappa-portable": ["option_probe", "jacobian"],
+        "kappa-portable": ["portable"],
         "loreft": ["loreft"],
     }
     return [

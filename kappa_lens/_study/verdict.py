@@ -211,4 +211,27 @@ def _harm(edit: str, elsewhere: Elsewhere) -> Answer:
         reason += f" It lowers accuracy in these prompt formats: {', '.join(hurt)}."
     elif formats:
         reason += f" It clearly lowers accuracy in none of {len(formats)} other prompt formats."
-    return "no" if worst[judged] <= _HARMLESS_KL and not hurt else "yes", reason
+    answer, found = _harm_to_answers(judged, elsewhere)
+    reason = f"{found} {reason}".lstrip()
+    if judged != edit and (failed := _failed_checks(edit, elsewhere)):
+        reason += f" {opening(TITLES[edit])} does worse on {failed}."
+    return "yes" if worst[judged] > _HARMLESS_KL or hurt else answer, reason
+
+
+def _harm_to_answers(edit: str, elsewhere: Elsewhere) -> Answer:
+    """For "no", each check must rule out a loss of `_NEGLIGIBLE`, or find no changed answer."""
+    rows, title = [row for row in elsewhere.harm if row["name"] == edit], opening(TITLES[edit])
+    if failed := _failed_checks(edit, elsewhere):
+        return "yes", f"{title} does worse than the unedited model on {failed}."
+    if unsure := [row for row in rows if row["changed"] and row["gain_low"] < -_NEGLIGIBLE]:
+        return "unclear", f"{title} may do worse than the unedited model on {_listed(unsure)}."
+    checks = ", ".join(row["check"] for row in rows)
+    return "no", f"{title} does no worse than the unedited model on: {checks}." if rows else ""
+
+
+def _failed_checks(edit: str, elsewhere: Elsewhere) -> str:
+    return _listed([row for row in elsewhere.harm if row["name"] == edit and row["gain_high"] < 0])
+
+
+def _listed(rows: Sequence[dict[str, Any]]) -> str:
+    return ", ".join(f"{r['check']} ({r['base_score']:.0%} to {r['score']:.0%})" for r in rows)

@@ -14,6 +14,7 @@ import pandas as pd
 
 from kappa_lens import __version__
 from kappa_lens._analyses.generation import Judge
+from kappa_lens._engine.checkpoints import checkpoint_digest
 from kappa_lens._errors import KappaLensError, warn
 from kappa_lens._kappa import Kappa
 from kappa_lens._prompts import PromptFormat
@@ -101,11 +102,8 @@ class Reproduction:
     def _run_model(self, name: str, load: Callable[[], Any], sets: Sequence[QuestionSet]) -> None:
         """The model is loaded only if some part is missing."""
         model = cache(load)
-        files = [
-            (f.name, f.stat().st_size, f.stat().st_mtime_ns)
-            for f in sorted(Path(name).expanduser().glob("*"))
-        ]
-        common = name, files, self.dtype, self.protocol, self.prompt_format, self.seed
+        weights = checkpoint_digest(name)
+        common = name, weights, self.dtype, self.protocol, self.prompt_format, self.seed
 
         held: dict[str, Subject] = {}
 

@@ -25,8 +25,8 @@ from kappa_lens._edits import Edit
 from kappa_lens._engine.batch import Batch
 from kappa_lens._engine.model import Hook
 from kappa_lens._engine.patching import MODEL, PROBE, Donors, Patch, Patcher
-from kappa_lens._engine.steering import ReadsOptions
 from kappa_lens._errors import KappaLensError, require_choice, warn
+from kappa_lens._portable import PortableKappa
 from kappa_lens._probes import Probes
 from kappa_lens._prompts import Prompt, PromptFormat
 from kappa_lens._questions.question import Question, content_key
@@ -103,8 +103,8 @@ def ablate(
     )
     ablation = _Ablation(sweep, how, at, edit, seed)
     prompts = ablation.prompts
-    if isinstance(edit, ReadsOptions) and edit.layers:
-        warn(*about_finding(edit._locator, prompts))
+    if isinstance(edit, PortableKappa) and edit.layers:
+        warn(*about_finding(edit, prompts))
 
     found = ablation.run(prompts, approximate, "Ablating")
     effects = _by_column(found)
