@@ -75,8 +75,8 @@ def attached(hooks: EditHooks, model: Any, subject: Subject | None = None) -> It
         if residuals:
             watcher.start()
             stack.callback(watcher.stop)
-            watcher.rewinds.append(hooks.tokens_to_refill)
-            stack.callback(watcher.rewinds.remove, hooks.tokens_to_refill)
+            watcher.rewinds.append(hooks.follower.tokens_to_refill)
+            stack.callback(watcher.rewinds.remove, hooks.follower.tokens_to_refill)
             watcher.checks.append(check := partial(hooks.require_reached, subject))
             stack.callback(watcher.checks.remove, check)
             stack.enter_context(_EAGER.held())

@@ -25,6 +25,7 @@ class Row:
         scores: The reader's at each token, since any may turn out to end an option.
         answer: Where the prompt was last taken to end.
         is_guess: Whether nothing but the end of a call showed that.
+        edited_from: The first position of its latest span, once that has been edited.
         n_options: Of the prompt's question.
     """
 
@@ -32,6 +33,7 @@ class Row:
     scores: list[list[float] | None] = field(default_factory=list)
     answer: int | None = None
     is_guess: bool = False
+    edited_from: int | None = None
     n_options: int | None = None
 
     def __len__(self) -> int:
@@ -48,6 +50,8 @@ class Row:
         self.transcript.extend([UNSEEN] * (length - len(self)))
         if self.answer is not None and self.answer >= length:
             self.answer, self.is_guess = None, False
+        if self.edited_from is not None and self.edited_from >= length:
+            self.edited_from = None
 
 
 @dataclass
@@ -66,16 +70,16 @@ class Memory:
         return dict, ()  # so that a saved cache opens without kappa_lens
 
     @staticmethod
-    def recalled(cache: Any) -> tuple[int, "Memory"]:
-        """How many tokens the cache holds, and what is known of them, in its rows' order."""
+    def recalled(cache: Any) -> tuple[int | None, "Memory"]:
+        """How many tokens the cache holds, if that is known, and what was noted of its rows."""
         if cache is None or (length := length_of(cache)) == 0:
             return 0, Memory()
         memory = getattr(_carrier(cache), _ATTRIBUTE, None)
         memory = memory if isinstance(memory, Memory) else Memory()
         if memory.marks is not None and memory.length == length:
             memory._follow_rows(_marks(cache, length))
-        if length is None:  # a recurrent state does not count; unless we have, it is −1
-            length = max((len(rows[0]) for rows in memory.rows.values()), default=-1)
+        if length is None:  # a recurrent state does not count, but we may have
+            length = max((len(rows[0]) for rows in memory.rows.values()), default=None)
         return length, memory
 
     def keep_with(self, cache: Any, length: int | None) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 from torch import Tensor
 
 from kappa_lens._engine.caches import Memory
@@ -14,7 +14,6 @@ class Generation:
     """One call to `generate`. Its prompt is known from its arguments, or from its first pass."""
 
     tokens: Int[Tensor, "row position"] | None = None
-    mask: Bool[Tensor, "row position"] | None = None
     length: int | None = None
 
 
@@ -25,7 +24,7 @@ class Call:
     Attributes:
         tokens: Those that are passing through, or None where it was given embeddings.
         mask: The model's attention mask, whose last columns are those tokens'.
-        past: How many tokens its cache held before.
+        past: How many tokens its cache held before. Unless it `knows_past`, one stands for them.
         memory: What edits have noted about those, which stays with the cache.
         first_layer: The first block that counts, as `start_at_layer` says.
         kept: The positions that get logits, where those are not simply the last ones.
@@ -38,6 +37,7 @@ class Call:
     past: int
     memory: Memory
     generation: Generation | None
+    knows_past: bool = True
     first_layer: int = 0
     kept: Int[Tensor, " kept"] | None = None
     is_refill: bool = False

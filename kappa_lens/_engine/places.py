@@ -85,7 +85,7 @@ def continues_a_reply(call: Call, row: Row, new: Sequence[int]) -> bool:
     """Whether the `new` tokens, which `row` does not yet hold, come after the prompt."""
     if call.generation:
         return call.generation.length is not None and len(row) >= call.generation.length
-    if len(new) > 1 or row.answer is None:
+    if len(new) > 1 or (row.answer is None and row.edited_from is None):
         return False
     if not row.is_guess or row.answer != len(row) - 1:
         return True

@@ -119,7 +119,8 @@ class Watcher:
         thread, (past, memory) = self._thread, Memory.recalled(cache)
         is_plain_mask = isinstance(mask, Tensor) and mask.ndim == 2
         mask = mask if is_plain_mask else None
-        thread.call = Call(tokens, mask, past, memory, thread.generation)
+        thread.call = Call(tokens, mask, 1 if past is None else past, memory, thread.generation)
+        thread.call.knows_past = past is not None
         thread.call.is_refill = thread.is_refilling
         return thread.call
 
@@ -164,6 +165,7 @@ class Watcher:
             decoder(**inputs)
         finally:
             self._thread.is_refilling, self._thread.call = False, call
+        call.memory = Memory.recalled(cache)[1]
 
     def leave_decoder(self, output: Any) -> None:
         if (call := self.call) and call.plans and (cache := cache_among(output)) is not None:
@@ -264,7 +266,7 @@ def _prompt_of(arguments: Any, keywords: dict[str, Any]) -> Generation:
     whole = next((given for given in (mask, embedded, tokens) if given is not None), None)
     length = None if whole is None else whole.shape[1]
     is_whole = tokens is not None and tokens.shape[1] == length
-    return Generation(tokens if is_whole else None, None if mask is None else mask.bool(), length)
+    return Generation(tokens if is_whole else None, length)
 
 
 def decoder_of(model: Any) -> Module:

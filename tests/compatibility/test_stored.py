@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -96,13 +97,28 @@ def test_its_edits_move_the_model_as_they_did(release, stored, model_folder, nam
         assert_close(found, torch.tensor(expected)[prompt.order], atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda folder: folder.name)
+def test_the_first_portable_edit_opens_whole_and_only_chooses_among_the_labels(model_folder):
+    model, folder = kl.load_model(model_folder), RELEASES[1]
+    edit = kl.load_edit(folder / "portable.safetensors")
+    in_study = replace(kl.Study.load(folder / "study.safetensors").edits["kappa-portable"], alpha=3)
+    prompts = kl.collect(model, QUESTIONS[:2], progress=False).prompts
+    then = map(torch.tensor, read_json(folder / "portable-logits.txt"))
+    for prompt, as_released in zip(prompts, then, strict=True):
+        before, after = tiny.option_logits(model, prompt), tiny.option_logits(model, prompt, edit)
+        assert not before.allclose(after, atol=1e-3)
+        assert_close(after.logsumexp(0), before.logsumexp(0))
+        assert after.equal(tiny.option_logits(model, prompt, in_study))
+        in_stream = tiny.option_logits(model, prompt, replace(edit, in_stream=True))
+        assert_close(in_stream, as_released, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("release", RELEASES[2:], ids=lambda folder: folder.name)
 def test_its_portable_edit_moves_the_model_as_it_did(release, model_folder):
     model, edit = kl.load_model(model_folder), kl.load_edit(release / "portable.safetensors")
     prompts = kl.collect(model, QUESTIONS[:2], progress=False).prompts
     then = map(torch.tensor, read_json(release / "portable-logits.txt"))
     for prompt, expected in zip(prompts, then, strict=True):
-        assert not tiny.option_logits(model, prompt).allclose(expected, atol=1e-2)
+        assert not tiny.option_logits(model, prompt).allclose(expected, atol=1e-3)
         assert_close(tiny.option_logits(model, prompt, edit), expected, atol=1e-3, rtol=0)
 
 

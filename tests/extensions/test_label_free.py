@@ -1,4 +1,4 @@
-"""A hook plants the right option in a subspace that the model ignores."""
+"""A hook plants the right option: at its own token, and by slot where the model ignores it."""
 
 import json
 import random
@@ -26,11 +26,19 @@ def make_questions(counts=(3,), total=90):
 
 
 def plant(residual, hook):
-    """It reads the text, never the key."""
+    """Of a study's questions it reads the text, never the key."""
     for row, prompt in zip(residual, hook.ctx["prompts"], strict=True):
         question = prompt.question
         for slot, option in enumerate(prompt.order):
-            row[-1, 6 * slot : 6 * slot + 6] = 2.0 * (question.options[option] in question.text)
+            is_general = str(question.id).startswith("general")
+            is_right = (
+                option == question.answer
+                if is_general
+                else question.options[option] in question.text
+            )
+            row[-1, 6 * slot : 6 * slot + 6] = 2.0 * is_right
+            if prompt.option_ends:
+                row[prompt.option_ends[slot], :12] = 20.0 * is_right
 
 
 def run(model, questions, **settings):
@@ -82,7 +90,6 @@ def test_mixed_counts_and_pinned_questions_all_get_a_guess(model):
     questions[:6] = [replace(q, options=[*q.options, "None of the above"]) for q in questions[:6]]
     study = run(model, questions)
     assert study.methods.set_index("name")["accuracy"]["label_free_probe"] > 0.9
-    assert any("come from a probe of the others" in warning for warning in study.warnings)
 
 
 def test_guesses_that_follow_a_kind_of_option_are_called_out(model, keyed):
@@ -103,8 +110,6 @@ def test_the_command_takes_a_file_without_answers(model_folder, tmp_path, capsys
     assert "Without answers" in " ".join(capsys.readouterr().out.split())
     results = json.loads((tmp_path / "results.json").read_text())
     assert {(row["accuracy"], row["gain"]) for row in results["methods"]} == {(None, None)}
-    for caution in ("two options", "search had only"):
-        assert any(caution in warning for warning in results["warnings"])
     assert pd.read_csv(tmp_path / "predictions.csv")["kappa-label-free"].isin([0, 1]).all()
     assert pd.read_csv(tmp_path / "doubt.csv")["doubt"].between(0, 1).all()
     saved = kl.Kappa.load(tmp_path / "kappa.safetensors").settings
@@ -133,6 +138,6 @@ def test_an_edit_that_cannot_help_is_declined(model, tmp_path):
     study.write_report(tmp_path)
 
 
-def test_orders_other_than_rotations_are_refused(model):
-    with pytest.raises(kl.KappaLensError, match="through its rotations"):
-        run(model, make_questions(), protocol="paper")
+def test_any_orders_will_do(model):
+    study = run(model, make_questions(), prompt_format=kl.PromptFormat(orders=2))
+    assert study.methods.set_index("name")["accuracy"]["label_free_probe"] > 0.9

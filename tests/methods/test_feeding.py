@@ -19,7 +19,7 @@ from kappa_lens._locating import transcript
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 CLOSE = {"atol": 5e-4, "rtol": 1e-3}
-GREEDY = {"do_sample": False, "eos_token_id": None, "pad_token_id": 1, "max_new_tokens": 4}
+GREEDY = {"do_sample": False, "eos_token_id": None, "pad_token_id": 511, "max_new_tokens": 4}
 
 
 class Flip(kl.Edit):
@@ -137,7 +137,8 @@ def as_the_harness_does(plain, edit, tokens, rng, place):
 
 
 def in_pieces(plain, edit, tokens, rng, place):
-    cuts, cache = sorted(rng.sample(range(1, len(tokens) - edit.span), 3)), None
+    step = 1 if place else edit.span  # unless it is told, it needs its span in the last piece
+    cuts, cache = sorted(rng.sample(range(step, len(tokens) - edit.span, step + 1), 2)), None
     with edit.applied(plain, **place):
         for start, stop in zip([0, *cuts], [*cuts, None], strict=True):
             output = plain(torch.tensor([tokens[start:stop]]), past_key_values=copy.deepcopy(cache))

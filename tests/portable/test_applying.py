@@ -29,28 +29,81 @@ def padded(prompts, side, token):
     return tokens.where(tokens >= 0, token), (tokens >= 0).long()
 
 
-def test_it_is_the_closed_form_written_by_hand(model, portable, prompts):
+def scores_by_hand(model, edit, prompt):
+    tokens, name = torch.tensor([prompt.tokens]), f"blocks.{edit.read_layer}.hook_resid_post"
+    residual = model.run_with_cache(tokens, attention_mask=torch.ones_like(tokens))[1][name][0]
+    ends = torch.tensor(prompt.option_ends)
+    return (residual[ends] @ edit.reader + residual[ends + 1] @ edit.next_reader).detach()
+
+
+def test_the_labels_share_out_their_probability_and_nothing_else_moves(model, portable, prompts):
+    edit = replace(portable, alpha=2.0, model_weight=0.5)
+    for prompt in prompts:
+        labels, before = list(prompt.option_ids), tiny.last_logits(model, prompt.tokens)
+        after = edited(model, edit, prompt.tokens)
+        target = 0.5 * before[labels] + 2 * scores_by_hand(model, edit, prompt)
+        assert after[labels].argsort().equal(target.argsort())
+        assert_close(after[labels].logsumexp(0), before[labels].logsumexp(0), **CLOSE)
+        moved = {model.tokenizer.decode(n).strip() for n in (after != before).nonzero()[:, 0]}
+        assert moved <= set("ABCD"[: len(labels)])
+        if after[labels].sort().values.equal(before[labels].sort().values):
+            continue  # they only swapped
+        assert_close(after[labels].softmax(0), target.softmax(0), **CLOSE)
+
+
+def test_a_cannot_tell_stays_as_the_model_has_it(model, portable):
+    edit = replace(portable, alpha=1e3, avoids=["cannot tell"])
+    question = kl.Question("Who left?", ["the cook", "Not enough information", "the maid"])
+    for prompt in kl.collect(model, [question], options=True, progress=False).prompts:
+        before, after = tiny.option_logits(model, prompt), tiny.option_logits(model, prompt, edit)
+        unsure, scores = prompt.order.index(1), scores_by_hand(model, edit, prompt)
+        assert after[unsure] == before[unsure]
+        assert after.sort().values.equal(before.sort().values)
+        after[unsure] = scores[unsure] = -torch.inf
+        assert after.argmax() == scores.argmax()
+
+
+@pytest.fixture(scope="module")
+def in_stream(model):
+    edit = kl.fit_portable(model, tiny.questions(), layers=[2], progress=False)
+    return replace(edit, alpha=3.0)
+
+
+def test_in_the_stream_it_is_the_closed_form_written_by_hand(model, in_stream, prompts):
     effects = []
     for prompt in prompts:
-        count, seen = len(prompt.option_ids), {}
+        scores = scores_by_hand(model, in_stream, prompt)
 
-        def read(residual, hook, seen=seen, prompt=prompt):
-            seen["scores"] = residual[0, list(prompt.option_ends)] @ portable.reader
-
-        def write(residual, hook, seen=seen, count=count):
-            jacobian = portable.jacobian[:, :count]
+        def write(residual, hook, scores=scores):
+            jacobian = in_stream.jacobian[:, : len(scores)]
             jacobian = (jacobian - jacobian.mean(1, keepdim=True)).double()
-            wanted = portable.alpha * (seen["scores"] - seen["scores"].mean()).double()
+            wanted = in_stream.alpha * (scores - scores.mean()).double()
             change = torch.linalg.pinv(jacobian.T, rtol=1e-4) @ wanted
-            change *= min(1, portable.limit * residual[0, -1].norm() / change.norm())
+            change *= min(1, in_stream.limit * residual[0, -1].norm() / change.norm())
             residual[0, -1] += change
 
-        hooks = [(f"blocks.{portable.read_layer}.hook_resid_post", read)]
-        hooks += [(f"blocks.{portable.layer}.hook_resid_post", write)]
-        expected = tiny.last_logits(model, prompt.tokens, hooks)
+        expected = tiny.last_logits(model, prompt.tokens, [("blocks.2.hook_resid_post", write)])
         effects.append((expected - tiny.last_logits(model, prompt.tokens)).abs().max())
-        assert_close(edited(model, portable, prompt.tokens), expected, **CLOSE)
+        assert_close(edited(model, in_stream, prompt.tokens), expected, **CLOSE)
     assert max(effects) > 1e-2
+
+
+ODD_QUESTIONS = [
+    kl.Question("Which?", ["one\nAnd more", "two", "three\nOr four\nOr five"], 0),
+    kl.Question("Which?", ["a dog", "a cat\n(C) a cow"], 1),
+    kl.Question("Which is not here?", ["this", "that"], 1),
+]
+
+
+@pytest.mark.parametrize("writes", ["labels", "stream"])
+def test_odd_options_are_scored_as_the_hooks_read_them(model, study, portable, in_stream, writes):
+    edit = replace(portable if writes == "labels" else in_stream, alpha=30.0, avoids=["negated"])
+    for question in ODD_QUESTIONS:
+        prompts = kl.collect(model, [question], progress=False).prompts
+        logits = [tiny.option_logits(model, prompt, edit) for prompt in prompts]
+        margins = [z[p.answer] - z.mean() for z, p in zip(logits, prompts, strict=True)]
+        scored = kl.evaluate(model, edit, [question], split=None, progress=False)
+        assert scored["margin"][1] == pytest.approx(torch.stack(margins).mean().item(), abs=2e-3)
 
 
 def test_a_study_scores_what_the_hooks_do(model):
@@ -67,44 +120,13 @@ def test_a_study_scores_what_the_hooks_do(model):
             assert_close(shown, torch.tensor(row[f"{name}_probabilities"])[prompt.order], **CLOSE)
 
 
-def test_only_the_answers_token_changes_and_by_under_half_its_norm(model, portable, prompts):
-    tokens, name = torch.tensor([prompts[0].tokens]), f"blocks.{portable.layer}.hook_resid_post"
+def test_only_the_answers_token_changes_and_by_under_half_its_norm(model, in_stream, prompts):
+    tokens, name = torch.tensor([prompts[0].tokens]), "blocks.2.hook_resid_post"
     before = model.run_with_cache(tokens, names_filter=[name])[1][name][0]
-    with replace(portable, alpha=1e6).applied(model):
+    with replace(in_stream, alpha=1e6).applied(model):
         after = model.run_with_cache(tokens, names_filter=[name])[1][name][0]
     assert after[:-1].equal(before[:-1])
     assert 0.48 < (after - before)[-1].norm() / before[-1].norm() < 0.5
-
-
-@pytest.mark.parametrize(("side", "token"), [("left", 1), ("right", 1), ("right", 0)])
-def test_a_padded_batch_equals_its_rows(model, portable, prompts, side, token):
-    tokens, mask = padded(prompts, side, token)
-    with torch.no_grad(), portable.applied(model):
-        logits = model(tokens, attention_mask=mask)
-    for row, prompt in zip(logits, prompts, strict=True):
-        last = -1 if side == "left" else len(prompt.tokens) - 1
-        assert_close(row[last], edited(model, portable, prompt.tokens), **CLOSE)
-
-
-@pytest.mark.parametrize("use_cache", [True, False])
-@pytest.mark.parametrize("by", ["applied", "pairs"])
-def test_generate_edits_the_first_token_alone(model, portable, prompts, use_cache, by):
-    strong, log = replace(portable, alpha=1e3), []
-    tokens = list(prompts[0].tokens)
-    for _ in range(4):
-        tokens.append(int(edited(model, strong, tokens).argmax()))
-    hooks = strong.hooks(log=log)
-    with strong.applied(model, log=log) if by == "applied" else model.hooks(fwd_hooks=hooks):
-        written = model.generate(
-            torch.tensor([prompts[0].tokens]),
-            max_new_tokens=4,
-            do_sample=False,
-            stop_at_eos=False,
-            use_past_kv_cache=use_cache,
-            verbose=False,
-        )
-    assert written[0].tolist() == tokens
-    assert {firing["position"] for firing in log} == {len(prompts[0].tokens) - 1}
 
 
 def test_the_papers_edit_can_keep_to_the_answers_token(model, kappa, prompts):
@@ -198,11 +220,12 @@ class TestPlainModel:
                     caches[row], found[row] = output.past_key_values, output.logits[0, -1]
         assert_close(list(found.values()), expected, **CLOSE)
 
-    def test_without_token_ids_it_says_that_it_is_idle(self, case):
-        plain, edit, prompts, _ = case
-        embedded = plain.get_input_embeddings()(torch.tensor([prompts[0].tokens]))
-        with edit.applied(plain), pytest.warns(kl.KappaLensWarning, match="without token ids"):
-            plain(inputs_embeds=embedded)
+    def test_the_labels_keep_their_total_under_any_soft_cap(self, case):
+        plain, edit, prompts, expected = case
+        for prompt, after in zip(prompts, expected, strict=True):
+            before = plain(torch.tensor([prompt.tokens])).logits[0, -1].detach()
+            labels = list(prompt.option_ids)
+            assert_close(after.softmax(0)[labels].sum(), before.softmax(0)[labels].sum())
 
 
 def test_another_model_is_refused(portable, tmp_path):

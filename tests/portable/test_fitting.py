@@ -9,6 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from torch.testing import assert_close
 
 import kappa_lens as kl
+from kappa_lens._questions import general
 from kappa_lens._resources.stack import Stack
 from kappa_lens._study.refitting import at_layer, on_shuffled_labels
 
@@ -128,8 +129,12 @@ def test_the_stages_give_the_studys_lines(model, study):
 
 def test_the_papers_rows_are_the_same_without_it(model, study, tmp_path):
     without = kl.run_study(model, tiny.questions(40), portable=False, **QUIET)
-    assert study.methods["name"].tolist()[-2:] == ["option_probe", "kappa-portable"]
-    assert study.methods["accuracy"].tolist()[:-2] == without.methods["accuracy"].tolist()
+    assert study.methods["name"].tolist()[-3:] == [
+        "option_probe",
+        "general_probe",
+        "kappa-portable",
+    ]
+    assert study.methods["accuracy"].tolist()[:-3] == without.methods["accuracy"].tolist()
     study.write_report(tmp_path)
     saved = kl.load_edit(tmp_path / "kappa-portable.safetensors")
     assert saved.reader.equal(study.edits["kappa-portable"].reader)
@@ -144,7 +149,7 @@ def test_the_harm_verdict_is_about_the_edit_that_can_be_left_on(model, study):
         return answer["answer"]
 
     assert [row["kl"] for row in study.results["texts"] if row["name"] != "kappa"] == [0, 0, 0]
-    assert harm(study) == "no"
+    assert harm(study) == ("unclear" if study.edits["kappa-portable"].layers else "no")
     settings = BRIEF | {"alphas": [30], "label_free": True}
     assert harm(kl.run_study(model, tiny.questions(), controls=False, **settings)) == "not checked"
 
@@ -176,7 +181,7 @@ def test_a_users_hooks_meet_only_the_studys_own_prompts(model, shown):
 def test_a_format_that_it_cannot_follow_is_named(model):
     bare = kl.PromptFormat(chat=False, answer_prefix="")
     study = kl.run_study(model, tiny.questions(), prompt_format=bare, controls=False, **BRIEF)
-    assert any("would miss" in warning for warning in study.warnings)
+    assert any("stands back" in warning for warning in study.warnings)
     assert study.predictions["kappa-portable"].equals(study.predictions["base"])
 
 
@@ -190,7 +195,7 @@ def test_an_answer_in_the_options_wording_shows_in_its_control(model):
     study = kl.run_study(model, list(map(marked, tiny.questions(60))), **BRIEF)
     accuracy = study.methods.set_index("name")["accuracy"]
     assert accuracy["option_probe"] > 0.95
-    assert accuracy["kappa-portable"] > accuracy["base"] + 0.25  # as far as its norm allows
+    assert accuracy["kappa-portable"] > accuracy["base"] + 0.25
     assert study.controls["choices_only_option_accuracy"] > 0.95
 
 
@@ -208,9 +213,31 @@ def test_one_edit_is_fitted_on_several_sets_and_spares_their_test_questions(mode
     narrow = tiny.questions(20)
     wide = [kl.Question(f"Which is {n}?", list("12345"), n % 5) for n in range(20)]
     edit = kl.fit_portable(model, narrow, wide, layers=[2], alphas=[1], **QUIET)
-    assert [len(edit.origin["fitted_on"][split]) for split in ("train", "validation")] == [20, 8]
+    alone = kl.fit_portable(model, **QUIET).origin["fitted_on"]
+    own = [set(edit.origin["fitted_on"][split]) - set(alone[split]) for split in alone]
+    assert list(map(len, own)) == [20, 8]
     for questions in (narrow, wide):
         assert kl.evaluate(model, edit, questions, **QUIET)["questions"][0] == 6
+
+
+def test_the_general_set_goes_through_a_model_once(model, runs, cache_folder):
+    first, passes = kl.fit_portable(model, **QUIET), len(runs)
+    assert passes
+    assert kl.fit_portable(model, **QUIET).reader.equal(first.reader)
+    assert len(runs) == passes
+
+
+def test_the_general_probe_never_sees_the_studys_answers(model, study):
+    others = [replace(q, answer=(q.answer + 1) % len(q.options)) for q in tiny.questions(40)]
+    again = kl.run_study(model, others, controls=False, **BRIEF)
+    assert again.general.reader.equal(study.general.reader)
+    assert again.general.reader.equal(kl.fit_portable(model, **QUIET).reader)
+    assert not again.edits["kappa-portable"].reader.equal(study.edits["kappa-portable"].reader)
+
+
+def test_a_study_of_the_general_set_leaks_none_of_it(model):
+    study = kl.run_study(model, general.general_questions(), controls=False, folds=2, **BRIEF)
+    assert "general_probe" not in study.methods["name"].tolist()
 
 
 @pytest.mark.parametrize(

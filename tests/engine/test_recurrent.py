@@ -1,0 +1,60 @@
+"""Mamba and RWKV keep a state of their own kind, in place of keys and values."""
+
+import pytest
+import tiny
+import torch
+
+import kappa_lens as kl
+from kappa_lens._engine.engine import Engine
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(tiny.HAS_HOOKED_TRANSFORMER, reason="an earlier Bridge lacks them"),
+    pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning"),
+]
+SETTINGS = {"mamba": {"state_size": 4}, "rwkv": {"context_length": tiny.CONTEXT}}
+
+
+@pytest.fixture(scope="module", params=SETTINGS)
+def case(request, tmp_path_factory):
+    family = request.param
+    folder = tiny.save(tmp_path_factory.mktemp(family), family, **SETTINGS[family])
+    model = kl.load_model(folder)
+    prompts = Engine(model, progress=False).prompts(tiny.questions(3))[::3]
+    return model, tiny.hugging_face(family, **SETTINGS[family]), [list(p.tokens) for p in prompts]
+
+
+class Flip(kl.Edit):
+    layers = (1,)
+
+    def shift(self, layer, residual, n_options, state):
+        return 2 * residual.flip(-1)
+
+
+@torch.no_grad()
+def by_whole_passes(plain, tokens, length):
+    for _ in range(length):
+        tokens = [
+            *tokens,
+            int(plain(torch.tensor([tokens]), use_cache=False).logits[0, -1].argmax()),
+        ]
+    return tokens[-length:]
+
+
+def test_our_generation_keeps_the_context(case):
+    model, plain, prompts = case
+    expected = [by_whole_passes(plain, tokens, 5) for tokens in prompts]
+    assert Engine(model, progress=False).generate(prompts, 5) == expected
+    forgetful = [[reply[0], *by_whole_passes(plain, reply[:1], 1)] for reply in expected]
+    assert forgetful != [reply[:2] for reply in expected]
+
+
+def test_an_edit_follows_the_state(case):
+    model, plain, (tokens, *_) = case
+    with Flip().applied(plain, at=len(tokens) - 1):
+        expected = by_whole_passes(plain, tokens, 5)
+    with Flip().applied(plain):
+        found = plain.generate(torch.tensor([tokens]), max_new_tokens=5, do_sample=False)
+    assert found[0, -5:].tolist() == expected != by_whole_passes(plain, tokens, 5)
+    engine = Engine(model, progress=False)
+    assert engine.generate([tokens], 5, lambda at: Flip().hooks(model, at=at)) == [expected]
