@@ -68,11 +68,14 @@ def checkpoint_digest(name: str) -> str:
     digest = xxhash.xxh3_128()
     for source in filter(None, (checkpoint.base, checkpoint.adapter)):
         if not Path(source).is_dir():  # the hub's files lie in a folder named after their commit
-            digest.update(Path(str(cached_file(source, _kind_of_config(source)))).parent.name)
+            config = Path(str(cached_file(source, _kind_of_config(source))))
+            digest.update(config.parent.name.encode())
             continue
         for path in sorted(path for path in Path(source).iterdir() if path.is_file()):
             with path.open("rb") as file:
-                digest.update(path.name + hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
+                digest.update(
+                    path.name.encode() + hashlib.file_digest(file, xxhash.xxh3_128).digest()
+                )
     return digest.hexdigest()
 
 

@@ -99,7 +99,7 @@ def _last_run(
     # Only the last few can be the last list, and a prompt with examples has many.
     latest = sorted((run for run in runs if len(run) > 1), key=lambda run: run[-1].start())[-3:]
     lists = filter(None, (_as_list(text, run) for run in latest))
-    return max(lists, key=lambda found: (found.end, len(found.labels)), default=None)
+    return max(lists, key=lambda found: (found.spans[-1], len(found.labels)), default=None)
 
 
 def _as_list(text: str, run: Sequence[re.Match[str]]) -> OptionList | None:

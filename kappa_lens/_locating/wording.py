@@ -56,8 +56,11 @@ def about_list(
     """`stem` is the text before the list, and `closing` the text between it and the reply."""
     if len(set(options)) == 1 or all(_QUESTION_MARK.search(option[-1]) for option in options):
         return NOT_A_QUESTION
-    if not _WORD.search(stem):
-        return ASKS_ELSE if _QUESTION_MARK.search(closing) else NOT_A_QUESTION
+    words = len(_WORD.findall(stem))
+    if words < 2 and _QUESTION_MARK.search(closing):  # a chat's "user" is one
+        return ASKS_ELSE
+    if not words:
+        return NOT_A_QUESTION
     for sentence in filter(_QUESTION_MARK.search, _SENTENCE.findall(closing)):
         if not _only_asks_for_the_answer(sentence, stem, labels):
             return ASKS_ELSE

@@ -12,7 +12,10 @@ pytestmark = [
     pytest.mark.skipif(tiny.HAS_HOOKED_TRANSFORMER, reason="an earlier Bridge lacks them"),
     pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning"),
 ]
-SETTINGS = {"mamba": {"state_size": 4}, "rwkv": {"context_length": tiny.CONTEXT}}
+SETTINGS = {
+    "mamba": {"state_size": 4, "tie_word_embeddings": False},
+    "rwkv": {"context_length": tiny.CONTEXT},
+}
 
 
 @pytest.fixture(scope="module", params=SETTINGS)

@@ -138,7 +138,7 @@ def test_the_papers_edit_can_keep_to_the_answers_token(model, kappa, prompts):
 
         return f"blocks.{layer}.hook_resid_post", hook
 
-    counts = torch.tensor([kappa.origin["n_options"]])
+    counts = torch.tensor([len(prompts[0].option_ids)])
     for _ in range(5):
         state = {}
         hooks = [at_answer(layer, state) for layer in [*kappa.reads, *kappa.layers]]
@@ -221,7 +221,7 @@ class TestPlainModel:
         assert_close(list(found.values()), expected, **CLOSE)
 
     def test_the_labels_keep_their_total_under_any_soft_cap(self, case):
-        plain, edit, prompts, expected = case
+        plain, _, prompts, expected = case
         for prompt, after in zip(prompts, expected, strict=True):
             before = plain(torch.tensor([prompt.tokens])).logits[0, -1].detach()
             labels = list(prompt.option_ids)

@@ -91,6 +91,7 @@ DUE = {
     "the start of a reply": chat(LISTED),
     "after empty thoughts": chat(LISTED, reply="<think>\n\n</think>\n\n"),
     "after examples": f"{EXAMPLE}Answer: (B)\n\n{LISTED}Answer: (",
+    "after numbered examples": f"1. {EXAMPLE}Answer: B\n\n2. {LISTED}Answer:",
     "after examples in the turn": chat(f"{EXAMPLE}Answer: B\n\n{LISTED}Answer:"),
     "after earlier turns": chat("Which barks?\nA. cat\nB. dog", "B", LISTED, reply="Answer: ("),
     "after a system turn": chat(LISTED, system="Rules:\nA. Be brief\nB. Never guess"),
