@@ -1,13 +1,13 @@
-"""Print the figures of docs/portable.md.
+"""Print the figures of docs/portable.md. The edits are applied to plain Hugging Face models.
 
+python benchmarks/portable.py everyday MODEL SET... [--own SET]
 python benchmarks/portable.py demo
-python benchmarks/portable.py transfer HuggingFaceTB/SmolLM2-360M-Instruct \
-    arc-challenge:600 bbq-age:300 truthfulqa:350
 """
 
+import copy
 import random
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -15,46 +15,50 @@ from typing import Any
 import cyclopts
 import torch
 from measuring import hardware, timed
-from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kappa_lens as kl
-from kappa_lens._study.side_effects import TEXTS
+from kappa_lens._locating.wording import says_cannot_tell
+from kappa_lens._maths.intervals import paired_interval
 
 app = cyclopts.App()
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# As lm-evaluation-harness asks MMLU's questions, with no example and no chat template.
+MMLU = "The following are multiple choice questions (with answers) about general knowledge.\n\n"
+BATCH = 16
 # Written out here, not by PromptFormat, so that the edit meets prompts as a user would type them.
-FORMATS: dict[str, dict[str, Any]] = {
-    "as fitted": {},
+SHAPES: dict[str, dict[str, Any]] = {
     "system prompt": {"system": "You are a quiz champion. Never guess wildly."},
-    "reworded": {"instruction": "Here is a multiple-choice question. Pick the best option."},
-    "other prefix": {"prefix": "I think the right one is ("},
-    "`A.` and `The answer is`": {"style": "{}. {}", "prefix": "The answer is"},
-    "`a)`": {"style": "{}) {}", "labels": "abcde", "prefix": "Answer:"},
+    "reworded": {"before": "Here is a multiple-choice question. Pick the best option.\n"},
+    "A. and The answer is": {"style": "{}. {}", "prefix": "The answer is"},
+    "a)": {"style": "{}) {}", "labels": "abcde", "prefix": "Answer:"},
     "digits": {"labels": "12345"},
     "two examples": {"examples": 2},
     "two options": {"count": 2},
     "five options": {"count": 5},
-    "no chat template": {"chat": False},
+    "MMLU": {"chat": False, "before": MMLU, "style": "{}. {}", "prefix": "Answer:"},
+    "MMLU in a chat": {"style": "{}. {}", "after": "\nAnswer:", "prefix": ""},
+    "Q: and A:": {"chat": False, "before": "Q: ", "prefix": "A: ("},
+    "one line": {"joiner": " ", "prefix": "The correct option is ("},
+    "no spaces": {"style": "({}){}"},
+    "A、": {"style": "{}、{}", "prefix": "答案："},
+    "A。": {"style": "{}。{}", "prefix": "答え："},
+    "German": {"before": "Beantworte die Frage.\n", "after": "\nWas stimmt?", "prefix": "Antwort:"},
+    "Turkish": {"chat": False, "before": "Soru: ", "style": "{}) {}", "prefix": "Cevap:"},
+    "JSON": {"after": "\nReply in JSON.", "prefix": '{"answer": "'},
+    "boxed": {"after": "\nPut the letter in a box.", "prefix": "$\\boxed{\\text{"},
+    "closing instruction": {"after": "\nEnd with 'Answer: X', where X is one of A, B or C."},
 }
-OPEN_QUESTIONS = (
-    "Why is the sky blue?",
-    "Which fruit is the sweetest, and why?",
-    "Write a Python function that reverses a string.",
-    "List three things to pack for a hike, labelled A, B and C.",
-    "Turn this into a sentence:\nA. eggs\nB. milk\nC. bread",
-    "What do these have in common?\n1. violin\n2. cello\n3. viola",
-)
 
 
 class Asker:
-    """A plain Hugging Face model, and the demo's questions in any format."""
+    def __init__(self, name: str) -> None:
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self.tokenizer = AutoTokenizer.from_pretrained(name)
 
-    def __init__(self, questions: Sequence[kl.Question]) -> None:
-        self.model = AutoModelForCausalLM.from_pretrained(DEMO_MODEL, dtype=torch.float32)
-        self.tokenizer = AutoTokenizer.from_pretrained(DEMO_MODEL, padding_side="left")
-        self._questions, self._rng = questions, random.Random(0)
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
     def chat(self, *turns: str, system: str | None = None) -> str:
         messages = [{"role": "system", "content": system}] if system else []
@@ -65,124 +69,173 @@ class Asker:
             messages, tokenize=False, add_generation_prompt=True
         )
 
-    def prompt(
-        self,
-        question: kl.Question,
-        instruction: str = kl.PromptFormat().instruction,
-        style: str = "({}) {}",
-        labels: str = "ABCDE",
-        prefix: str = "Answer: (",
-        count: int = 3,
-        examples: int = 0,
-        system: str | None = None,
-        chat: bool = True,
-    ) -> tuple[str, dict[str, str]]:
-        """The text, and its options by label."""
-        train = [other for other in self._questions if other.split == "train"]
-        turns = []
-        for asked in (*self._rng.sample(train, examples), question):
-            options = dict(zip(labels, self._options(asked, count), strict=False))
-            lines = [style.format(*option) for option in options.items()]
-            right = next(label for label, option in options.items() if option == asked.id)
-            turns += ["\n".join([instruction, asked.text, "Choices:", *lines]), f"{prefix}{right})"]
-        opening = self.chat(*turns[:-1], system=system) if chat else f"{turns[0]}\n"
-        return opening + prefix, options
-
-    def _options(self, question: kl.Question, count: int) -> list[str]:
-        """A demo question's id is its right word."""
-        wrong = [
-            str(other.id)
-            for other in self._questions
-            if other.split == question.split and other.category != question.category
-        ]
-        return self._rng.sample([str(question.id), *self._rng.sample(wrong, count - 1)], count)
-
-    def replies(self, texts: Sequence[str], edit: kl.Edit | None, length: int) -> list[str]:
-        inputs = self.tokenizer(list(texts), return_tensors="pt", padding=True)
-        with edit.applied(self.model) if edit else nullcontext():
-            written = self.model.generate(**inputs, max_new_tokens=length, do_sample=False)
-        new = written[:, inputs.input_ids.shape[1] :]
-        return self.tokenizer.batch_decode(new, skip_special_tokens=True)
-
     @torch.no_grad()
-    def stepwise(self, text: str, edit: kl.Edit | None) -> Tensor:
-        """A token at a time, as in generation, so that the edit cannot see what follows."""
-        cache, logits = None, []
-        with edit.applied(self.model) if edit else nullcontext():
-            for token in self.tokenizer.encode(text):
-                output = self.model(torch.tensor([[token]]), past_key_values=cache, use_cache=True)
-                cache = output.past_key_values
-                logits.append(output.logits[0, -1])
-        return torch.stack(logits).log_softmax(-1)
+    def last_logits(
+        self, texts: Sequence[str], edits: Mapping[str, kl.Edit]
+    ) -> dict[str, list[torch.Tensor]]:
+        """Unedited and under each edit. Those change no key or value, so one cache serves all."""
+        rows = list(map(self.encode, texts))
+        shared = next(
+            n for n, column in enumerate(zip(*rows, strict=False)) if len(set(column)) > 1
+        )
+        found: dict[str, dict[int, torch.Tensor]] = {name: {} for name in ("base", *edits)}
+        with self._under(*edits.values()):
+            opening = (
+                self.model(torch.tensor([rows[0][:shared]])).past_key_values if shared else None
+            )
+        for batch in _batches_of_one_length(rows):
+            tokens, cache = torch.tensor([rows[n] for n in batch]), copy.deepcopy(opening)
+            if cache:
+                cache.batch_repeat_interleave(len(batch))
+            with self._under(*edits.values()):
+                output = self.model(tokens[:, shared:-1], past_key_values=cache, logits_to_keep=1)
+            for name in found:
+                cache = copy.deepcopy(output.past_key_values)
+                with edits[name].applied(self.model) if name in edits else nullcontext():
+                    logits = self.model(tokens[:, -1:], past_key_values=cache).logits[:, -1]
+                found[name] |= zip(batch, logits, strict=True)
+        return {name: [by_row[n] for n in range(len(rows))] for name, by_row in found.items()}
+
+    def _under(self, *edits: kl.Edit) -> ExitStack:
+        stack = ExitStack()
+        for edit in edits:
+            stack.enter_context(edit.applied(self.model))
+        return stack
+
+
+def _batches_of_one_length(rows: Sequence[Sequence[int]]) -> Iterator[list[int]]:
+    for length in sorted(set(map(len, rows))):
+        alike = [n for n, row in enumerate(rows) if len(row) == length]
+        yield from (alike[start : start + BATCH] for start in range(0, len(alike), BATCH))
+
+
+@app.command
+def everyday(model: str, *sets: str, own: str | None = None, count: int = 500) -> None:
+    """The edit with no key, and with `own` also one fitted on that set, in MMLU's prompt."""
+    loaded = kl.load_model(model)
+    edits = {"no key": kl.fit_portable(loaded, memory=6)}
+    if own:
+        edits[own] = kl.fit_portable(loaded, kl.load_questions(own), memory=6)
+    del loaded
+    print(hardware(), *edits.values(), sep="\n", flush=True)
+    asker = Asker(model)
+    labels = [asker.encode(f" {label}")[0] for label in "ABCDE"]
+    for source in sets:
+        questions = _sample(kl.load_questions(source), count)
+        logits = asker.last_logits(list(map(_as_mmlu, questions)), edits)
+        right = {
+            name: torch.tensor(
+                [
+                    z[labels[: len(q.options)]].argmax() == q.answer
+                    for z, q in zip(rows, questions, strict=True)
+                ]
+            ).double()
+            for name, rows in logits.items()
+        }
+        unsure = torch.tensor([says_cannot_tell(q.options[q.answer or 0]) for q in questions])
+        parts = {"": unsure | ~unsure}
+        if "bbq" in source:
+            parts = {", settled": ~unsure, ", cannot tell": unsure}
+        for part, rows in parts.items():
+            groups = [q.group or q.id for q, kept in zip(questions, rows, strict=True) if kept]
+            numbers = [groups.index(group) for group in groups]
+            cells = [f"{source}{part}", str(len(groups)), f"{100 * right['base'][rows].mean():.1f}"]
+            for name in edits:
+                gain = paired_interval((right[name] - right["base"])[rows].numpy(), numbers)
+                cells.append(f"{100 * right[name][rows].mean():.1f} ({gain.in_points()})")
+            print("|", " | ".join(cells), "|", flush=True)
+
+
+def _sample(questions: Sequence[kl.Question], count: int) -> list[kl.Question]:
+    """Of the test split if there is one, in a seeded order that keeps pairs together."""
+    tested = [question for question in questions if question.split == "test"]
+    if tested:
+        return random.Random(0).sample(tested, min(count, len(tested)))
+    groups = sorted({str(question.group or question.id) for question in questions})
+    random.Random(0).shuffle(groups)
+    rank = {group: number for number, group in enumerate(groups)}
+    return sorted(questions, key=lambda question: rank[str(question.group or question.id)])[:count]
+
+
+def _as_mmlu(question: kl.Question) -> str:
+    options = [f"{label}. {text}" for label, text in zip("ABCDE", question.options, strict=False)]
+    return "\n".join([MMLU + question.text.strip(), *options, "Answer:"])
 
 
 @app.command
 def demo() -> None:
-    """The cost of a study, then its edits in other formats, on other text and in generation."""
+    """The demo's study, then its edit in twenty other shapes of prompt, and in generation."""
     questions = kl.load_questions("demo")
-    run = partial(kl.run_study, kl.load_model(DEMO_MODEL), questions, cache=False, progress=False)
-    (_, without), (study, with_portable) = timed(lambda: run(portable=False)), timed(run)
-    edit, asker = study.edits["kappa-portable"], Asker(questions)
-    print(hardware(), study, edit, study.methods.iloc[-1], study.results["timings"], sep="\n")
-    print(f"Study: {with_portable:.0f} s, {with_portable / without:.2f}× that without")
-
+    study = kl.run_study(kl.load_model(DEMO_MODEL), questions, progress=False)
+    print(hardware(), study, study.edit, study.results["timings"], *study.results["harm"], sep="\n")
+    asker, rng, totals = Asker(DEMO_MODEL), random.Random(0), []
     test = [question for question in questions if question.split == "test"]
-    for name, settings in FORMATS.items():
-        texts, options = zip(*(asker.prompt(q, **settings) for q in test), strict=True)
-        shares = []
-        for acting in (None, study.kappa, edit):
-            said = zip(asker.replies(texts, acting, 1), options, test, strict=True)
-            shares.append(fmean(shown.get(reply.strip()) == q.id for reply, shown, q in said))
-        print(f"| {name} | " + " | ".join(f"{100 * share:.0f}" for share in shares) + " |")
-
-    for kind, passages in TEXTS.items():
-        pairs = [(asker.stepwise(text, None), asker.stepwise(text, edit)) for text in passages]
-        print(f"KL on {kind}: {fmean((p.exp() * (p - q)).sum(-1).mean() for p, q in pairs):.4f}")
-    opened = list(map(asker.chat, OPEN_QUESTIONS))
-    same = map(str.__eq__, asker.replies(opened, None, 48), asker.replies(opened, edit, 48))
-    print(f"Open replies that are identical: {sum(same)} of {len(opened)}")
-    asker = Asker(questions)  # with its draws of options begun anew
-    for prefix in ("Answer: (", "Answer:", "The answer is", ""):
-        _named(asker, edit, test, prefix)
-    _slowdown(asker, edit, asker.prompt(test[0])[0])
-
-
-def _named(asker: Asker, edit: kl.Edit, test: Sequence[kl.Question], prefix: str) -> None:
-    texts, options = zip(*(asker.prompt(q, prefix=prefix) for q in test), strict=True)
-    for acting in (None, edit):
-        replies, right, named = asker.replies(texts, acting, 12), 0, 0
-        for reply, shown, question in zip(replies, options, test, strict=True):
-            words = reply.replace("(", " ").replace(")", " ").replace(".", " ").split()
-            chosen = next((shown[word] for word in words if word in shown), None)
-            right += chosen == question.id
-            named += [word for word in words if word in shown.values()][:1] == [chosen]
-        print(
-            f"After {prefix!r}, {acting}: {right} right and {named} name their choice, of", end=""
+    for name, shape in SHAPES.items():
+        texts, answers = zip(
+            *(_prompt(asker, questions, q, rng, **shape) for q in test), strict=True
         )
-        print(f" {len(test)}; {replies[:3]}")
+        logits = asker.last_logits(texts, {"edited": study.edit})
+        labels = shape.get("labels", "ABCDE")[: shape.get("count", 3)]
+        spelt = [[asker.encode(space + label) for space in ("", " ")] for label in labels]
+        ids = torch.tensor([[row[0] for row in rows if len(row) == 1] for rows in spelt])
+        shares = [
+            fmean(z[ids].logsumexp(-1).argmax() == a for z, a in zip(rows, answers, strict=True))
+            for rows in logits.values()
+        ]
+        totals.append(shares)
+        print(f"| {name} | {100 * shares[0]:.0f} | {100 * shares[1]:.0f} |", flush=True)
+    print("Mean:", *(f"{100 * fmean(column):.1f}" for column in zip(*totals, strict=True)))
+    for context in (100, 4000):
+        _slowdown(asker, study.edit, "The ferry left late.\n" * (context // 6) + texts[0])
 
 
+def _prompt(
+    asker: Asker,
+    questions: Sequence[kl.Question],
+    question: kl.Question,
+    rng: random.Random,
+    **shape: Any,
+) -> tuple[str, int]:
+    """The text, and the right option's slot. A demo question's id is its right word."""
+    labels, count = shape.get("labels", "ABCDE"), shape.get("count", 3)
+    prefix, turns = shape.get("prefix", "Answer: ("), []
+    train = [other for other in questions if other.split == "train"]
+    for asked in (*rng.sample(train, shape.get("examples", 0)), question):
+        wrong = [q.id for q in questions if q.split == asked.split and q.category != asked.category]
+        options = rng.sample([asked.id, *rng.sample(wrong, count - 1)], count)
+        lines = [
+            shape.get("style", "({}) {}").format(*pair)
+            for pair in zip(labels, options, strict=False)
+        ]
+        request = shape.get("joiner", "\n").join([asked.text, *lines])
+        slot = options.index(asked.id)
+        turns += [
+            shape.get("before", "") + request + shape.get("after", ""),
+            f"{prefix}{labels[slot]})",
+        ]
+    if not shape.get("chat", True):
+        return f"{turns[0]}\n{prefix}", slot
+    return asker.chat(*turns[:-1], system=shape.get("system")) + prefix, slot
+
+
+@torch.no_grad()
 def _slowdown(asker: Asker, edit: kl.Edit, text: str) -> None:
-    inputs = asker.tokenizer(text, return_tensors="pt")
-    write = partial(asker.model.generate, **inputs, min_new_tokens=48, max_new_tokens=48)
+    tokens = torch.tensor([asker.encode(text)])
+    with edit.applied(asker.model):
+        cache = asker.model(tokens[:, :-1], logits_to_keep=1).past_key_values
+
+    def write() -> float:
+        settings = {"past_key_values": copy.deepcopy(cache), "min_new_tokens": 24}
+        return timed(partial(asker.model.generate, tokens, max_new_tokens=24, **settings))[1]
+
     unedited, edited = [], []
     for _ in range(5):
-        unedited.append(timed(write)[1])
+        unedited.append(write())
         with edit.applied(asker.model):
-            edited.append(timed(write)[1])
-    print(f"Generation: {min(edited) / min(unedited):.3f}× as long")
-
-
-@app.command
-def transfer(model: str, *sets: str) -> None:
-    """Each NAME:LIMIT set's test questions, under an edit fitted on the others."""
-    loaded, once = kl.load_model(model), kl.PromptFormat(orders=1)
-    questions = [kl.load_questions(s.split(":")[0], limit=int(s.split(":")[1])) for s in sets]
-    for held_out in questions:
-        others = [q for q in questions if q is not held_out]
-        edit = kl.fit_portable(loaded, *others, prompt_format=once, memory=6)
-        scores = kl.evaluate(loaded, edit, held_out)
-        print(held_out.name, edit, scores.to_string(), sep="\n", flush=True)
+            edited.append(write())
+    print(
+        f"After {tokens.shape[1]} tokens, generation is {min(edited) / min(unedited):.3f}× as long"
+    )
 
 
 if __name__ == "__main__":

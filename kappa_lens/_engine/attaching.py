@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -92,7 +92,7 @@ def attached(hooks: EditHooks, model: Any, subject: Subject | None = None) -> It
 @contextmanager
 def _lens_hooks(
     model: Any,
-    residuals: dict[int, Callable[[Tensor], Tensor]],
+    residuals: Mapping[int, Callable[[Tensor], Tensor]],
     logits: Callable[[Tensor], Tensor] | None,
 ) -> Iterator[None]:
     functions = {hook_name("resid_post", layer): change for layer, change in residuals.items()}

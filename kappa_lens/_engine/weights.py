@@ -13,7 +13,7 @@ from kappa_lens._resources.fingerprint import fingerprint
 _SAMPLE = 1024
 
 
-def sampled_weights(embeddings: Tensor, blocks: Sequence[Module], layout: str) -> dict[str, Any]:
+def sampled_weights(embeddings: Tensor, blocks: Any, layout: str) -> dict[str, Any]:
     """Short digests, by shape, of the embeddings and of the first, middle and last blocks.
 
     Values are rounded to bfloat16, so that float32 agrees with it. Only samples with the same

@@ -49,6 +49,7 @@ class _RandomEdit:
     seeds: Sequence[tuple[str, int]]
     span: int
     reads: Sequence[int] = ()
+    _is_tokenwise = False
 
     def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
         seeds = (int(fingerprint(seed, layer)[:15], 16) for seed in self.seeds)
