@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from kappa_lens._activations import hook_name
+from kappa_lens._engine.edited_model import EditedModel
 from kappa_lens._engine.hooks import EditHooks
 from kappa_lens._engine.loan import lock_of
 from kappa_lens._engine.model import Hook, describe, require_hooks
 from kappa_lens._engine.plain import is_plain, plain_hooks
-from kappa_lens._engine.subjects import Subject
 from kappa_lens._engine.watching import Watcher, lens_models
 from kappa_lens._errors import KappaLensError, warn
 
@@ -26,11 +26,11 @@ class _Pairs:
     """Watches its models for as long as any of its pairs lives."""
 
     def __init__(self, hooks: EditHooks, models: Sequence[Any]) -> None:
-        self._hooks, self._subjects = hooks, []
+        self._hooks, self._targets = hooks, []
         for watcher in map(Watcher.of, models):
             watcher.start()
             weakref.finalize(self, watcher.stop)
-            self._subjects.append(Subject(watcher, hooks.origin))
+            self._targets.append(EditedModel(watcher, hooks.origin))
 
     def listed(self, point: str) -> list[Hook]:
         layers = {hook_name(point, layer): layer for layer in self._hooks.layers}
@@ -41,16 +41,16 @@ class _Pairs:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._fire)(name, layer, activation, hook)
         # A Bridge passes wrappers of its hook points, which share their `ctx`.
-        owners = (s for s in self._subjects if s.watcher.has_point(name, hook.ctx))
-        if (subject := next(owners, None)) is None:
+        owners = (s for s in self._targets if s.watcher.has_point(name, hook.ctx))
+        if (target := next(owners, None)) is None:
             raise KappaLensError(
                 "These hooks were made before this model was, or for another; call edit.hooks() "
                 "again, or use `with edit.applied(model)`."
             )
-        subject.check()
+        target.check()
         if layer is None:
-            return self._hooks.on_logits(subject, activation)
-        return self._hooks.on_residual(subject, layer, activation)
+            return self._hooks.on_logits(target, activation)
+        return self._hooks.on_residual(target, layer, activation)
 
 
 def as_pairs(hooks: EditHooks, model: Any = None, point: str = "resid_post") -> list[Hook]:
@@ -63,21 +63,21 @@ def as_pairs(hooks: EditHooks, model: Any = None, point: str = "resid_post") -> 
 
 
 @contextmanager
-def attached(hooks: EditHooks, model: Any, subject: Subject | None = None) -> Iterator[None]:
+def attached(hooks: EditHooks, model: Any, target: EditedModel | None = None) -> Iterator[None]:
     """For one `with` block, which leaves every other hook alone."""
     model = uncompiled(model)
     watcher = Watcher.of(model)
-    subject = subject or Subject(watcher, hooks.origin)
-    subject.check(depth=5)
-    residuals = {layer: partial(hooks.on_residual, subject, layer) for layer in hooks.layers}
-    logits = partial(hooks.on_logits, subject) if hooks.writes_logits else None
+    target = target or EditedModel(watcher, hooks.origin)
+    target.check(depth=5)
+    residuals = {layer: partial(hooks.on_residual, target, layer) for layer in hooks.layers}
+    logits = partial(hooks.on_logits, target) if hooks.writes_logits else None
     with ExitStack() as stack:
         if residuals:
             watcher.start()
             stack.callback(watcher.stop)
             watcher.rewinds.append(hooks.follower.tokens_to_refill)
             stack.callback(watcher.rewinds.remove, hooks.follower.tokens_to_refill)
-            watcher.checks.append(check := partial(hooks.require_reached, subject))
+            watcher.checks.append(check := partial(hooks.require_reached, target))
             stack.callback(watcher.checks.remove, check)
             stack.enter_context(_EAGER.held())
             on_model = plain_hooks if is_plain(model) else _lens_hooks

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from kappa_lens._engine.attaching import attached, uncompiled
+from kappa_lens._engine.edited_model import EditedModel
 from kappa_lens._engine.hooks import EditHooks, Log
 from kappa_lens._engine.model import is_lens_model
 from kappa_lens._engine.places import Placing
 from kappa_lens._engine.steering import ReadsOptions
-from kappa_lens._engine.subjects import Subject
 from kappa_lens._engine.watching import Watcher
 from kappa_lens._errors import KappaLensError
 from kappa_lens._locating.transcript import Transcript
@@ -64,9 +64,9 @@ class Explanation:
 
 
 def explain(edit: ReadsOptions, origin: Origin, model: Any, prompt: Any) -> Explanation:
-    subject = Subject(Watcher.of(model := uncompiled(model)), origin)
-    subject.check(depth=3)
-    tokens = _tokens_of(prompt, subject, origin, edit._locator.header)
+    target = EditedModel(Watcher.of(model := uncompiled(model)), origin)
+    target.check(depth=3)
+    tokens = _tokens_of(prompt, target, origin, edit._locator.header)
     if not edit.layers:
         return Explanation("It is empty, because no edit helped on validation.")
     last = len(tokens) - 1
@@ -83,19 +83,19 @@ def explain(edit: ReadsOptions, origin: Origin, model: Any, prompt: Any) -> Expl
         return logits[labels].logsumexp(0).softmax(-1).tolist() if len(labels) else []
 
     before, log = shares(), Log()
-    with attached(EditHooks(edit, origin, Placing(at=last), log=log), model, subject):
+    with attached(EditHooks(edit, origin, Placing(at=last), log=log), model, target):
         after = shares()
     return Explanation(None, question.labels, question.options, log[0]["scores"], before, after)
 
 
-def _tokens_of(prompt: Any, subject: Subject, origin: Origin, header: str) -> list[int]:
+def _tokens_of(prompt: Any, target: EditedModel, origin: Origin, header: str) -> list[int]:
     if not isinstance(prompt, str | Question):
         is_ids = isinstance(prompt, Tensor) or all(hasattr(n, "__index__") for n in prompt)
         ids = torch.as_tensor(prompt) if is_ids else torch.empty(0)
         if not ids.numel() or ids.is_floating_point() or ids.numel() != ids.shape[-1]:
             raise KappaLensError("explain takes one prompt: a text, token ids or a kl.Question.")
         return ids.flatten().tolist()
-    if (tokenizer := subject.tokenizer) is None:
+    if (tokenizer := target.tokenizer) is None:
         raise KappaLensError("This model has no tokenizer at hand; pass the prompt's token ids.")
     prompter = Prompter(tokenizer, format_of(origin), _NO_LIMIT, origin.get("prepend_bos", True))
     if isinstance(prompt, Question):

@@ -10,9 +10,9 @@ from torch import Tensor
 from kappa_lens._engine import places
 from kappa_lens._engine.caches import Row
 from kappa_lens._engine.calls import Call
+from kappa_lens._engine.edited_model import EditedModel
 from kappa_lens._engine.places import FILL_INSIDE, Placing
 from kappa_lens._engine.steering import Counts, ReadsOptions, State, Steering
-from kappa_lens._engine.subjects import Subject
 from kappa_lens._errors import KappaLensError
 from kappa_lens._locating import wording
 from kappa_lens._locating.locator import Locator
@@ -55,11 +55,11 @@ class Follower:
         if reader := self._reader:
             self._key = self._key, reader.read_layer, reader.in_stream, fingerprint(reader._vectors)
 
-    def plan(self, subject: Subject, call: Call, batch: int, new: int) -> Plan:
+    def plan(self, target: EditedModel, call: Call, batch: int, new: int) -> Plan:
         self._require_placeable(call, batch)
-        locator = self._reader._locator if self._reader else subject.locator
+        locator = self._reader._locator if self._reader else target.locator
         rows, spans = self._rows(call, batch, locator), []
-        arriving = self._placing.new_tokens(call, batch, new, {*locator.padding, *subject.padding})
+        arriving = self._placing.new_tokens(call, batch, new, {*locator.padding, *target.padding})
         for row, tokens in zip(rows, arriving, strict=True):
             is_reply = places.continues_a_reply(call, row, tokens)
             row.transcript.extend(tokens)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from kappa_lens._engine.caches import Row
+from kappa_lens._engine.edited_model import EditedModel
 from kappa_lens._engine.following import Follower, Plan
 from kappa_lens._engine.places import FILL_INSIDE, Placing
 from kappa_lens._engine.steering import (
@@ -21,7 +22,6 @@ from kappa_lens._engine.steering import (
     apply_edit,
     visited,
 )
-from kappa_lens._engine.subjects import Subject
 from kappa_lens._errors import KappaLensError
 from kappa_lens._locating.transcript import PADDING, Located
 from kappa_lens._origin import Origin
@@ -65,11 +65,11 @@ class EditHooks:
         self.layers = sorted({*self._shifted, *([self._reader.read_layer] if self._reader else [])})
         self.has_acted: bool | None = None
 
-    def on_residual(self, subject: Subject, layer: int, residual: Residual) -> Residual:
-        self.require_reached(subject)
-        call, (batch, new) = subject.current_call(residual), residual.shape[:2]
+    def on_residual(self, target: EditedModel, layer: int, residual: Residual) -> Residual:
+        self.require_reached(target)
+        call, (batch, new) = target.current_call(residual), residual.shape[:2]
         if (plan := call.plans.get(self)) is None:
-            plan = call.plans[self] = self.follower.plan(subject, call, batch, new)
+            plan = call.plans[self] = self.follower.plan(target, call, batch, new)
             self.has_acted = self.has_acted or any(plan.spans)
         if self._reader and layer == self._reader.read_layer:
             _read(self._reader, plan, residual)
@@ -79,15 +79,15 @@ class EditHooks:
             return self._shift_answers(self._reader, plan, layer, residual)
         return self._shift(plan, layer, residual)
 
-    def on_logits(self, subject: Subject, logits: Logits) -> Logits:
+    def on_logits(self, target: EditedModel, logits: Logits) -> Logits:
         """These are the unembedding's, before any scale or soft cap."""
-        call, reader = subject.current_call(), self._reader
+        call, reader = target.current_call(), self._reader
         assert reader is not None
         plan = _after_reading(reader, call.plans.get(self))
         # A caller may have asked for the logits of only some tokens.
         offsets = range(len(plan.rows[0]) - plan.past)
         kept = offsets[-logits.shape[1] :] if call.kept is None else [offsets[n] for n in call.kept]
-        edited, (scale, cap) = logits, subject.logit_scale_and_cap
+        edited, (scale, cap) = logits, target.logit_scale_and_cap
         for answer in _answers(reader, plan, kept):
             row, column = answer.row, kept.index(answer.offset)
             before = _capped(scale * logits[row, column].double(), cap)
@@ -99,8 +99,8 @@ class EditHooks:
             self._record(plan, answer, norm=0.0)
         return edited
 
-    def require_reached(self, subject: Subject) -> None:
-        call = subject.watcher.call
+    def require_reached(self, target: EditedModel) -> None:
+        call = target.watcher.call
         if call and call.first_layer > self.layers[0]:
             raise KappaLensError(
                 f"start_at_layer={call.first_layer} skips layer {self.layers[0]}, which the edit "

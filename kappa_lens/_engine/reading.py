@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kappa_lens._activations import hook_name
+from kappa_lens._engine.edited_model import logit_scale_and_cap
 from kappa_lens._engine.model import Model
 from kappa_lens._engine.steering import ReadsOptions, State
-from kappa_lens._engine.subjects import logit_scale_and_cap
 from kappa_lens._locating.transcript import Located, Transcript
 from kappa_lens._maths.options import padded_ids
 from kappa_lens._prompts import Prompt

@@ -210,7 +210,7 @@ def test_doubtful_input_gets_a_warning(model, probes, portable):
     with pytest.warns(kl.KappaLensWarning, match="One question or group gives no intervals"):
         kl.ablate(model, probes, QUESTIONS[:1], split=None, **settings)
     unknown = kl.PromptFormat(symbols="WXYZ")
-    with pytest.warns(kl.KappaLensWarning, match="would miss the options"):
+    with pytest.warns(kl.KappaLensWarning, match="stands back, or misreads"):
         ablate(model, probes, layers=3, edit=portable, prompt_format=unknown)
     naive, test = replace(probes, origin={}), [replace(q, split="test") for q in tiny.questions(40)]
     with pytest.warns(kl.KappaLensWarning, match="were fitted on, so are left out"):

@@ -125,6 +125,7 @@ def test_a_slider_replays_one_token(model, study, ran):
     assert ran == [(1, 1)] * 3
 
 
+@pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 def test_the_edit_that_is_handed_back_is_the_one_that_a_study_would_fit(model, study, tmp_path):
     explorer = kl.explore(model, study)
     explorer.method = "kappa-portable"
@@ -133,7 +134,7 @@ def test_the_edit_that_is_handed_back_is_the_one_that_a_study_would_fit(model, s
     explorer.edit.save(tmp_path / "edit")
     edit = kl.load_edit(tmp_path / "edit")
     assert (edit.layer, edit.alpha) == (1, 0.7)
-    assert edit.alphabets == study.edits["kappa-portable"].alphabets
+    assert edit.alphabets == kl.fit_portable(model, layers=[1], progress=False).alphabets
     explorer.method = "kappa"
     assert explorer.edit.settings == study.kappa.settings
 

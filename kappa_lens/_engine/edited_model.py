@@ -17,7 +17,7 @@ from kappa_lens._origin import Origin, require_same_stream
 from kappa_lens._prompts import format_of
 
 
-class Subject:
+class EditedModel:
     """What an edit with this `origin` needs to know of the watcher's model."""
 
     def __init__(self, watcher: Watcher, origin: Origin) -> None:
