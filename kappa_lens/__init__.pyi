@@ -45,5 +45,6 @@ from ._reading.load import load_questions as load_questions
 from ._study.fit_portable import fit_portable as fit_portable
 from ._study.result import Study as Study
 from ._study.run import run_study as run_study
+from ._study.stored_edits import StoredEdit as StoredEdit
 
 __version__: str

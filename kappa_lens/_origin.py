@@ -4,7 +4,10 @@ Each carries an `origin`: its model, its prompt format, and short hashes of its 
 """
 
 import hashlib
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from kappa_lens._errors import KappaLensError, warn
@@ -12,6 +15,22 @@ from kappa_lens._questions.question import SPLITS, Question, content_key
 from kappa_lens._questions.splits import clusters, with_ids
 
 Origin = Mapping[str, Any]
+
+
+def public_name(model: str) -> str:
+    """A model's name for files that people pass on, which says nothing of where its folder lies."""
+    path = Path(model).expanduser()
+    if not (path.is_absolute() or ".." in path.parts):
+        return model
+    path = Path(os.path.abspath(path))
+    if len(path.parts) > 3 and path.parent.name == "snapshots":  # in the hub's own cache
+        return path.parts[-3].removeprefix("models--").replace("--", "/")
+    return f"./{path.name}"
+
+
+def without_folders(message: str) -> str:
+    """With each absolute path cut to its last part."""
+    return re.sub(r"(?<![\w.:/])(?:[A-Z]:\\|~?/)(?:[^\s'\"/\\]+[/\\])+", "./", message)
 
 
 def _digest(value: Any) -> str:
@@ -37,22 +56,47 @@ def _fitted_on(origins: Sequence[Origin], splits: Iterable[str] = SPLITS) -> set
     return {digest for split in splits for record in records for digest in record.get(split, ())}
 
 
-def count_seen(
-    questions: Sequence[Question], origins: Sequence[Origin], by_group: bool = True
-) -> int:
-    """How many were fitted or tuned on, themselves or through a duplicate or their group."""
+def _seen(questions: Sequence[Question], origins: Sequence[Origin]) -> list[bool]:
+    """Which were fitted or tuned on, themselves or through a duplicate or their group."""
+    if not questions:
+        return []
     contents = _fitted_on(origins)
-    seen = [_content(question) in contents for question in questions]
-    if not by_group or not questions:
-        return sum(seen)
     groups = {digest for origin in origins for digest in origin.get("fitted_groups", ())}
     cluster_of = clusters(questions)
     touched = {
         cluster
-        for cluster, question, is_seen in zip(cluster_of, questions, seen, strict=True)
-        if is_seen or (question.group is not None and _digest(str(question.group)) in groups)
+        for cluster, question in zip(cluster_of, questions, strict=True)
+        if _content(question) in contents
+        or (question.group is not None and _digest(str(question.group)) in groups)
     }
-    return sum(cluster in touched for cluster in cluster_of)
+    return [cluster in touched for cluster in cluster_of]
+
+
+def count_seen(
+    questions: Sequence[Question], origins: Sequence[Origin], by_group: bool = True
+) -> int:
+    if by_group:
+        return sum(_seen(questions, origins))
+    contents = _fitted_on(origins)
+    return sum(_content(question) in contents for question in questions)
+
+
+def held_out(
+    questions: Sequence[Question], origins: Sequence[Origin], expected: bool = False, depth: int = 1
+) -> list[Question]:
+    """Those that were not fitted or tuned on, themselves or through a duplicate or their group.
+
+    It says how many it leaves out, apart from any that are `expected` to be the fitted ones.
+    """
+    kept = [q for q, seen in zip(questions, _seen(questions, origins), strict=True) if not seen]
+    fitted = _fitted_on(origins) if expected else set()
+    if left_out := sum(_content(q) not in fitted for q in questions) - len(kept):
+        warn(
+            f"{left_out} test questions were fitted on, themselves or through their group, so are "
+            "left out; split=None scores all.",
+            depth=depth + 1,
+        )
+    return kept
 
 
 def about_overlap(questions: Sequence[Question], origins: Sequence[Origin]) -> Iterator[str]:
@@ -76,8 +120,8 @@ def select_split(
 ) -> list[Question]:
     """The questions in `split`, from the view of the probes or edits with these origins.
 
-    "test" is those marked so, or all where none is, less any that were fitted or tuned on. Members
-    of their groups stay, with a warning, since two sets may use the same names for groups.
+    "test" is those marked so, or all where none is, less any that were fitted or tuned on and the
+    members of their groups.
     """
     questions = with_ids(questions)
     if split is None:
@@ -86,14 +130,7 @@ def select_split(
         raise KappaLensError(f"Unknown split {split!r}; use one of {', '.join(SPLITS)}, or None.")
     marked = [question for question in questions if question.split == split]
     if split == "test":
-        used = _fitted_on(origins)
-        chosen = [question for question in marked or questions if _content(question) not in used]
-        if len(chosen) < len(marked):
-            warn(
-                f"{len(marked) - len(chosen)} test questions were fitted on, so are left out.",
-                depth=depth + 1,
-            )
-        warn(*about_overlap(chosen, origins), depth=depth + 1)
+        chosen = held_out(marked or questions, origins, expected=not marked, depth=depth + 1)
     elif used := _fitted_on(origins, [split]):
         chosen = [question for question in questions if _content(question) in used]
     else:

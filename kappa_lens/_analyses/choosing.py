@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from kappa_lens._errors import KappaLensError, warn
-from kappa_lens._origin import Origin, about_overlap, select_split
+from kappa_lens._errors import KappaLensError
+from kappa_lens._origin import Origin, select_split
 from kappa_lens._prompts import questions_of
 from kappa_lens._questions.question import Question
 from kappa_lens._study.result import Study
@@ -20,8 +20,8 @@ def answered_questions(
     if questions is not None:
         chosen = select_split(questions, split, origins, depth + 1)
     elif isinstance(fitted, Study):
-        chosen = select_split(questions_of(fitted.activations.prompts), split, [], depth + 1)
-        warn(*about_overlap(chosen if split == "test" else [], origins), depth=depth + 1)
+        own = questions_of(fitted.activations.prompts)
+        chosen = select_split(own, split, origins if split == "test" else [], depth + 1)
     else:
         raise KappaLensError("Only a Study brings its own questions; pass questions too.")
     if unknown := sum(question.answer is None for question in chosen):

@@ -28,6 +28,7 @@ from kappa_lens._study.option_reader import OptionReader
 from kappa_lens._study.portable import PortableFitter
 from kappa_lens._study.result import Study
 from kappa_lens._study.scores import Scores
+from kappa_lens._study.stored_edits import StoredEdit
 
 
 def evaluate(
@@ -143,7 +144,12 @@ def _only(edits: Sequence[str] | None, parts: dict[str, Probes | Edit]) -> dict[
 
 def _named(fitted: Any) -> dict[str, Probes | Edit]:
     if isinstance(fitted, Study):
-        return {"knowledge_probe": fitted.probes, **fitted.edits}
+        edits = {name: e for name, e in fitted.edits.items() if not isinstance(e, StoredEdit)}
+        if stored := [name for name in fitted.edits if name not in edits]:
+            warn(
+                f"The study has only the data of the edits {stored}, so they are left out.", depth=2
+            )
+        return {"knowledge_probe": fitted.probes, **edits}
     if isinstance(fitted, Probes):
         return {"knowledge_probe": fitted}
     if isinstance(fitted, PortableKappa):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from kappa_lens._cli.flags import SAVED_EDIT, GenerationFlags, ModelFlags, ReadingFlags
-from kappa_lens._cli.saved import held_out, load_edit
+from kappa_lens._cli.saved import held_out, load_edit, model_of
 from kappa_lens._errors import KappaLensError
 from kappa_lens._resources import processes
 from kappa_lens._text import printable
@@ -46,14 +46,15 @@ def generate(
     if bool(ask) == bool(data):
         raise KappaLensError("Give either --ask 'a question' or --data SOURCE.")
     from kappa_lens._analyses.generation import generate as answer
-    from kappa_lens._report.files import as_csv, check_writable
+    from kappa_lens._report.files import as_csv
+    from kappa_lens._report.folder import check_writable
     from kappa_lens._resources.atomic import write_file
 
     judge, edit = generation.load_judge(), load_edit(kappa)
     if out := out and out.expanduser():
         check_writable(out.parent, [out.name])
     questions = held_out(reading.load(data, seed=seed), edit, limit, seed) if data else ask
-    loaded = loading.load(model or edit.origin.get("model", ""))
+    loaded = loading.load(model or model_of(edit))
     frame = answer(loaded, edit, questions, judge=judge, max_new_tokens=generation.max_new_tokens)
     if out and processes.rank() == 0:
         write_file(out, as_csv(frame).encode(errors="backslashreplace"))

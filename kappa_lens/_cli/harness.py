@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from kappa_lens._cli.flags import SAVED_EDIT, ModelFlags, ReadingFlags
-from kappa_lens._cli.saved import held_out, load_edit
+from kappa_lens._cli.saved import held_out, load_edit, model_of
 from kappa_lens._errors import KappaLensError
 
 
@@ -34,7 +34,7 @@ def harness(
     questions = held_out(reading.load(data, seed=seed), edit, limit, seed)
     if any(question.answer is None for question in questions):
         raise KappaLensError("The harness needs every question's answer; add the answer key.")
-    loaded, tokenizer = load_plain_model(model or edit.origin.get("model", ""), **vars(loading))
+    loaded, tokenizer = load_plain_model(model or model_of(edit), **vars(loading))
     accuracies = harness_accuracies(loaded, tokenizer, edit, questions)
     print(f"lm-evaluation-harness, on {len(questions)} questions in every rotation")
     for name, accuracy in accuracies.items():

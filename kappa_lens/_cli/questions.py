@@ -9,8 +9,9 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from kappa_lens._cli.flags import ReadingFlags
+from kappa_lens._errors import KappaLensError
 from kappa_lens._questions.checks import question_warnings
-from kappa_lens._questions.question import QuestionSet
+from kappa_lens._questions.question import Question, QuestionSet
 from kappa_lens._reading.load import load_with_layout
 from kappa_lens._text import printable, say
 
@@ -44,7 +45,6 @@ def questions(
 
 def _summary(found: QuestionSet, layout: Sequence[str], seed: int) -> str:
     from kappa_lens._prompts import PromptFormat
-    from kappa_lens._questions.splits import assign_splits, describe_plan
 
     first = found[0]
     answers = sorted(ascii_uppercase[q.answer] for q in found if q.answer is not None)
@@ -53,7 +53,7 @@ def _summary(found: QuestionSet, layout: Sequence[str], seed: int) -> str:
     facts = {
         "Columns": "\n".join(layout),
         "Splits": _tally(q.split for q in found if q.split),
-        "A study": describe_plan(assign_splits(found, seed)),
+        "A study": _plan(found, seed),
         "Groups": f"{groups:,}" if groups else "",
         "Categories": ", ".join(categories) if len(categories) <= 12 else f"{len(categories):,}",
         "Options": _tally(f"{n} options" for n in sorted(len(q.options) for q in found)),
@@ -73,3 +73,13 @@ def _summary(found: QuestionSet, layout: Sequence[str], seed: int) -> str:
 def _tally(values: Iterable[str]) -> str:
     counts = Counter(values)
     return ", ".join(f"{value}: {n:,} ({n / counts.total():.0%})" for value, n in counts.items())
+
+
+def _plan(questions: Sequence[Question], seed: int) -> str:
+    from kappa_lens._questions.splits import assign_splits, describe_plan, without_leaks
+
+    try:
+        kept, leaks = without_leaks(assign_splits(questions, seed))
+    except KappaLensError as error:  # the questions were read, which is what is to be shown
+        return f"cannot start. {error}"
+    return ". ".join([describe_plan(kept), *leaks])

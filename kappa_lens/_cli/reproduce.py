@@ -20,10 +20,6 @@ from kappa_lens._errors import KappaLensError
 from kappa_lens._reading.benchmarks import BENCHMARKS
 from kappa_lens._resources.budget import Budget, spare_memory
 
-EXPERIMENTS = (
-    *("main", "portable", "gap", "geometry", "correlation", "strength", "layers"),
-    *("data_efficiency", "transfer", "formats", "generation"),
-)
 Several = Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)]
 
 
@@ -59,7 +55,7 @@ def reproduce(
         generated: How many test questions of a set get free answers.
         memory: GiB for activations, beyond which they go to disk. By default half of what is free.
     """
-    from kappa_lens._report.files import check_writable
+    from kappa_lens._report.folder import EXPERIMENTS, check_writable
     from kappa_lens._study.plan import Plan, protocol_format
 
     chosen = EXPERIMENTS if experiments == "all" else [e.strip() for e in experiments.split(",")]

@@ -7,9 +7,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from kappa_lens._cli.flags import DEMO_MODEL, CacheFlag, ModelFlags, PromptFlags, ReadingFlags
-from kappa_lens._resources import processes
 from kappa_lens._resources.budget import DEFAULT_MEMORY, Budget
-from kappa_lens._text import say
 
 
 def run(
@@ -38,7 +36,7 @@ def run(
     """Measure the gap, close it with KAPPA, and write a report. With no flags, run the demo.
 
     Args:
-        data: A file, a folder, a benchmark's name, hf:NAME[:CONFIG] or demo.
+        data: A file, a folder, a benchmark's name, hf:NAME[:CONFIG], demo or general.
         model: A Hugging Face model's name, or a folder.
         out: Where report.html, the result files and the edits go.
         limit: Keep this many questions, sampled in proportion to the splits.
@@ -49,7 +47,7 @@ def run(
         label_free: Also fit an edit without the answer key, and save that one. The questions
             then need no answers.
         mlp: Also fit a non-linear knowledge probe, and its edit.
-        portable: Also fit the option probe and portable KAPPA, as is the default.
+        portable: Also fit the option probe, the general reader and portable KAPPA (the default).
         folds: Test every question, by cross-validation with this many folds.
         seeds: Also repeat the study over this many new splits, and report the spread.
         extras: all, or a list of few_shot, true_false, label_curve, held_out_categories and
@@ -59,7 +57,7 @@ def run(
         memory: GiB for activations, beyond which they go to disk.
     """
     from kappa_lens._baselines import BASELINES
-    from kappa_lens._report.files import check_writable
+    from kappa_lens._report.folder import check_writable
     from kappa_lens._study.plan import Plan
 
     Budget(memory)
@@ -87,8 +85,6 @@ def run(
     from kappa_lens._study.run import run_study
 
     study = run_study(loaded, questions, **settings, cache=cache, memory=memory)
-    if (out / "results.json").exists() and processes.rank() == 0:
-        say(f"Replacing the earlier results in {out}.")
     try:  # files first, since a closed pipe stops printing; the table even if writing fails
         study.write_report(out)
     finally:

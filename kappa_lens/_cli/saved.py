@@ -20,6 +20,16 @@ def load_edit(path: Path) -> "Edit":
     return edit
 
 
+def model_of(edit: "Edit") -> str:
+    """The one that it was fitted on, for a command that was given none."""
+    name = edit.origin.get("model", "")
+    if not name or (name.startswith(".") and not Path(name).is_dir()):
+        raise KappaLensError(
+            f"This edit does not say where its model {name} lies; name the folder with --model."
+        )
+    return name
+
+
 def held_out(
     questions: Sequence[Question], edit: "Edit", limit: int | None, seed: int
 ) -> list[Question]:

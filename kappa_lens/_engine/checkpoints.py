@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -57,18 +56,28 @@ class Checkpoint:
         return _adapted(model, self.adapter) if self.adapter else model
 
 
+def full_name(name: str | Path) -> str:
+    """A folder, or a full name on the hub. A folder such as phi-2 wins over that alias."""
+    name = os.path.expanduser(name)
+    if os.path.isdir(name):
+        return name if name.startswith(".") else os.path.join(".", name)
+    from transformer_lens.supported_models import MODEL_ALIASES
+
+    return next((full for full, aliases in MODEL_ALIASES.items() if name in aliases), name)
+
+
 def checkpoint_digest(name: str) -> str:
     """Changes with the weights that this name would load, or their base's. It loads none."""
-    from transformers.utils import cached_file
+    from huggingface_hub import hf_hub_download
 
     try:
-        checkpoint = Checkpoint.named(name := os.path.expanduser(name), None, None)
+        checkpoint = Checkpoint.named(full_name(name), None, None)
     except KappaLensError:  # loading it will say why
         return ""
     digest = xxhash.xxh3_128()
     for source in filter(None, (checkpoint.base, checkpoint.adapter)):
         if not Path(source).is_dir():  # the hub's files lie in a folder named after their commit
-            config = Path(str(cached_file(source, _kind_of_config(source))))
+            config = Path(hf_hub_download(source, _kind_of_config(source)))
             digest.update(config.parent.name.encode())
             continue
         for path in sorted(path for path in Path(source).iterdir() if path.is_file()):
@@ -132,38 +141,45 @@ def _with_all_weights(loader: Any, name: str, **settings: Any) -> Any:
 
 
 def _kind_of_config(name: str) -> str:
-    """It tells a wrong name from a missing network, quickly and before any weights are fetched."""
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+    """It tells a wrong name from a missing network, before any weights are fetched."""
+    from huggingface_hub import errors, hf_hub_download
 
     if Path(name).is_dir():
         for config in _CONFIGS:
             if (Path(name) / config).is_file():
                 return config
         raise KappaLensError(f"The folder {name} has no config.json; name a model's folder.")
-    try:
-        for config in _CONFIGS:
-            if isinstance(try_to_load_from_cache(name, config), str):
-                return config
-        with suppress(errors.EntryNotFoundError):
-            get_hf_file_metadata(hf_hub_url(name, _CONFIGS[0]))
-            return _CONFIGS[0]
-        get_hf_file_metadata(hf_hub_url(name, _ADAPTER_CONFIG))
-        return _ADAPTER_CONFIG
-    except errors.GatedRepoError as error:
-        raise KappaLensError(
+    failures: list[Exception] = []
+    for config in _CONFIGS:
+        try:  # the hub's client falls back on its cache, and tries again where that may help
+            hf_hub_download(name, config)
+            return config
+        except errors.EntryNotFoundError as error:  # an adapter has only the second
+            failures.append(error)
+        except Exception as error:  # connection errors differ between the client's versions
+            raise _hub_error(name, error) from error
+    raise _hub_error(name, failures[0]) from failures[0]
+
+
+def _hub_error(name: str, error: Exception) -> KappaLensError:
+    from huggingface_hub import errors
+
+    # Where it has no copy to fall back on, the client wraps the error that it met.
+    met = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    status = getattr(getattr(met, "response", None), "status_code", None)
+    if isinstance(met, errors.GatedRepoError) or status == 403:
+        return KappaLensError(
             f"The model {name!r} is gated; accept its terms on huggingface.co, then run "
-            "`hf auth login`."
-        ) from error
-    except (errors.HFValidationError, errors.HfHubHTTPError) as error:
-        status = getattr(getattr(error, "response", None), "status_code", 404)
-        if status == 429 or status >= 500:
-            raise KappaLensError(f"The model hub answered {status}; try again later.") from error
-        raise KappaLensError(
+            "`hf auth login` with a token that may read gated models."
+        )
+    if isinstance(met, errors.HFValidationError) or status in (400, 401, 404):
+        return KappaLensError(
             f"Unknown model {name!r}: it is neither a folder nor a model that you can read on the "
             "Hugging Face hub; give its full name, such as HuggingFaceTB/SmolLM2-135M-Instruct."
-        ) from error
-    except Exception as error:  # connection errors differ between the hub client's versions
-        raise KappaLensError(
-            f"The model {name!r} is not downloaded and the Hugging Face hub cannot be reached; "
-            "check the network, or name a local folder."
-        ) from error
+        )
+    if status:
+        return KappaLensError(f"The model hub answered {status}; try again later.")
+    return KappaLensError(
+        f"The model {name!r} is not downloaded and the Hugging Face hub cannot be reached; "
+        "check the network, or name a local folder."
+    )

@@ -10,7 +10,7 @@ from kappa_lens._engine.readouts import Position
 from kappa_lens._errors import warn
 from kappa_lens._prompts import PromptFormat
 from kappa_lens._questions.question import Question
-from kappa_lens._questions.splits import assign_splits
+from kappa_lens._questions.splits import assign_splits, without_leaks
 from kappa_lens._resources.budget import DEFAULT_MEMORY
 
 
@@ -60,6 +60,7 @@ def collect(
         memory=memory,
         progress=progress,
     )
-    activations = engine.collect(engine.prompts(assign_splits(questions, seed)))
-    warn(*activations.warnings)
+    kept, leaks = without_leaks(assign_splits(questions, seed))
+    activations = engine.collect(engine.prompts(kept))
+    warn(*leaks, *activations.warnings)
     return activations

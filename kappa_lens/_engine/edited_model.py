@@ -43,19 +43,22 @@ class EditedModel:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """None for a plain model, unless one is stored under its name or the fitted model's."""
+        """None for a plain model, unless one is stored with it."""
         model = self.watcher.model
         if is_lens_model(model):
             return model.tokenizer
-        names = model.config.name_or_path, self._origin.get("model")
-        return next((t for t in map(_stored_tokenizer, filter(None, names)) if t is not None), None)
+        return _stored_tokenizer(name) if (name := model.config.name_or_path) else None
 
     @cached_property
     def locator(self) -> Locator:
-        """For an edit that has none of its own. With no tokenizer, it reads nothing."""
+        """For an edit that has none of its own. With no tokenizer, its `scaffold` serves."""
         shown = format_of(self._origin)
         if self.tokenizer is None:
-            return Locator("", "", [0], shown.symbols, [])
+            known = self._origin.get("scaffold", {})
+            # Any other token may end a line, and so come before a label.
+            size = self._config.vocab_size if known else 0
+            pieces = (known.get(str(token), "x\n") for token in range(size))
+            return Locator("\0".join(pieces), "", [0], shown.symbols, [shown.answer_prefix])
         return Locator.of(self.tokenizer, (), shown.symbols, shown.answer_prefix)
 
     @cached_property
@@ -86,7 +89,7 @@ def logit_scale_and_cap(model: Any) -> tuple[float, float]:
 
 def _config_of(model: Any) -> Any:
     inner = getattr(model, "original_model", model)
-    return inner.cfg if is_lens_model(inner) else inner.config.get_text_config()
+    return inner.config.get_text_config() if hasattr(inner, "config") else model.cfg
 
 
 @lru_cache(maxsize=4)

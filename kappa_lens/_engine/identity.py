@@ -27,8 +27,8 @@ def model_fingerprint(model: Model) -> str | None:
     tensors = {id(t): t for m in model.modules for t in (*m.parameters(False), *m.buffers(False))}
     scales = [_scales(m) for m in model.modules if type(m).__module__.startswith(_QUANTISER)]
     configs = [model.raw.cfg]
-    if model.is_bridge:
-        configs += [config := model.raw.original_model.config, config.get_text_config()]
+    if model.config is not None:
+        configs += [model.config, model.config.get_text_config()]
     with lock_of(model.raw):  # a pass in another thread changes some settings
         settings = [
             (type(owner).__name__, _settings(owner)) for owner in (*model.modules, *configs)

@@ -1,9 +1,8 @@
 """Load a model by name, on the best device at hand."""
 
-import os
 import subprocess
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from unittest.mock import patch
 
 import torch
 
-from kappa_lens._engine.checkpoints import QUANTISED, Checkpoint
+from kappa_lens._engine.checkpoints import QUANTISED, Checkpoint, full_name
 from kappa_lens._engine.kernels import bfloat16_speedup
 from kappa_lens._errors import KappaLensError, warn
 from kappa_lens._resources import processes
@@ -31,19 +30,22 @@ def load_model(
 ) -> Any:
     """A Hugging Face model name or a local folder, as a `TransformerBridge` with raw weights.
 
-    The default device is CUDA if there is one (this process's own, under `accelerate launch`),
-    then Apple's GPU, then the CPU. "auto" splits the model over all GPUs, and a dict is a
+    TransformerLens's aliases, such as "gpt2-small", and its own toy models load too. The default
+    device is CUDA if there is one (this process's own, under `accelerate launch`), and else the
+    CPU. "auto" splits the model over all GPUs, and a dict is a
     `device_map`. `dtype="auto"` takes bfloat16 where it measures much faster, and warns; "8bit"
     and "4bit" quantise with bitsandbytes. A LoRA adapter is loaded onto its base model.
     """
-    name = _unambiguous(name)
+    name = full_name(name)
     checkpoint, precision, place = _settled(name, dtype, device)
     from transformer_lens.model_bridge import TransformerBridge
 
     placement = {"device_map": device} if place is None else {"device": place}
     with _loading(name, dtype), _text_only():
+        if _is_lens_toy(name):  # which is no Hugging Face model
+            return TransformerBridge.boot_transformers(name, dtype=precision, **placement).eval()
         model = TransformerBridge.boot_transformers(
-            _unambiguous(checkpoint.base),
+            full_name(checkpoint.base),
             dtype=precision,
             trust_remote_code=trust_remote_code,
             model_class=checkpoint,
@@ -58,7 +60,7 @@ def load_plain_model(
     name: str, dtype: str, device: str | None, trust_remote_code: bool
 ) -> tuple[Any, Any]:
     """The Hugging Face model itself, and its tokenizer."""
-    name = _unambiguous(name)
+    name = full_name(name)
     checkpoint, precision, place = _settled(name, dtype, device)
     from transformers import AutoConfig, AutoTokenizer
 
@@ -74,10 +76,13 @@ def load_plain_model(
     return model, tokenizer
 
 
-def _unambiguous(name: str | Path) -> str:
-    """TransformerLens would take a folder such as phi-2 for its alias of a model on the hub."""
-    name = os.path.expanduser(name)
-    return os.path.join(".", name) if os.path.isdir(name) and not name.startswith(".") else name
+def _is_lens_toy(name: str) -> bool:
+    """Such as gelu-1l. Only TransformerLens 4 loads those as a Bridge."""
+    with suppress(ImportError):
+        from transformer_lens.model_bridge.sources.tl_legacy import TL_LEGACY_MODEL_NAMES
+
+        return name in TL_LEGACY_MODEL_NAMES
+    return False
 
 
 @contextmanager
@@ -169,9 +174,12 @@ def _faster_dtype(device: str) -> torch.dtype:
 
 
 def best_device() -> str:
-    if torch.cuda.is_available():
-        return f"cuda:{processes.local_rank()}" if processes.count() > 1 else "cuda"
-    return "mps" if torch.backends.mps.is_available() else "cpu"
+    """TransformerLens's choice. It passes over Apple's GPU, which can give wrong results."""
+    if torch.cuda.is_available() and processes.count() > 1:
+        return f"cuda:{processes.local_rank()}"
+    from transformer_lens.utilities.devices import get_device
+
+    return str(get_device())
 
 
 def _usable(device: str | torch.device) -> str:

@@ -24,6 +24,7 @@ from kappa_lens._engine.shortcuts import (
 )
 from kappa_lens._engine.weights import sampled_weights
 from kappa_lens._errors import KappaLensError
+from kappa_lens._origin import public_name
 from kappa_lens._prompts import Prompt
 from kappa_lens._resources.devices import picked, sent
 
@@ -64,7 +65,7 @@ def describe(model: Any) -> dict[str, Any]:
             "which is unsupported; use another size or family."
         )
     return {
-        "model": str(model.cfg.model_name),
+        "model": public_name(str(model.cfg.model_name)),
         "n_layers": model.cfg.n_layers,
         "d_model": model.cfg.d_model,
         "centered_weights": has_centered_weights(model.W_E),
@@ -100,6 +101,8 @@ class Model:
     def __init__(self, raw: Any, fwd_hooks: Sequence[Hook] = ()) -> None:
         self.raw, self.description = raw, describe(raw)
         self.is_bridge = hasattr(raw, "adapter")
+        # Hugging Face's, which TransformerLens's own toy models lack.
+        self.config: Any = getattr(raw.original_model, "config", None) if self.is_bridge else None
         self.n_layers: int = raw.cfg.n_layers
         self.dtype: torch.dtype = raw.W_E.dtype
         self.device: torch.device = raw.W_E.device

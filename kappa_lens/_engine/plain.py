@@ -11,6 +11,7 @@ from torch import Tensor
 from kappa_lens._engine.model import has_centered_weights, is_lens_model
 from kappa_lens._engine.weights import sampled_weights
 from kappa_lens._errors import KappaLensError
+from kappa_lens._origin import public_name
 
 
 def is_plain(model: Any) -> bool:
@@ -21,7 +22,7 @@ def is_plain(model: Any) -> bool:
 def describe_plain(model: Any) -> dict[str, Any]:
     embeddings = model.get_input_embeddings().weight
     return {
-        "model": model.config.name_or_path or type(model).__name__,
+        "model": public_name(model.config.name_or_path) or type(model).__name__,
         "n_layers": len(_blocks(model)),
         "d_model": model.config.get_text_config().hidden_size,
         "centered_weights": has_centered_weights(embeddings),

@@ -128,6 +128,7 @@ def blank_activations(
         | {
             "prompt_format": format_record(prompter.format),
             "prepend_bos": prompter.prepend_bos,
+            "scaffold": prompter.scaffold(),
             "position": None if callable(position) else position,
         },
     )

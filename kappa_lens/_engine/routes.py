@@ -129,10 +129,10 @@ class Routes:
     @property
     def _may_fuse(self) -> bool:
         reads_stream = all("resid" in name for name in self.names)
-        return self._model.is_bridge and reads_stream and can_fuse(self._model.raw)
+        return self._model.config is not None and reads_stream and can_fuse(self._model.raw)
 
     def try_packing(self) -> None:
-        if not (self._may_hurry and self._model.is_bridge) or _is_recurrent(self._model):
+        if not self._may_hurry or self._model.config is None or _is_recurrent(self._model):
             return
         window = _window(self._model)
         rows = [row for row in range(len(self._prompts)) if self._length(row) < window]
@@ -177,7 +177,8 @@ class Routes:
         if not (self._may_hurry and rows):
             return
         replaying = ResumedBatch if self._model.is_bridge else CachedBatch
-        kind = replaying if self._reach else PlainBatch
+        has_cache = not self._model.is_bridge or self._model.cache_argument
+        kind = replaying if self._reach and has_cache else PlainBatch
         ways = [_Rows(kind, True, True)] if self._may_fuse else []
         ways.append(_Rows(kind, True))
         if self._reach:
@@ -242,12 +243,12 @@ def _failure(error: Exception) -> str:
 
 def _window(model: Model) -> int:
     """A 4D mask overrides a sliding window without a word, so longer prompts go unpacked."""
-    config = model.raw.original_model.config.get_text_config()
+    config = model.config.get_text_config()
     windows = [getattr(config, name, None) for name in ("sliding_window", "window_size")]
     return min(filter(None, windows), default=model.raw.cfg.n_ctx + 1)
 
 
 def _is_recurrent(model: Model) -> bool:
     """Whether some layers mix positions by recurrence or convolution, which no mask can steer."""
-    kinds = getattr(model.raw.original_model.config.get_text_config(), "layer_types", None) or ()
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
     return any(kind in ("linear_attention", "conv", "mamba") for kind in kinds)

@@ -271,7 +271,7 @@ def _prompt_of(arguments: Any, keywords: dict[str, Any]) -> Generation:
 
 def decoder_of(model: Any) -> Module:
     """The part of a Hugging Face model that holds its blocks."""
-    return model.get_decoder() or model
+    return (hasattr(model, "get_decoder") and model.get_decoder()) or model
 
 
 def lens_models() -> list[Module]:

@@ -132,11 +132,25 @@ def describe_plan(questions: Sequence[Question]) -> str:
     return f"fits on {train:,} questions, tunes on {validation:,} and tests {test:,}{advice}"
 
 
-def count_overlap(questions: Sequence[Question]) -> int:
-    """How many held-out questions have a duplicate or a group member in an earlier split."""
+def without_leaks(questions: Sequence[Question]) -> tuple[list[Question], list[str]]:
+    """Less the held-out ones that have a duplicate or a member of their group in an earlier split,
+    which only a source's own splits can have. A note says how many.
+    """
     cluster_of = clusters(questions)
     ranks = [SPLITS.index(str(question.split)) for question in questions]
     earliest: dict[int, int] = {}
     for cluster, rank in zip(cluster_of, ranks, strict=True):
         earliest[cluster] = min(rank, earliest.get(cluster, rank))
-    return sum(rank > earliest[cluster] for cluster, rank in zip(cluster_of, ranks, strict=True))
+    rows = zip(questions, cluster_of, ranks, strict=True)
+    kept = [question for question, cluster, rank in rows if rank == earliest[cluster]]
+    if len(kept) == len(questions):
+        return kept, []
+    before, after = (Counter(question.split for question in some) for some in (questions, kept))
+    lost = " and ".join(f"{count} {split}" for split, count in (before - after).items())
+    note = (
+        f"{lost} questions have a duplicate or a member of their group in an earlier split, so "
+        "are left out; --folds (folds=) makes new splits that use them all."
+    )
+    if _too_few(after) and not _too_few(before):
+        raise KappaLensError(f"Too few questions remain: {note}")
+    return kept, [note]

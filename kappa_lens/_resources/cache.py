@@ -16,6 +16,8 @@ _ENTRIES = {
     "activations": re.compile(r"(?P<name>.*)\.(?P<dtype>\w+)\.[0-9a-f]{32}"),
     "benchmarks": re.compile(r"[0-9a-f]{12}"),
 }
+_SHARD = re.compile(r"\d{20}-[0-9a-f]{16}\.safetensors")
+_DEFAULT_GIB = 20.0
 
 
 def cache_folder() -> Path:
@@ -25,6 +27,34 @@ def cache_folder() -> Path:
 
 def cache_is_off() -> bool:
     return os.environ.get("KAPPA_LENS_NO_CACHE", "") not in ("", "0")
+
+
+def cache_limit() -> float:
+    """The most bytes of activations to keep."""
+    given = os.environ.get("KAPPA_LENS_CACHE_GIB") or _DEFAULT_GIB
+    with suppress(ValueError):
+        if float(given) >= 0:
+            return float(given) * 2**30
+    raise KappaLensError(f"KAPPA_LENS_CACHE_GIB is {given!r}; give a number of GiB, such as 50.")
+
+
+def trim_cache(limit: float) -> None:
+    """Drop the least recently used activations until the rest fit. Reading a file touches it."""
+    found = []
+    for entry in (entry for entry in entries() if entry.dtype):
+        for path in entry.folder.glob("*/*.safetensors"):
+            with suppress(FileNotFoundError):  # another run may drop it meanwhile
+                if _SHARD.fullmatch(path.name):
+                    found.append((path.stat().st_mtime_ns, path.stat().st_size, path))
+    excess = sum(size for _, size, _ in found) - limit
+    for _, size, path in sorted(found):
+        if excess <= 0:
+            break
+        excess -= size
+        with suppress(OSError):
+            path.unlink()
+            path.parent.rmdir()  # these two only if they are empty
+            path.parent.parent.rmdir()
 
 
 def short_name(model: str) -> str:

@@ -4,6 +4,7 @@ A shard gets its name only when it is whole, and no two writers choose the same 
 killed run, a full disk and runs that share the folder can leave it incomplete, but never wrong.
 """
 
+import os
 import secrets
 import shutil
 import time
@@ -17,6 +18,7 @@ from torch import Tensor
 from kappa_lens._errors import KappaLensError
 from kappa_lens._resources import processes, storage
 from kappa_lens._resources.atomic import write_file
+from kappa_lens._resources.cache import cache_limit, trim_cache
 
 Values = dict[str, Tensor]  # each has one row a prompt
 
@@ -38,7 +40,7 @@ class Shards:
         self._keys: list[str] = []
         self._waiting: list[Values] = []
         self._written_at = time.monotonic()
-        self._writable = folder is not None
+        self._writable, self._limit = folder is not None, cache_limit() if folder else 0.0
 
     def __enter__(self) -> "Shards":
         return self
@@ -71,6 +73,8 @@ class Shards:
             except KappaLensError:
                 self._discard(path)
                 continue
+            with suppress(OSError):  # the cache may be another user's
+                os.utime(path)
             places = [place for place, key in enumerate(about["keys"]) if key in wanted]
             yield [wanted.pop(about["keys"][place]) for place in places], take(values, places)
 
@@ -97,6 +101,7 @@ class Shards:
             # Older shards sort first, so a prompt that was stored twice always reads the same.
             name = f"{time.time_ns():020}-{secrets.token_hex(8)}.safetensors"
             write_file(self._folder / name, content)
+            trim_cache(self._limit)
         except (OSError, KappaLensError) as error:
             self._writable = False
             reason = getattr(error.__cause__ or error, "strerror", error)

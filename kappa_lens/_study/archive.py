@@ -13,7 +13,6 @@ from torch import Tensor
 from kappa_lens._activations import Activations
 from kappa_lens._baselines import SteeringVector
 from kappa_lens._edits import Edit
-from kappa_lens._errors import warn
 from kappa_lens._kappa import Kappa, Reader, Step
 from kappa_lens._locating.locator import Locator
 from kappa_lens._loreft import LowRankEdit
@@ -26,6 +25,7 @@ from kappa_lens._questions.question import Question
 from kappa_lens._resources import storage
 from kappa_lens._resources.atomic import write_file
 from kappa_lens._resources.stack import Stack
+from kappa_lens._study.stored_edits import StoredEdit
 
 # These tags and their classes' field names are the file format: renaming one needs a migration.
 _RECORDS: dict[str, Any] = {
@@ -42,16 +42,18 @@ _RECORDS: dict[str, Any] = {
     "reader": Reader,
     "steering_vector": SteeringVector,
     "step": Step,
+    "stored_edit": StoredEdit,
 }
 _TAGS = {kind: tag for tag, kind in _RECORDS.items()}
 
 
 def save(path: str | Path, edits: Mapping[str, Edit], **parts: Any) -> None:
-    ours = {name: edit for name, edit in edits.items() if type(edit) in _TAGS}
-    if theirs := [name for name in edits if name not in ours]:
-        warn(f"The edits {theirs} are your own classes, so only their results are saved.", depth=2)
+    stored = {
+        name: edit if type(edit) in _TAGS else StoredEdit.of(edit, tuple(_TAGS))
+        for name, edit in edits.items()
+    }
     tensors: dict[str, Tensor | Stack] = {}
-    contents = {name: _encode(part, tensors) for name, part in (parts | {"edits": ours}).items()}
+    contents = {name: _encode(part, tensors) for name, part in (parts | {"edits": stored}).items()}
     # As a tensor, because a large study's prompts would overflow the header.
     text = bytearray(storage.to_json(contents).encode())
     tensors["contents"] = torch.frombuffer(text, dtype=torch.uint8)
@@ -97,7 +99,8 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
     if tag == "stack":
         return Stack.of(content)
     if tag in _RECORDS:
-        return _RECORDS[tag](**content)
+        record = _RECORDS[tag](**content)
+        return record.restored() if isinstance(record, StoredEdit) else record
     return _frame(content) if tag == "frame" else tuple(content)
 
 

@@ -30,6 +30,10 @@ _INSTRUCTIONS = {
     3: "Decide which of {labels} is right.",
     4: "Pick the option that fits best.",
 }
+_DEPARTURES = (
+    "The instructions' wording, the chat template and the edit's strength still differ from the "
+    "authors' code; the manual's page on experiments lists how."
+)
 _TRIED_QUESTIONS = 60  # which fill 2 to 6 slots evenly
 
 
@@ -82,9 +86,11 @@ def following_authors(engine: Engine, plan: Plan) -> tuple[Engine, Plan]:
     shown = engine.prompter.format
     note = (
         f"The prompt has the symbols {', '.join(shown.symbols[:4])} and the prefix "
-        f"{shown.answer_prefix!r}. Its format is {how}."
+        f"{shown.answer_prefix!r}. Its format is {how}. {_DEPARTURES}"
     )
-    placing: dict[str, Any] = {"span": engine.prompter.span_from_header}
+    # On Qwen the authors' marker for the reply's header is empty, so they edit one token.
+    is_qwen = "qwen" in engine.model.description["model"].lower()
+    placing: dict[str, Any] = {"span": 1 if is_qwen else engine.prompter.span_from_header}
     if choice:
         placing["published_layers"] = list(choice.layers)
     return engine, replace(plan, prompt_format=shown, placing=placing, notes=[*plan.notes, note])

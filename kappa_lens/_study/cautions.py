@@ -17,7 +17,7 @@ from kappa_lens._probes import Probes
 from kappa_lens._prompts import Prompt, questions_of
 from kappa_lens._questions.checks import content_warnings, some_of
 from kappa_lens._questions.question import Question
-from kappa_lens._questions.splits import FEW_TESTED, count_overlap
+from kappa_lens._questions.splits import FEW_TESTED
 from kappa_lens._study.bench import Fold
 from kappa_lens._study.plan import LAYER_COUNTS, Plan
 from kappa_lens._study.scores import Scores
@@ -31,7 +31,7 @@ ONLY_OWN = (
 def about_folds(
     plan: Plan, folds: Sequence[Fold], scores: Scores, may_fold: bool = False
 ) -> Iterator[str]:
-    yield from _about_questions(plan.questions)
+    yield from content_warnings(plan.questions)
     yield from _about_test(scores.rows, plan.prompt_format.symbols, may_fold)
     yield from about_slots(scores.rows)
     yield from _about_precision(scores.rows)
@@ -69,15 +69,6 @@ def about_finding(edit: PortableKappa, prompts: Sequence[Prompt]) -> Iterator[st
             f"Portable KAPPA stands back, or misreads the options, in {some_of([*missed.values()])}"
             f", and is scored so. {reasons.most_common(1)[0][0]}"
         )
-
-
-def _about_questions(questions: Sequence[Question]) -> Iterator[str]:
-    if overlap := count_overlap(questions):
-        yield (
-            f"{overlap} held-out questions have a duplicate or a member of their group in an "
-            "earlier split. The source's splits were kept; --folds makes new ones without overlap."
-        )
-    yield from content_warnings(questions)
 
 
 def _about_answers(questions: Sequence[Question], is_keyed: bool) -> Iterator[str]:

@@ -9,9 +9,7 @@ from torch import Tensor
 
 from kappa_lens._maths.options import Logits
 from kappa_lens._measures import doubt_by_prompt
-from kappa_lens._origin import count_seen
 from kappa_lens._probes import best_temperature
-from kappa_lens._prompts import questions_of
 from kappa_lens._study.bench import Fold
 from kappa_lens._study.controls import Controls
 from kappa_lens._study.scores import Control, Scores
@@ -33,15 +31,12 @@ def joined(folds: Sequence[Fold], controls: Sequence[Controls], seed: int) -> Sc
             logits[Control(name)] = join(c.test[name] for c in controls)
         for name in controls[0].averaged:
             averaged[Control(name)] = join(c.averaged[name] for c in controls)
-    n_seen, temperatures = 0, []
+    temperatures = []
     for fold in folds:
         test = fold.activations.split("test")
-        n_seen += count_seen(questions_of(test.prompts), [fold.probes.origin])
         temperatures.append(torch.full((len(test), 1), best_temperature(fold.probes)))
     tested = folds[-1].activations.select(rows.tolist())
-    return Scores(
-        tested, logits, seed, n_seen=n_seen, averaged=averaged, temperature=join(temperatures)
-    )
+    return Scores(tested, logits, seed, averaged=averaged, temperature=join(temperatures))
 
 
 def joined_doubt(folds: Sequence[Fold]) -> pd.DataFrame:

@@ -19,6 +19,7 @@ from kappa_lens._questions.splits import (
     redealt,
     require_enough,
     with_ids,
+    without_leaks,
 )
 from kappa_lens._study.extras import checked_extras
 
@@ -105,6 +106,10 @@ class Plan:
         questions, notes = _without_examples(with_ids(source), prompt_format)
         _check_questions(questions, prompt_format, label_free, mlp)
         splits = _splits(questions, folds, seed)
+        if folds is None:
+            dealt = [replace(q, split=s) for q, s in zip(questions, splits[0], strict=True)]
+            questions, leaks = without_leaks(dealt)
+            splits, notes = [[str(question.split) for question in questions]], notes + leaks
         is_keyed = _is_keyed(questions, splits)
         repeats = {n: _splits(questions, folds, n, like=splits[0]) for n in _seeds(seeds, seed)}
         if is_keyed and not all(_is_keyed(questions, other) for other in repeats.values()):
@@ -167,7 +172,10 @@ def protocol_format(protocol: str | None, data: str, given: PromptFormat | None)
         )
     if protocol == "paper" and given.symbols == default.symbols:
         given = replace(given, symbols=ODD_LETTERS)
-    shown_as_given = data in ("arc-challenge", "gsm8k", "pubmedqa")
+    # The authors' code shows GSM8k and PubMedQA in several orders too.
+    shown_as_given = data == "arc-challenge" or (
+        protocol == "paper" and data in ("gsm8k", "pubmedqa")
+    )
     return replace(given, orders=given.orders or (1 if shown_as_given else 8))
 
 

@@ -12,11 +12,13 @@ from kappa_lens._edits import Edit
 from kappa_lens._kappa import Kappa, kappa_bytes
 from kappa_lens._portable import PortableKappa, portable_bytes
 from kappa_lens._probes import Probes
-from kappa_lens._report.files import NAMES, as_csv, as_json, write_files
+from kappa_lens._report.files import as_csv, as_json
+from kappa_lens._report.folder import write_files
 from kappa_lens._report.latex import render_latex
 from kappa_lens._report.page import render_page, render_summary
 from kappa_lens._report.terminal import render_table
 from kappa_lens._study import archive
+from kappa_lens._text import say
 
 RESULTS_FORMAT = 1
 
@@ -126,18 +128,22 @@ class Study:
         return render_summary(self.results)
 
     def write_report(self, folder: str | Path) -> None:
-        """Write report.html, results.json, predictions.csv, doubt.csv and both edits' files."""
-        portable = self.edits.get("kappa-portable")
+        """Write report.html, results.json, predictions.csv, doubt.csv and both edits' files.
+
+        Another run's files in the folder move to `earlier/`. Any other file there is left alone.
+        """
         choices = self.predictions[["id", "rotation", "text", "answer", *self.methods["name"]]]
-        contents: list[str | bytes | None] = [
-            render_page(self.results, self.coordinates, self.doubt),
-            as_json(self.results),
-            as_csv(choices),
-            as_csv(self.doubt),
-            kappa_bytes(self.kappa),
-            portable_bytes(portable) if isinstance(portable, PortableKappa) else None,
-        ]
-        write_files(Path(folder).expanduser(), dict(zip(NAMES, contents, strict=True)))
+        contents: dict[str, str | bytes] = {
+            "report.html": render_page(self.results, self.coordinates, self.doubt),
+            "results.json": as_json(self.results),
+            "predictions.csv": as_csv(choices),
+            "doubt.csv": as_csv(self.doubt),
+            "kappa.safetensors": kappa_bytes(self.kappa),
+        }
+        if isinstance(portable := self.edits.get("kappa-portable"), PortableKappa):
+            contents["kappa-portable.safetensors"] = portable_bytes(portable)
+        if kept := write_files(Path(folder).expanduser(), contents):
+            say(f"The earlier results are kept in {kept}.")
 
     def save(self, path: str | Path) -> None:
         """One safetensors file with everything, the activations included."""

@@ -10,7 +10,7 @@ from kappa_lens._study.bench import Fold
 from kappa_lens._study.elsewhere import Elsewhere
 from kappa_lens._study.knew import Account
 from kappa_lens._study.phrases import CONTROL_TITLES, TITLES, Answer, doubted, no_better, opening
-from kappa_lens._study.scores import BLIND, SUFFIXES, TOO_MANY_SEEN, Control, Guess, Scores
+from kappa_lens._study.scores import BLIND, SUFFIXES, Control, Guess, Scores
 
 _QUESTIONS = {
     "gap": "Is there a gap?",
@@ -71,11 +71,6 @@ def verdict(
     else:
         answers = dict.fromkeys(_QUESTIONS, ("not checked", "No answers."))
         summary = headline.without_answers(scores)
-    if scores.has_answers and scores.seen_share >= TOO_MANY_SEEN:
-        leak = f"But {scores.n_seen} of the {scores.n_questions} test questions were fitted on, "
-        leak += "themselves or through their group"
-        summary += f" {leak}, so this may be memory; --folds makes splits without overlap."
-        answers = {key: doubted(answer, f"{leak}.") for key, answer in answers.items()}
     answers["harm"] = _harm(case.edit, elsewhere)
     return {
         "summary": summary,

@@ -17,14 +17,17 @@ from kappa_lens._analyses.generation import Judge
 from kappa_lens._engine.checkpoints import checkpoint_digest
 from kappa_lens._errors import KappaLensError, warn
 from kappa_lens._kappa import Kappa
+from kappa_lens._origin import public_name, without_folders
 from kappa_lens._prompts import PromptFormat
 from kappa_lens._questions.question import QuestionSet
-from kappa_lens._report.files import as_csv, as_json, write_files
+from kappa_lens._report.files import as_csv, as_json
+from kappa_lens._report.folder import write_files
 from kappa_lens._report.page import render_reproduction
 from kappa_lens._resources import processes
 from kappa_lens._resources.budget import GIB
 from kappa_lens._resources.progress import only_bar
 from kappa_lens._study.cautions import about_folds
+from kappa_lens._text import say
 from kappa_lens.experiments import _describing, _generalising, _portable, _varying
 from kappa_lens.experiments._claims import check_claims
 from kappa_lens.experiments._paper import FREE_FORM, KINDS, PUBLISHED
@@ -73,16 +76,19 @@ class Reproduction:
             if processes.count() > 1:  # the others may be elsewhere by now, so none can go on
                 raise
             kind = "" if isinstance(error, KappaLensError) else f"{type(error).__name__}: "
-            self.failures.append(f"{what} failed: {kind}{error}")
-            warn(self.failures[-1])
+            warn(failure := f"{what} failed: {kind}{error}")
+            self.failures.append(without_folders(failure))
 
     def run(self, models: Mapping[str, Callable[[], Any]], sets: Sequence[QuestionSet]) -> None:
         """`models` has a function that loads each."""
         a_model = sum(1 + len(self._wanted(questions, questions is sets[0])) for questions in sets)
         hidden = processes.rank() > 0
         with only_bar(total=len(models) * a_model, unit="part", disable=hidden) as self._bar:
-            for name, load in models.items():
-                self._run_model(name, load, sets)
+            names = list(map(public_name, models))
+            for number, (source, load) in enumerate(models.items()):
+                # Two runs' checkpoints may have folders of one name.
+                name = names[number] + f" ({number + 1})" * (names.count(names[number]) > 1)
+                self._run_model(name, checkpoint_digest(source), load, sets)
 
     def _wanted(self, questions: QuestionSet, is_first: bool) -> list[str]:
         """The experiments for one set."""
@@ -99,10 +105,11 @@ class Reproduction:
         finally:
             self._bar.update()
 
-    def _run_model(self, name: str, load: Callable[[], Any], sets: Sequence[QuestionSet]) -> None:
+    def _run_model(
+        self, name: str, weights: str, load: Callable[[], Any], sets: Sequence[QuestionSet]
+    ) -> None:
         """The model is loaded only if some part is missing."""
         model = cache(load)
-        weights = checkpoint_digest(name)
         common = name, weights, self.dtype, self.protocol, self.prompt_format, self.seed
 
         held: dict[str, Subject] = {}
@@ -202,10 +209,8 @@ class Reproduction:
         files = {"report.html": render_reproduction(results, tables)}
         files["results.json"] = as_json(results)
         files |= {f"{name}.csv": as_csv(table) for name, table in tables.items()}
-        write_files(self.out, files)
-        others = [self.out / f"{name}.csv" for name in (*_ON_ONE_SET, "transfer", "generation")]
-        if stale := [path.name for path in others if path.name not in files and path.exists()]:
-            warn(f"{', '.join(stale)} in {self.out} are an earlier run's, and not in this report.")
+        if kept := write_files(self.out, files):
+            say(f"The earlier results are kept in {kept}.")
         return claims
 
 

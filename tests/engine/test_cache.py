@@ -223,3 +223,23 @@ def test_a_killed_runs_draft_is_removed_once_it_is_old(model, cache_folder):
     os.utime(old, (0, 0))
     collect(model, tiny.questions(20))
     assert (old.exists(), recent.exists()) == (False, True)
+
+
+def test_it_keeps_to_its_bound_and_drops_what_was_used_longest_ago(
+    model, cache_folder, runs, monkeypatch
+):
+    def passes(number):
+        before = len(runs)
+        kl.collect(model, [kl.Question(f"Is it {number}?", ["a", "b"])], progress=False)
+        return len(runs) - before
+
+    assert passes(1)
+    (shard,) = cache_folder.rglob("*.safetensors")
+    (mine := shard.with_name("mine.safetensors")).write_bytes(b"0" * 10**5)
+    monkeypatch.setenv("KAPPA_LENS_CACHE_GIB", str(2.5 * shard.stat().st_size / 2**30))
+    assert [bool(passes(number)) for number in (2, 1, 3, 1, 2)] == [True, False, True, False, True]
+    assert len(list(cache_folder.rglob("*.safetensors"))) == 3
+    assert mine.exists()
+    monkeypatch.setenv("KAPPA_LENS_CACHE_GIB", "lots")
+    with pytest.raises(kl.KappaLensError, match="give a number of GiB"):
+        passes(1)

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import kappa_lens as kl
 from kappa_lens._study import authors
+from kappa_lens._study.plan import protocol_format
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
 QUESTIONS = tuple(tiny.questions(12))
@@ -121,3 +122,15 @@ def test_only_the_papers_recipe_edits_the_whole_reply(model):
 def test_reasoning_is_refused(model):
     with pytest.raises(kl.KappaLensError, match="drop --reasoning"):
         run(model, prompt_format=kl.PromptFormat(reasoning=4))
+
+
+def test_on_qwen_one_token_is_edited_and_the_departures_are_named(tmp_path):
+    study = run(kl.load_model(tiny.save(tmp_path / "Qwen2.5-tiny", "qwen2")))
+    assert study.edits["kappa-1"].span == 1
+    assert any("differ from the authors' code" in note for note in study.warnings)
+
+
+def test_gsm8k_and_pubmedqa_have_the_authors_orders():
+    for data, orders in {"gsm8k": 8, "pubmedqa": 8, "arc-challenge": 1}.items():
+        assert protocol_format("paper:authors", data, None).orders == orders
+        assert protocol_format("paper", data, None).orders == 1

@@ -134,7 +134,13 @@ def test_bad_flags_end_in_one_line(command, tmp_path, capsys, flags):
     assert not (tmp_path / "out").exists()
 
 
-def test_an_earlier_runs_other_tables_are_pointed_out(command, whole, tmp_path, capsys):
+def test_an_earlier_runs_tables_are_kept_apart(command, whole, tmp_path):
     shutil.copytree(whole, tmp_path, dirs_exist_ok=True)
-    assert command(tmp_path, "--experiments", ",".join(EXPERIMENTS - {"layers"})) == 0
-    assert f"layers.csv in {tmp_path} are an earlier run's" in capsys.readouterr().err
+    assert command(tmp_path, "--experiments", "gap") == 0
+    assert [path.name for path in tmp_path.glob("*.csv")] == ["gap.csv"]
+    assert tables(next((tmp_path / "earlier").iterdir())) == tables(whole)
+
+
+def test_no_file_shows_where_the_model_lies(whole, model_folder):
+    for path in (path for path in whole.rglob("*") if path.is_file()):
+        assert str(model_folder.parent).encode() not in path.read_bytes()

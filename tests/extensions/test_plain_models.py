@@ -36,7 +36,7 @@ def test_logits_equal_those_under_hooks_in_a_padded_batch(family, tmp_path):
     tokens = pad_sequence([torch.tensor(p.tokens) for p in prompts], True, padding_value=-1)
     inputs = {"input_ids": tokens.clamp(min=0), "attention_mask": (tokens >= 0).long()}
     before = plain(**inputs).logits
-    with kappa.applied(plain, n_options=rows.n_options[:8]):
+    with kappa.applied(plain):  # which counts the options, though this model has no tokenizer
         logits = plain(**inputs).logits
     for prompt, row in zip(prompts, logits, strict=True):
         found = row[len(prompt.tokens) - 1, list(prompt.option_ids)]
@@ -76,10 +76,14 @@ with kl.Kappa.load({str(path)!r}).applied(model):
 
 @pytest.mark.skipif(tiny.HAS_HOOKED_TRANSFORMER, reason="alike in both generations")
 @pytest.mark.parametrize("kind", ["the paper's", "portable, in padded batches"])
-def test_the_harness_scores_what_we_score(fitted, portable, tmp_path, capsys, kind):
+def test_the_harness_scores_what_we_score(fitted, portable, model_folder, tmp_path, capsys, kind):
     bridge, kappa = fitted[0], replace(fitted[2], beta=6.0) if kind == "the paper's" else portable
     kappa.save(path := tmp_path / "kappa.safetensors")
-    assert main(["harness", "--kappa", str(path), "--data", "demo"]) == 0
+    assert main(["harness", "--kappa", str(path), "--data", "demo"]) == 1
+    assert "name the folder with --model" in capsys.readouterr().err
+    assert (
+        main(["harness", "--kappa", str(path), "--data", "demo", "--model", str(model_folder)]) == 0
+    )
     printed = capsys.readouterr().out
     ours = kl.evaluate(bridge, kappa, kl.load_questions("demo"), progress=False)["accuracy"]
     assert ours[0] != ours[1]

@@ -140,6 +140,7 @@ def test_the_papers_rows_are_the_same_without_it(model, study, tmp_path):
     assert saved.reader.equal(study.edits["kappa-portable"].reader)
     without.write_report(tmp_path)
     assert not (tmp_path / "kappa-portable.safetensors").exists()
+    assert kl.load_edit(*tmp_path.glob("earlier/*/kappa-portable.*")).reader.equal(saved.reader)
 
 
 def test_the_harm_verdict_is_about_the_edit_that_can_be_left_on(model, study):

@@ -3,8 +3,10 @@ import errno
 import itertools
 import json
 import os
+import re
 import shutil
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from command import main
 
 import kappa_lens as kl
 from kappa_lens import KappaLensError
+from kappa_lens._report.folder import write_files
 
 NAMES = {"report.html", "results.json", "predictions.csv", "doubt.csv", "kappa.safetensors"}
 
@@ -41,7 +44,7 @@ def check(folder):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
 def test_all_files_with_ordinary_permissions(write, tmp_path):
@@ -182,3 +185,63 @@ def test_ctrl_c_or_a_locked_file_at_any_rename_leaves_the_earlier_study(
         with pytest.raises((KeyboardInterrupt, KappaLensError)):
             write_another(tmp_path)
         assert contents(tmp_path) == earlier
+
+
+def kept(folder):
+    return sorted((folder / "earlier").glob("*"))
+
+
+def test_an_earlier_study_is_kept_unless_it_is_the_same(write, write_another, tmp_path):
+    write(tmp_path)
+    write(tmp_path, {"seconds": 1.5})
+    assert not kept(tmp_path)
+    first = contents(tmp_path)
+    write_another(tmp_path)
+    second = contents(tmp_path)
+    write(tmp_path)
+    assert list(map(contents, kept(tmp_path))) == [first, second]
+
+
+def test_a_report_that_the_user_changed_is_kept(write, tmp_path):
+    write(tmp_path)
+    (report := tmp_path / "report.html").write_bytes(notes := report.read_bytes() + b"my notes")
+    os.utime(report, (later := report.stat().st_mtime + 60, later))
+    write(tmp_path)
+    assert (kept(tmp_path)[0] / "report.html").read_bytes() == notes
+
+
+def test_files_that_a_new_study_lacks_go_with_the_old_one(write, tmp_path):
+    stored = Path(__file__).parents[1] / "compatibility/stored/1.1.0"
+    shutil.copytree(stored / "reproduction", tmp_path, dirs_exist_ok=True)
+    shutil.copy(stored / "kappa-portable.safetensors", tmp_path)
+    earlier = contents(tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    write(tmp_path)
+    assert set(contents(tmp_path)) == NAMES | {"notes.txt"}
+    assert list(map(contents, kept(tmp_path))) == [earlier]
+
+
+@pytest.mark.parametrize("name", sorted(NAMES))
+def test_a_file_of_the_users_is_refused_before_any_work(write, tmp_path, capsys, name):
+    (tmp_path / name).write_text(mine := "question,A,B,answer\nUp?,sky,soil,A\n")
+    with pytest.raises(KappaLensError, match=f"{name} there is not a file that kappa_lens wrote"):
+        write(tmp_path)
+    assert main(["run", "--out", str(tmp_path), "--data", str(tmp_path / name)]) == 1
+    assert "not a file that kappa_lens wrote" in capsys.readouterr().err
+    assert contents(tmp_path) == {name: mine.encode()}
+
+
+def test_runs_that_finish_together_each_leave_one_whole_study(tmp_path):
+    def finish(number):
+        results = json.dumps({"kind": "results", "number": number})
+        page = f'href="data:,">\n<title>KAPPA {number}'
+        table = f"id,rotation,doubt,{number}"
+        write_files(tmp_path, {"report.html": page, "results.json": results, "doubt.csv": table})
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(finish, range(10, 40)))
+    numbers = [
+        {re.findall(rb"\d+", content)[-1] for content in contents(folder).values()}
+        for folder in (tmp_path, *kept(tmp_path))
+    ]
+    assert sorted(int(number) for (number,) in numbers) == list(range(10, 40))
