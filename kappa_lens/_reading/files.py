@@ -7,6 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+import chardet
+
 from kappa_lens._errors import KappaLensError
 from kappa_lens._reading.grids import delimited_table, grid_table
 from kappa_lens._reading.names import split_named
@@ -70,23 +72,25 @@ def _content(path: Path, name: str) -> bytes:
     return content
 
 
-def _decoded(content: bytes, name: str, encoding: str | None) -> tuple[str, list[str]]:
-    from bs4.dammit import UnicodeDammit
-
-    # The candidates are tried in order, because statistical guesses misread short files.
-    candidates = [encoding.lower()] if encoding else [json.detect_encoding(content), "cp1252"]
-    decoded = UnicodeDammit(content or b"\n", user_encodings=candidates)
-    text, used = decoded.unicode_markup or "", decoded.original_encoding
-    is_guess = used not in (*candidates, decoded.detector.sniffed_encoding)
-    is_binary = used == "cp1252" and "\0" in text
-    if is_guess or is_binary or decoded.contains_replacement_characters:
+def _decoded(content: bytes, name: str, given: str | None) -> tuple[str, list[str]]:
+    # The whole file counts, since its first accent may come late. DOS and mainframe code pages
+    # do not, since short files resemble them by chance.
+    encoding = (
+        given
+        or chardet.detect(
+            content, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=MAX_BYTES
+        )["encoding"]
+    )
+    try:
+        text = content.decode(encoding or "")
+    except (LookupError, ValueError) as error:
         raise KappaLensError(
-            f"{name} is not {encoding or 'UTF-8'} text; save it as UTF-8, or give its --encoding, "
-            "such as cp1252 or gbk."
-        )
+            f"{name} is not {encoding or 'plain'} text; save it as UTF-8, or give its --encoding, "
+            "such as utf-8, cp1252 or gbk."
+        ) from error
     notes = []
-    if used == "cp1252" and not encoding:
-        notes.append(f"{name} is not UTF-8 and was read as Windows-1252; see --encoding.")
+    if not given and not str(encoding).lower().startswith(("ascii", "utf")):
+        notes.append(f"{name} is not UTF-8 and was read as {encoding}; see --encoding.")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), notes
 
 

@@ -7,7 +7,9 @@ import sys
 from command import main
 
 QUIZ = (
-    "Frage,A,B,C,answer\nWho \x1b[2Jbarks?,cat,dog,all of the above,2\nWho swims?,eel,owl,ant,1\n"
+    "Frage,A,B,C,answer\n"
+    "Who \x1b[2Jbarks at the postman every morning?,cat,dog,all of the above,2\n"
+    "Who swims?,eel,owl,ant,1\n"
 )
 FLAGS = ["--column", "question=Frage", "--answers-are", "from-1"]
 

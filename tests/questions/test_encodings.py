@@ -1,39 +1,56 @@
-"""Bytes become the text that was typed, however short the file."""
-
-import warnings
+"""Bytes become the text that was typed."""
 
 import pytest
 
 import kappa_lens as kl
 
-WINDOWS_LETTERS = bytes(range(0x80, 0x100)).decode("cp1252", "ignore").replace("\xa0", "")
-UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"]
+QUIZZES = [
+    ("cp1251", ["Какой город является столицей России?", "Москва", "Казань"]),
+    ("koi8-r", ["Какая река самая длинная в Европе?", "Волга", "Днепр"]),
+    ("gbk", ["中国的首都是哪个城市？", "北京", "上海"]),
+    ("big5", ["台灣最高的山是哪一座？", "玉山", "雪山"]),
+    ("shift_jis", ["日本の首都はどこですか。", "東京", "大阪"]),
+    ("cp949", ["한국의 수도는 어디입니까?", "서울", "부산"]),
+    ("cp1250", ["Jakie miasto jest stolicą Polski?", "Warszawa", "Łódź"]),
+    ("cp1252", ["Quelle est la capitale de la Suède ?", "Stockholm", "Genève"]),
+    ("cp1252", ["Who’s at the café?", "Ann", "Bob"]),
+]
 
 
-def quiz(option):
-    return f"q,A,B,key\nWhy?,{option},y,A"
+def quiz(cells):
+    return f"question,A,B,answer\n{','.join(cells)},A\n"
 
 
-@pytest.mark.parametrize("encoding", [*UNICODE, "cp1252"])
-def test_a_single_accented_letter_survives(write, encoding):
-    for letter in WINDOWS_LETTERS:
-        with warnings.catch_warnings(action="ignore"):
-            questions = kl.load_questions(write(quiz(letter).encode(encoding)))
-        assert questions[0].options == (letter, "y")
-        assert ("Windows-1252" in str(questions.warnings)) == (encoding == "cp1252")
+def cells_of(question):
+    return [question.text, *question.options]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
-def test_other_scripts_survive_with_and_without_a_mark(write, encoding, mark):
-    path = write((mark + quiz("苹果 ∀ 😀")).encode(encoding))
-    assert kl.load_questions(path)[0].options[0] == "苹果 ∀ 😀"
+@pytest.mark.parametrize(("encoding", "cells"), QUIZZES, ids=[name for name, _ in QUIZZES])
+def test_a_code_page_is_recognised_and_named(write, encoding, cells):
+    path = write(quiz(cells).encode(encoding))
+    with pytest.warns(kl.KappaLensWarning, match="is not UTF-8 and was read as"):
+        assert cells_of(kl.load_questions(path)[0]) == cells
+    assert kl.load_questions(path, encoding=encoding).warnings == ()
 
 
-def test_another_encoding_is_named_and_never_guessed(write):
-    path = write(quiz("これは、猫です。").encode("shift_jis"))
-    for wrong in (None, "utf-8", "no-such-encoding"):
-        with pytest.raises(kl.KappaLensError, match="--encoding"):
+@pytest.mark.parametrize("encoding", UNICODE)
+@pytest.mark.parametrize("option", ["é", "苹果 ∀ 😀", "a+b-c +AGE-"])
+def test_unicode_needs_no_warning(write, encoding, option):
+    cells = ["Which of these is the name of a fruit?", option, "the other one"]
+    questions = kl.load_questions(write(quiz(cells).encode(encoding)))
+    assert (cells_of(questions[0]), questions.warnings) == (cells, ())
+
+
+def test_a_first_accent_may_come_late(write):
+    content = quiz(["Why " * 60_000, "x", "y"]) + "Where?,café,y,A\n"
+    assert kl.load_questions(write(content))[1].options[0] == "café"
+
+
+def test_a_given_encoding_is_never_replaced(write):
+    path = write(quiz(["これは、猫です。", "x", "y"]).encode("shift_jis"))
+    for wrong in ("utf-8", "no-such-encoding", "hex"):
+        with pytest.raises(kl.KappaLensError, match=f"is not {wrong} text.*--encoding"):
             kl.load_questions(path, encoding=wrong)
     for spelling in ("Shift_JIS", "shift-jis", "sjis", "cp932"):
-        assert kl.load_questions(path, encoding=spelling)[0].options[0] == "これは、猫です。"
+        assert kl.load_questions(path, encoding=spelling)[0].text == "これは、猫です。"

@@ -127,7 +127,7 @@ def test_an_override_reads_what_guessing_refuses(write, content, overrides):
         ("[" * 100_000, "limit of 64 levels"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "Cannot read"),
         (b"PAR1 and no more", "Cannot read"),
-        (b"\x89PNG\0\x81", "not UTF-8 text"),
+        (b"\x89PNG\0\x81", "not plain text"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else None,
 )

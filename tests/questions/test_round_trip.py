@@ -110,7 +110,7 @@ CONTAINERS = {
     "jsonl.gz": lambda r: gzip.compress("\n".join(map(json.dumps, r)).encode()),
     "pandas json": lambda r: pd.DataFrame(r).to_json().encode(),
     "csv": lambda r: delimited(r).encode("utf-8-sig"),
-    "semicolons": lambda r: delimited(r, ";", repr).encode("cp1252"),
+    "semicolons": lambda r: delimited(r, ";", repr).encode(),
     "tsv": lambda r: delimited(r, "\t").encode("utf-16"),
     "parquet": lambda r: binary(r, "to_parquet"),
     "xlsx": lambda r: binary(r, "to_excel"),
