@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from statistics import mode
 from typing import Any, NamedTuple
 
 from kappa_lens._reading import labels
@@ -56,6 +57,7 @@ class RowReader:
 
     def drafts(self) -> Iterator[Draft]:
         rough = list(self._rough_drafts())
+        self._note_doubtful_labels(rough)
         # "A. Lincoln" and "B. Franklin" keep their initials unless most rows have labels.
         most_are_labelled = most(labels.are_labelled(draft.options) for draft in rough)
         most_point_into_text = most(labels.pointed_to(draft.text, draft.options) for draft in rough)
@@ -100,10 +102,23 @@ class RowReader:
                 elif self.layout["wrong"]:
                     options = self._right_then_wrong(cells)
                 elif found := labels.options_in_text(text):
-                    text, options = found[0], checked(*found[1])
+                    text, options = labels.with_afterword(found[0], checked(*found[1]))
                 else:
                     raise BadRowError("its text has no options labelled A, B, ... without a gap")
                 yield Draft(row, cells, text, options)
+
+    def _note_doubtful_labels(self, drafts: list[Draft]) -> None:
+        """The E of "E.coli" may be a label or not; an unusual number of options is a sign."""
+        if not drafts or self.layout["options"] or self.layout["wrong"]:
+            return
+        usual = mode(len(draft.options.texts) for draft in drafts)
+        self.table.notes += [
+            f"{self.table.name}, row {self.table.rows[row].number} was read with "
+            f"{len(options.texts)} options, the last being {shown(options.texts[-1])}; if that is "
+            "wrong, put each option on a line of its own."
+            for row, cells, _, options in drafts
+            if len(options.texts) != usual and labels.ends_in_doubt(self._text(cells, "question"))
+        ]
 
     def _values(self, cells: dict[str, Any], role: str) -> list[Any]:
         return [cell(cells, name) for name in self.layout[role]]
@@ -146,7 +161,8 @@ class RowReader:
             raise BadRowError("it has no question text")
         context = self._text(cells, "context")
         is_repeated = len(context) > 20 and context in text
-        return f"{context}\n\n{text}" if context and not is_repeated else text
+        parts = ["" if is_repeated else context, text, self._text(cells, "sequel")]
+        return "\n\n".join(filter(None, parts))
 
 
 def _filled(values: list[Any]) -> list[Any]:

@@ -1,6 +1,7 @@
 """Labels such as "(A)" or "2.": before options, inside a question's text, or standing alone."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from string import ascii_lowercase, ascii_uppercase
@@ -10,16 +11,26 @@ from kappa_lens._questions.checks import has_dependent_option
 from kappa_lens._questions.question import Question
 from kappa_lens._reading.table import BadRowError, Options
 
-_LABEL = r"(?:[(\[](?P<a>[A-Za-z]|\d\d?)[)\]]|(?P<b>[A-Za-z]|\d\d?)(?: ?\)|[.:](?=\s)|[．、]))"
-LABEL_PREFIX = re.compile(rf"\s*+(?:{_LABEL}|(?P<c>[A-Z])\.)\s*+")
-_LINE_LABEL = re.compile(rf"^[ \t]*+(?:{_LABEL}|(?P<c>[A-Z])\.)", re.MULTILINE)
-_INLINE_LABEL = re.compile(rf"(?<!\S){_LABEL}")
-_BARE_LABEL = re.compile(r"(?i:option |choice )?[(\[]?([A-Za-z]|\d\d?)[)\].]?")
+_NAME = r"[A-Za-z]|\d\d?"
+# (A), [A], A), A. or A:, then perhaps a colon. Digits around a stop or a colon are a number.
+_LABEL = (
+    rf"(?P<mark>[(\[（](?P<enclosed>{_NAME})[)\]）]"
+    rf"|(?!\d\d?[.:]\d)(?P<open>{_NAME})(?: ?[)）]|[.:：．、]))"
+    r"(?:[:：](?!:)|(?: :|\.)(?=\s))?"
+)
+_ABBREVIATION = r"A\.D\.|B\.C\.|C\.E\.|D\.C\.|(?i:a\.m\.|e\.g\.|i\.e\.)"
+LABEL_PREFIX = re.compile(rf"\s*+{_LABEL}\s*+")
+_LINE_LABEL = re.compile(rf"^[^\S\n]*+{_LABEL}", re.MULTILINE)
+_INLINE_LABEL = re.compile(rf"(?<!\S)(?!{_ABBREVIATION}){_LABEL}")
+_BARE_LABEL = re.compile(rf"(?i:option |choice )?(?P<mark>[(\[]?(?P<open>{_NAME})[)\].]?):?")
 _GOES_ON = re.compile(r"(?:and|or|only)\b|[,&]")  # As in the option "(B) and (C)".
 _COUNTING = re.compile(r"(?i)how many|number of")
 _HEADING = re.compile(r"(?i)\b(?:answer )?(?:options|choices)(?: are)? ?:\s*+\Z")
 _BULLETS = re.compile(r"(?im)^(?:options|choices):((?:\n[-*•] .*+)++)\s*+\Z")
-_ANSWER_CUE = re.compile(r"(?im)^[ \t]*+(?:the |correct )?answer(?: is)? ?:")
+_ANSWER_CUE = re.compile(
+    r"(?im)^[ \t]*+(?:the |correct )?answer(?: is)? ?:|(?<=\s)(?-i:Answer):\s*+\Z"
+)
+_AFTERWORD = re.compile(r"\n\s*\n|\n(?=[A-Z].*[.?:]\Z)")
 
 
 class _Label(NamedTuple):
@@ -29,17 +40,37 @@ class _Label(NamedTuple):
     style: str  # "(A)"
     start: int
     end: int
+    is_tight: bool  # "B.dog", which looks like "E.coli" or "b.txt"
 
 
 def _label(match: re.Match[str]) -> _Label:
-    name = match[match.lastindex or 0]
+    name = match["open"] or match["enclosed"]
     if name.isdecimal():
         first, place = "1", int(name) - 1
     else:
         alphabet = ascii_uppercase if name.isupper() else ascii_lowercase
         first, place = alphabet[0], alphabet.index(name)
-    style = "".join(match[0].replace(name, first).split())
-    return _Label(name, place, first, style, *match.span())
+    style = "".join(match["mark"].replace(name, first).split())
+    follows = match.string[match.end() : match.end() + 1]
+    is_tight = style[1:] in (".", ":") and bool(follows.strip())
+    return _Label(name, place, first, style, *match.span(), is_tight)
+
+
+def _labels_in(text: str, pattern: re.Pattern[str]) -> list[_Label]:
+    """Possible labels. One without a space after it must fill a gap among those that have one."""
+    labels = list(map(_label, pattern.finditer(text)))
+    spaced = [label for label in labels if not label.is_tight]
+    names = {(label.name, label.style) for label in spaced}
+    # One stray "C. elegans" does not set the style of the options.
+    styles = Counter(label.style for label in spaced if label.series != "1")
+    usual = {style for style, count in styles.items() if count > 1}
+    kept: list[_Label] = []
+    for label in labels:
+        starts_option = bool(kept) and not text[kept[-1].end : label.start].strip(" ")
+        is_odd = bool(usual) and label.style not in styles
+        if not (label.is_tight and (starts_option or is_odd or (label.name, label.style) in names)):
+            kept.append(label)
+    return _after_any_key(text, kept)
 
 
 def _in_order(labels: list[_Label]) -> bool:
@@ -54,12 +85,8 @@ def _is_complete(labels: list[_Label]) -> bool:
 
 def options_in_text(text: str) -> tuple[str, Options] | None:
     """The question and the options of a text that holds both, as in "Why?\\n(A) ...\\n(B) ..."."""
-    for pattern in (_LINE_LABEL, _INLINE_LABEL):
-        is_inline = pattern is _INLINE_LABEL
-        labels = _after_any_key(text, list(map(_label, pattern.finditer(text))))
-        run = _shuffled_run(text, labels, is_inline) or _longest_run(labels)
-        if not run:
-            continue
+    run, labels, is_inline = _option_labels(text)
+    if run:
         if _swallows_an_option(run, labels, is_inline):
             return None
         cue = _ANSWER_CUE.search(text, run[-1].end)
@@ -73,6 +100,41 @@ def options_in_text(text: str) -> tuple[str, Options] | None:
         texts = [line[2:].strip() for line in bullets[1].strip().split("\n")]
         return text[: bullets.start()].strip(), Options(texts)
     return None
+
+
+def _option_labels(text: str) -> tuple[list[_Label], list[_Label], bool]:
+    """The options' labels, all the labels that they were chosen from, and whether on one line."""
+    at_starts, anywhere = _labels_in(text, _LINE_LABEL), _labels_in(text, _INLINE_LABEL)
+    by_line = _shuffled_run(text, at_starts, False) or _longest_run(at_starts)
+    inline = _shuffled_run(text, anywhere, True) or _longest_run(anywhere)
+    if by_line and {label.end for label in by_line} <= {label.end for label in inline}:
+        # Short options may share a line, but a lone label after one space may be "vitamin E."
+        ends = {label.end for label in by_line}
+        more = [x for x in inline if x.end not in ends and x.style == by_line[0].style]
+        is_set_off = any(
+            text[x.start - 2 : x.start].isspace() or text[x.start - 1] != " " for x in more
+        )
+        if len(by_line) + len(more) == len(inline) and (len(more) > 1 or is_set_off):
+            by_line = []
+    return (by_line, at_starts, False) if by_line else (inline, anywhere, True)
+
+
+def ends_in_doubt(text: str) -> bool:
+    """Whether the last option may be part of the one before it, or may hold a further one."""
+    run, _, is_inline = _option_labels(text)
+    if not run or is_inline:
+        return bool(run) and run[-1].is_tight
+    later = map(_label, _INLINE_LABEL.finditer(text, run[-1].end + 1))
+    return any((label.place, label.style) == (len(run), run[0].style) for label in later)
+
+
+def with_afterword(question: str, options: Options) -> tuple[str, Options]:
+    """Move what follows the options, such as "Which is it?", from the last one to the question."""
+    *others, last = options.texts
+    if any("\n" in option for option in others) or not (gap := _AFTERWORD.search(last)):
+        return question, options
+    question = f"{question}\n\n{last[gap.end() :]}".strip()
+    return question, options._replace(texts=[*others, last[: gap.start()].strip()])
 
 
 def _after_any_key(text: str, labels: list[_Label]) -> list[_Label]:
@@ -202,7 +264,7 @@ def pointed_to(text: str, options: Options) -> tuple[str, Options] | None:
         return None
     if _COUNTING.search(question) and listed.labels and listed.labels[0].isdecimal():
         return None
-    names = [_BARE_LABEL.sub(r"\1", option.strip()) for option in options.texts]
+    names = [_BARE_LABEL.sub(r"\g<open>", option.strip()) for option in options.texts]
     texts = dict(zip(map(str.upper, listed.labels), listed.texts, strict=False))
     if sorted(texts) != sorted(map(str.upper, names)):
         return None

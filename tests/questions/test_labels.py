@@ -5,6 +5,8 @@ import pytest
 import kappa_lens as kl
 
 PLAIN = {"question": "How?", "options": ["v", "w"], "answer": "A"}
+STYLES = ["({}){}", "({}) {}", "{}) {}", "{}. {}", "{}: {}", "[{}] {}"]
+STYLES += ["{}.{}", "{}:{}", "({}):  {}", "{}):{}", "({}). {}", "（{}）{}"]
 
 
 def first(*records):
@@ -12,7 +14,7 @@ def first(*records):
     return question.text, question.options, question.options[question.answer]
 
 
-@pytest.mark.parametrize("style", ["({}){}", "({}) {}", "{}) {}", "{}. {}", "{}: {}", "[{}] {}"])
+@pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("labels", ["ACB", "BAC", "CAB", "CBA", "acb", "132"])
 @pytest.mark.parametrize("layout", ["list", "columns", "cell", "lines", "one line"])
 def test_labels_in_any_order(layout, labels, style):
@@ -26,6 +28,55 @@ def test_labels_in_any_order(layout, labels, style):
     }[layout]
     for label, right in zip(labels, ["cat", "dog", "eel"], strict=True):
         assert first(record | {"answer": label}) == ("Who?", ("cat", "dog", "eel"), right)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "A. cat   B. dog   C.eel   D.owl",
+        "A.cat B. dog C.eel D. owl",
+        "A. cat B. dog C. eel D.owl",
+        "A. cat  B. dog\nC.eel  D.owl",
+        "A. cat\nB. dog\nC. eel   D. owl",
+        "A. cat\nB. dog C. eel D. owl",
+        "(A) cat\n(B): dog\n(C):eel\n(D) : owl\nAnswer:",
+        "A. cat B. dog C. eel D. owl Answer:",
+    ],
+)
+def test_labels_may_be_spaced_unevenly(options):
+    record = {"question": f"Who?\n{options}", "answer": "B"}
+    assert first(record) == ("Who?", ("cat", "dog", "eel", "owl"), "dog")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("300 B.C.", "20 A.D.", "Washington D.C."),
+        ("S.aureus", "C.difficile", "yeast"),
+        ("a ratio A:B", "a call of B.run()", "a.txt or b.txt"),
+        ("1.5", "2.5", "3:45"),
+        (".5", ":)", "::x"),
+    ],
+)
+@pytest.mark.parametrize("style", [" {}. {}", "\n{}. {}", " ({}) {}"])
+def test_what_only_resembles_a_label_stays_in_its_option(options, style):
+    text = "Which?" + "".join(style.format(*pair) for pair in zip("ABC", options, strict=True))
+    assert first({"question": text, "answer": "A"}) == ("Which?", options, options[0])
+
+
+@pytest.mark.parametrize(
+    "doubtful", ["Who? A. x B. toxin of C.tetani", "Who?\nA. x\nB. y\nC. z D. w"]
+)
+def test_a_last_label_that_is_in_doubt_is_pointed_out(doubtful):
+    records = [{"question": text, "answer": "A"} for text in (*["How? A. v B.w"] * 2, doubtful)]
+    with pytest.warns(kl.KappaLensWarning, match="row 3 was read with 3 options") as caught:
+        kl.load_questions(records)
+    assert len(caught) == 1
+
+
+def test_text_after_the_options_belongs_to_the_question():
+    record = {"question": "One barks.\nA. cat\nB. dog\n\nWhich is it?\nAnswer:", "answer": "B"}
+    assert first(record) == ("One barks.\n\nWhich is it?", ("cat", "dog"), "dog")
 
 
 def test_a_gap_in_the_labels_and_a_lone_labelled_row():
