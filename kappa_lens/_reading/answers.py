@@ -12,7 +12,15 @@ from kappa_lens._errors import KappaLensError
 from kappa_lens._reading.labels import LABEL_PREFIX
 from kappa_lens._reading.names import named
 from kappa_lens._reading.options import as_mark, parsed_literal
-from kappa_lens._reading.table import BadRowError, Options, Overrides, as_text, is_blank, shown
+from kappa_lens._reading.table import (
+    BadRowError,
+    Options,
+    Overrides,
+    as_text,
+    is_blank,
+    most,
+    shown,
+)
 
 MEANINGS = {
     "letter": "letters or the options' own labels",
@@ -79,6 +87,14 @@ class AnswerColumns:
                 "give different answers; choose one with --column answer=NAME."
             )
         return agreed
+
+    def names_options(self, column: str) -> bool:
+        """Whether most of a column's cells can be read as one of their row's options."""
+        return most(
+            any(read(value, _token(value), options) is not None for read in _READERS.values())
+            for value, options in zip(self.values[column], self.options, strict=True)
+            if not is_blank(value)
+        )
 
     def _readings(self, column: str, overrides: Overrides) -> list[Key]:
         values = self.values[column]

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from kappa_lens._errors import KappaLensError
-from kappa_lens._reading.names import named, squash
+from kappa_lens._reading.names import loosely_named, named, squash
 from kappa_lens._reading.table import (
     MAX_COLUMNS,
     Table,
@@ -18,8 +18,8 @@ from kappa_lens._reading.table import (
 )
 
 # Role -> columns. Beside the public roles there are "labels" and "marks", which run parallel to
-# the options. With neither "options" nor "wrong", the options are implied, or else inside the
-# question's text.
+# the options, and "sequel", which follows the question. With neither "options" nor "wrong", the
+# options are implied, or else inside the question's text.
 Layout = dict[str, list[str]]
 _SAMPLE = 200
 
@@ -53,14 +53,14 @@ class TableColumns:
 
     def sample(self, name: str) -> list[str]:
         """The first texts in a column."""
-        return [text for record in self.records[:_SAMPLE] if (text := _joined(cell(record, name)))]
+        return [text for record in self.records[:_SAMPLE] if (text := joined(cell(record, name)))]
 
     def is_inside(self, name: str, others: Collection[str]) -> bool:
         """Whether a column's texts mostly recur within other columns of their rows."""
         return most(
-            any(text in _joined(cell(record, other)).lower() for other in others)
+            any(text in joined(cell(record, other)).lower() for other in others)
             for record in self.records[:_SAMPLE]
-            if (text := _joined(cell(record, name)).lower())
+            if (text := joined(cell(record, name)).lower())
         )
 
     def named(self, kind: str) -> list[str]:
@@ -69,6 +69,10 @@ class TableColumns:
         if filled := [name for name in top if self.first(name) is not None]:
             return filled
         return self._nested(kind) or top
+
+    def loosely_named(self, kind: str) -> list[str]:
+        """Free, filled columns whose names add a few words to a usual one."""
+        return loosely_named(kind, self.spare())
 
     def texts(self, kind: str) -> list[str]:
         names = dict.fromkeys([*self.named(kind), *self._nested(kind)])
@@ -103,6 +107,11 @@ class TableColumns:
         for name in named(role, self.top):
             if self.first(name) is None:
                 return NoQuestionsError(f"{self.table.name}: the column {name!r} is empty.")
+        if len(self.top) == 1:
+            return NoQuestionsError(
+                f"{self.table.name} has only one column. For a table, give its --delimiter; write "
+                'blocks of text as the question, options labelled A, B, ... and "Answer: B".'
+            )
         shared = "list them with --options TEXT,TEXT if all questions share them, "
         return NoQuestionsError(
             f"{self.table.name} has no {role} column that is known by name; {self._listed()}. "
@@ -114,7 +123,8 @@ class TableColumns:
         return f"its columns are {', '.join(map(shown, self.top[:20]))}"
 
 
-def _joined(value: Any) -> str:
+def joined(value: Any) -> str:
+    """A cell's text, or that of the items in its list."""
     return " ".join(map(as_text, value if isinstance(value, list) else [value])).strip()
 
 

@@ -9,7 +9,9 @@ from itertools import islice, takewhile
 from statistics import median_high
 
 from kappa_lens._errors import KappaLensError
-from kappa_lens._reading.names import named, option_series, squash
+from kappa_lens._reading.blocks import are_blocks, block_table
+from kappa_lens._reading.cells import Looks, asks, is_sentence, look, usual_looks
+from kappa_lens._reading.names import loosely_named, named, option_series, squash
 from kappa_lens._reading.table import (
     MAX_BYTES,
     MAX_COLUMNS,
@@ -20,23 +22,25 @@ from kappa_lens._reading.table import (
     Row,
     Table,
     check_limit,
+    most,
     shown,
 )
 
 _HEADER_SEARCH_ROWS = 30
 _LONGEST_OPEN_QUOTE = 500
-_SENTENCE = re.compile(r"^\s*+\S++( \S++){5}|\S \S++(?<=[?:.])$")
+_SAMPLE = 100
 _NOTE = re.compile(r"(?i)(?:total|sum|count|source|notes?)\b")
-_ASKS = re.compile(r"\?(?:\s|$)|___|\(B\)")
-KEY_LIKE = re.compile(r"\(?([A-Za-z]|\d\d?(\.0)?)[).]?")
 
 
 def delimited_table(text: str, name: str, overrides: Overrides) -> Table:
     lines = list(islice(io.StringIO(text), 10 * MAX_ROWS + 1))
     check_limit(name, len(lines), 10 * MAX_ROWS, "lines")
 
+    def sample(delimiter: str) -> list[list[str]]:
+        return [row for row in _records(lines[:_SAMPLE], delimiter, name) if any(row)]
+
     def fit(delimiter: str) -> tuple[bool, int, int]:
-        rows = [row for row in _records(lines[:100], delimiter, name) if any(row)]
+        rows = sample(delimiter)
         widths = Counter(len(row) for row in rows if len(row) > 2)
         width, count = widths.most_common(1)[0] if widths else (0, 0)
         return _named_header(rows, overrides) is not None, count, width
@@ -45,6 +49,8 @@ def delimited_table(text: str, name: str, overrides: Overrides) -> Table:
     previous_limit = csv.field_size_limit(MAX_BYTES)
     try:
         delimiter = overrides.delimiter or max(",\t;|", key=fit)
+        if overrides.delimiter is None and are_blocks(sample(delimiter)):
+            return block_table(lines, name, overrides)
         rows = list(islice(_records(lines, delimiter, name), MAX_ROWS + _HEADER_SEARCH_ROWS + 2))
     finally:
         csv.field_size_limit(previous_limit)
@@ -92,10 +98,15 @@ def grid_table(
     if has_header and header_at not in filled:
         return Table(name, [], split)
 
-    header = filled[header_at] if has_header else [str(n) for n in range(1, width + 1)]
-    columns = _distinct(header)
     body = {number: cells for number, cells in filled.items() if number > header_at}
     footer = _footer(body)
+    looks = {} if has_header else usual_looks(list(islice(body.values(), _SAMPLE)))
+    if has_header:
+        header = filled[header_at]
+    else:
+        lengths = [len(cells) for cells in body.values() if _is_aligned(cells, width, looks)]
+        header = [str(n) for n in range(1, max(lengths) + 1)]
+    columns = _distinct(header)
     rows: list[Row] = []
     padding = [""] * len(columns)
     for number, cells in body.items():
@@ -104,14 +115,25 @@ def grid_table(
             continue
         if not has_header and not rows and width > 1 and sum(map(bool, cells)) == 1:
             continue  # A title.
-        if len(cells) > len(columns) or (not has_header and len(cells) < width):
-            cause = f"it has {len(cells)} cells for {len(columns)} columns"
+        if len(cells) > len(columns) or not (has_header or _is_aligned(cells, width, looks)):
+            cause = f"it has {len(cells)} cells for {len(columns) if has_header else width} columns"
             rows.append(Row(number, BadRowError(cause)))
         else:
             rows.append(Row(number, dict(zip(columns, cells + padding, strict=False))))
             padding = []  # One full record names all columns; padding more would waste memory.
     notes = [f"Left out as a footer: {name}, row {n} ({shown(t)})." for n, t in footer.items()]
     return Table(name, rows, split, notes, has_header)
+
+
+def _is_aligned(row: list[str], width: int, looks: Looks) -> bool:
+    """Whether a row is as long as the others, but for a remark after its answer."""
+    if len(row) == width:
+        return True
+    keys = {n: kind for n, kind in looks.items() if kind != "sentence" and 0 < n < len(row)}
+    if not keys or any(look(row, n) != kind for n, kind in keys.items()):
+        return False
+    # A stray delimiter pushes the answer into a further cell.
+    return all(look(row, n) != keys[max(keys)] for n in range(width, len(row)))
 
 
 def _footer(body: dict[int, list[str]]) -> dict[int, str]:
@@ -125,7 +147,7 @@ def _footer(body: dict[int, list[str]]) -> dict[int, str]:
         text = " ".join(filter(None, body[number]))
         is_set_apart = is_set_apart or number - 1 not in body
         is_note = is_set_apart or (counts[number] == 1 and usual > 2) or _NOTE.match(text)
-        if is_note and counts[number] <= 2 and not _ASKS.search(text):
+        if is_note and counts[number] <= 2 and not (asks(text) or "(B)" in text):
             footer[number] = text
         else:  # An unfinished question, which is a bad row.
             footer.clear()
@@ -147,12 +169,24 @@ def _header_row(filled: dict[int, list[str]], width: int, overrides: Overrides) 
     given = [name for name in overrides.columns.values() if isinstance(name, str)]
     if any(name.isdecimal() for name in given):
         return 0
-    number, first = next(((n, row) for n, row in top if len(row) >= width), top[0])
-    is_verdict = first[-1].lower() in ("true", "false", "yes", "no", "maybe")
-    keys = [n for n, text in enumerate(first) if KEY_LIKE.fullmatch(text) or text in first[:n]]
-    ends_in_answer = is_verdict or len(first) - 1 in keys
-    holds_answer = any(n > 1 and first[n] for n in keys) and any(map(_SENTENCE.search, first[:3]))
-    return 0 if ends_in_answer or holds_answer else number
+    # A title is narrower than the table, and a row may lack its last cell, such as a remark.
+    shortest = min(width, max(width - 1, 3))
+    at = next((i for i, (_, row) in enumerate(top) if len(row) >= shortest), 0)
+    number, first = top[at]
+    same = _likeness(first, [row for _, row in top[at + 1 :]])
+    answers = [is_same for kind, is_same in same if kind != "sentence"]
+    if answers:
+        is_question = answers[-1] or most(is_same for _, is_same in same)
+    else:
+        is_question = any(map(is_sentence, first))
+    is_named = not {*map(squash, given)}.isdisjoint(filter(None, map(squash, first)))
+    return 0 if is_question and not is_named else number
+
+
+def _likeness(row: list[str], rest: list[list[str]]) -> list[tuple[str, bool]]:
+    """For each column whose cells look alike, their look and whether this row shares it."""
+    looks = usual_looks(rest).items()
+    return [(kind, look(row, n) == kind) for n, kind in looks if n < len(row) and row[n]]
 
 
 def _named_header(rows: list[list[str]], overrides: Overrides) -> int | None:
@@ -164,10 +198,16 @@ def _named_header(rows: list[list[str]], overrides: Overrides) -> int | None:
         cells = [cell.strip() for cell in row[:MAX_COLUMNS] if len(cell) < 100]
         asked = {cell for cell in cells if squash(cell) in given}
         known = {*asked, *option_series(cells), *(n for role in ROLES for n in named(role, cells))}
+        questions = [*asked, *named("question", cells), *loosely_named("question", cells)]
+        known.update(questions, loosely_named("options", cells), loosely_named("answer", cells))
         # A question about programming may well have "key" and "query" among its options.
-        is_question = any(_SENTENCE.search(c) for c in row[:2] if c.strip() not in known)
-        if (asked or named("question", cells)) and len(known) > 1 and not is_question:
-            scores[index] = len(known)
+        is_question = any(is_sentence(c) for c in row[:2] if c.strip() not in known)
+        if questions and len(known - {None}) > 1 and not is_question:
+            nearby = rows[index + 1 : index + 11] or rows[:index]
+            rest = [_trimmed(other[:MAX_COLUMNS]) for other in nearby]
+            same = _likeness(_trimmed(row), rest)
+            if not same or not all(is_same for _, is_same in same):
+                scores[index] = len(known)
     return max(scores, key=scores.__getitem__, default=None)
 
 

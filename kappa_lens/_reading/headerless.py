@@ -1,23 +1,27 @@
-"""With no header: perhaps an id or a category, the question, its options, the answer, remarks."""
+"""With no header: perhaps an id, topic or passage, then question, options, answer and remarks."""
 
 import re
 from string import ascii_uppercase
 
 from kappa_lens._errors import KappaLensError
+from kappa_lens._reading.cells import KEY_LIKE, asks, is_numbering, is_verdict
 from kappa_lens._reading.columns import Layout, holds_several
-from kappa_lens._reading.grids import KEY_LIKE
 from kappa_lens._reading.table import MAX_OPTIONS, Table, most
+
+_CODE = re.compile(r"[A-Za-z_.-]*\d[\w.-]*", re.ASCII)
 
 
 def roles_by_position(table: Table, known: Layout) -> Layout:
     records = table.records
-    values = {name: [record[name] for record in records] for name in records[0]}
+    values = {name: [record.get(name, "") for record in records] for name in records[0]}
     free = [name for name in values if not any(name in names for names in known.values())]
     roles: Layout = {}
     if "question" not in known:
-        asking = {name for name in free[:3] if most("?" in text for text in values[name])}
-        while free and (role := _leading_role(values[free[0]], not asking.isdisjoint(free[1:]))):
-            roles[role] = [free.pop(0)]
+        asking = [name for name in free[:4] if most(map(asks, values[name]))]
+        # A column that asks is an option if others ask too, or if it could only be one of two.
+        is_clear = len(asking) == 1 and not _is_first_of_two(asking[0], free, values)
+        while free and (role := _leading_role(values[free[0]], is_clear and asking[0] in free[1:])):
+            roles.setdefault(role, []).append(free.pop(0))
         roles["question"], free = free[:1], free[1:]
     if "answer" not in known:
         place = _answer_place([values[name] for name in free])
@@ -36,17 +40,33 @@ def roles_by_position(table: Table, known: Layout) -> Layout:
     return roles
 
 
+def _is_first_of_two(name: str, free: list[str], values: dict[str, list[str]]) -> bool:
+    after = free[free.index(name) + 1 :]
+    return len(after) == 2 and not most(map(holds_several, values[after[0]]))
+
+
 def _leading_role(values: list[str], question_follows: bool) -> str | None:
-    if all(re.fullmatch(r"[A-Za-z_-]*\d[\w.-]*", value, re.ASCII) for value in values):
+    if all(is_numbering(text) or _CODE.fullmatch(text) for text in values):
         return "id"
     is_name = all(re.fullmatch(r"[\w&-]+( [\w&-]+){0,2}", value) for value in values)
-    return "category" if is_name and (question_follows or len(set(values)) < len(values)) else None
+    if is_name and (question_follows or len(set(values)) < len(values)):
+        return "category"
+    return "context" if question_follows else None
 
 
 def _answer_place(columns: list[list[str]]) -> int:
     """Which of the columns after the question holds the answer."""
     last = len(columns) - 1
-    are_keys = [most(map(KEY_LIKE.fullmatch, column)) for column in columns]
+    are_verdicts = [most(map(is_verdict, column)) for column in columns[:2]]
+    if are_verdicts == [True, False] and last < 2:
+        return 0  # A statement, whether it is true, and a remark.
+    # A number that is too large to count options, such as a time limit, is no rival.
+    are_keys = [
+        most(
+            KEY_LIKE.fullmatch(t) and not (t.isdecimal() and int(t) > max(place, 9)) for t in column
+        )
+        for place, column in enumerate(columns)
+    ]
     are_letters = [most(re.fullmatch(r"\W?[A-Za-z]\W?", t) for t in column) for column in columns]
     options_share_a_cell = last > 0 and most(map(holds_several, columns[0]))
     for place in range(1 if options_share_a_cell else 2, min(last, MAX_OPTIONS + 1)):

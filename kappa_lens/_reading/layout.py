@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from kappa_lens._errors import KappaLensError
+from kappa_lens._reading.cells import asks, is_numbering, is_sentence
 from kappa_lens._reading.columns import Layout, NoQuestionsError, TableColumns, holds_several
 from kappa_lens._reading.headerless import roles_by_position
 from kappa_lens._reading.implied import implied_options
 from kappa_lens._reading.labels import options_in_text
-from kappa_lens._reading.names import named, option_series, split_named, squash
-from kappa_lens._reading.passages import passage_columns, passage_warnings
-from kappa_lens._reading.table import Overrides, Table, as_text, most
+from kappa_lens._reading.names import is_surely_the_key, named, option_series, split_named, squash
+from kappa_lens._reading.passages import passage_columns
+from kappa_lens._reading.table import Overrides, Table, as_text, most, shown
 
 
 def find_layout(table: Table, overrides: Overrides, implied_before: Sequence[str]) -> Layout:
@@ -32,7 +33,10 @@ def find_layout(table: Table, overrides: Overrides, implied_before: Sequence[str
             layout[role] = names
             columns.taken.update(names)
 
-    guess("question", (columns.texts("question") or columns.texts("context"))[:1])
+    # "Question #" has the name of a question, but is its number.
+    numbered = [n for n in columns.texts("question") if most(map(is_numbering, columns.sample(n)))]
+    if "question" not in given:
+        guess("question", _question_column(columns, numbered))
     if not layout["question"]:
         raise columns.missing("question")
 
@@ -52,22 +56,55 @@ def find_layout(table: Table, overrides: Overrides, implied_before: Sequence[str
     answers = columns.named("answer")
     if are_implied:
         answers += columns.named("verdict")
+    if not (answers or "answer" in given or layout["marks"]):
+        answers = columns.loosely_named("answer")
+        answers = list(filter(is_surely_the_key, answers)) or answers
     guess("answer", answers[:1] if layout["wrong"] else answers)
     if layout["wrong"] and not layout["answer"]:
         raise columns.missing("answer")
 
     contexts = columns.texts("context")
     guess("context", passage_columns(columns, layout["question"][0]))
-    guess("id", columns.texts("id")[:1])
+    guess("id", (columns.texts("id") or [n for n in numbered if n not in columns.taken])[:1])
     guess("category", columns.texts("category")[:1])
     guess("references", columns.named("references")[:1])
     guess("split", _split_column(columns))
-    guess("group", _group_column(columns, contexts or layout["context"]))
-    if "context" not in given:
-        table.notes += passage_warnings(columns, layout["context"])
+    # With implied options, a scenario that serves as the question is shared as a passage is.
+    scenarios = named("context", layout["question"]) if are_implied else []
+    guess("group", _group_column(columns, contexts or layout["context"] or scenarios))
     if are_implied:
         table.implied_options = implied_options(columns, layout, overrides, implied_before)
     return layout
+
+
+def _question_column(columns: TableColumns, numbered: list[str]) -> list[str]:
+    def asking(names: list[str]) -> list[str]:
+        return [name for name in names if most(map(asks, columns.sample(name)))]
+
+    usual = [name for name in columns.texts("question") if name not in numbered][:1]
+    longer = [
+        name
+        for name in columns.loosely_named("question")
+        if most(is_sentence(text) or text.count(" ") > 1 for text in columns.sample(name))
+    ]
+    # "Quiz question" outranks "title" or "text" only if it asks and they do not.
+    is_vague = not any(squash(name).startswith(("question", "stem")) for name in usual)
+    found = asking(usual) or (asking(longer) if is_vague else []) or usual or longer
+    if len(found) > 1:
+        raise NoQuestionsError(
+            f"{columns.table.name}: the questions could be in {' or '.join(map(shown, found))}; "
+            "choose with --column question=NAME."
+        )
+    if not found and (passages := columns.texts("context")[:1]):
+        others = [n for n in columns.spare() if n not in passages and not named("explanation", [n])]
+        unnamed = asking(others)  # Several that ask may be options.
+        found = unnamed if len(unnamed) == 1 and not asking(passages) else passages
+    if not found and numbered:
+        raise NoQuestionsError(
+            f"{columns.table.name}: the column {numbered[0]!r} holds numbers, not questions; name "
+            "the one that holds them with --column question=NAME."
+        )
+    return found
 
 
 def _option_columns(columns: TableColumns) -> tuple[str, list[str]]:
@@ -85,7 +122,7 @@ def _option_columns(columns: TableColumns) -> tuple[str, list[str]]:
     if wrong := columns.named("wrong"):
         plural = [name for name in wrong if squash(name).endswith("s")]
         return "wrong", plural[:1] or sorted(wrong, key=lambda name: (len(name), squash(name)))
-    for name in columns.named("vague options"):
+    for name in [*columns.named("vague options"), *columns.loosely_named("options")]:
         if holds_several(columns.first(name)):
             return "options", [name]
     return "options", []

@@ -9,7 +9,7 @@ from kappa_lens._reading.columns import Layout
 from kappa_lens._reading.drafts import Draft, RowReader
 from kappa_lens._reading.implied import spelled_out
 from kappa_lens._reading.labels import in_label_order
-from kappa_lens._reading.names import split_named
+from kappa_lens._reading.names import is_surely_the_key, loosely_named, split_named
 from kappa_lens._reading.table import (
     ROLES,
     BadRowError,
@@ -21,6 +21,8 @@ from kappa_lens._reading.table import (
     is_withheld,
     shown,
 )
+
+_FLAGS = "the options' flags"
 
 
 class Part:
@@ -40,7 +42,22 @@ class Part:
             {} if self.right_is_first else self._answer_values(),
             table.notes,
         )
+        if "answer" not in overrides.columns:
+            self._confirm_loosely_named_answers()
         self.key: Key | None = None  # Chosen once every table's answers are known.
+
+    def _confirm_loosely_named_answers(self) -> None:
+        """A name such as "Final answer" counts if its cells name options, and no flags do."""
+        values = self.answers.values
+        for name in loosely_named("answer", self.layout["answer"]):
+            if name in values and (_FLAGS in values or not self.answers.names_options(name)):
+                del values[name]
+                self.layout["answer"].remove(name)
+            elif not is_surely_the_key(name):
+                self.table.notes.append(
+                    f"The right answers were taken from {name!r}; --column answer=NAME confirms "
+                    "or changes that."
+                )
 
     def _answer_values(self) -> dict[str, list[Any]]:
         columns = {
@@ -48,7 +65,7 @@ class Part:
             for name in self.layout["answer"]
         }
         if "answer" not in self.overrides.columns:
-            columns["the options' flags"] = [draft.options.marks for draft in self.drafts]
+            columns[_FLAGS] = [draft.options.marks for draft in self.drafts]
         columns = {
             name: values for name, values in columns.items() if not all(map(is_withheld, values))
         }
@@ -121,7 +138,8 @@ class Part:
             if role == "answer" and self.key:
                 yield f"answer: {self.key.column}, as {MEANINGS[self.key.reading]}"
             elif self.layout[role]:
-                yield f"{role}: {', '.join(self.layout[role])}"
+                sequel = self.layout["sequel"] if role == "question" else []
+                yield f"{role}: {', '.join(self.layout[role] + sequel)}"
             elif role == "options" and self.table.implied_options:
                 yield f"options: always {', '.join(self.table.implied_options)}"
             elif role == "options" and not self.layout["wrong"]:

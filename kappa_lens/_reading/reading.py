@@ -7,14 +7,17 @@ from typing import NamedTuple
 from kappa_lens._errors import KappaLensError
 from kappa_lens._questions.question import SPLITS, Question
 from kappa_lens._reading.answers import choose_keys
+from kappa_lens._reading.chats import unpack_chats
 from kappa_lens._reading.columns import NoQuestionsError
 from kappa_lens._reading.entities import without_entities
 from kappa_lens._reading.implied import share_maybe
 from kappa_lens._reading.layout import find_layout
 from kappa_lens._reading.names import split_named
 from kappa_lens._reading.part import Part
+from kappa_lens._reading.passages import passage_warnings
 from kappa_lens._reading.reshape import folded, unpacked
 from kappa_lens._reading.table import Overrides, Table, shown
+from kappa_lens._reading.twins import join_distinguishing_columns
 
 _MOST_LISTED = 1000
 
@@ -85,7 +88,9 @@ def _parts(tables: list[Table], overrides: Overrides, notes: list[str]) -> list[
     found, errors = [], []
     implied: Sequence[str] = ()
     tables = sorted(tables, key=lambda table: (None, *SPLITS).index(table.split))
-    for table in map(folded, map(unpacked, tables)):
+    tables = list(map(unpacked, tables))
+    unpack_chats(tables)
+    for table in map(folded, tables):
         try:
             found.append((table, find_layout(table, overrides, implied)))
             implied = table.implied_options if table.split else ()
@@ -113,6 +118,10 @@ def _parts(tables: list[Table], overrides: Overrides, notes: list[str]) -> list[
             if layout["split"]:
                 table.split = None
     share_maybe([table for table, _ in found])
+    if "context" not in overrides.columns:
+        join_distinguishing_columns(found)
+        for table, layout in found:
+            table.notes += passage_warnings(table, layout)
     return [Part(table, layout, overrides) for table, layout in found]
 
 

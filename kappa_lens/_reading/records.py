@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kappa_lens._errors import KappaLensError
+from kappa_lens._reading.chats import is_chat
 from kappa_lens._reading.grids import grid_table
-from kappa_lens._reading.names import named, split_named, squash
+from kappa_lens._reading.names import loosely_named, named, split_named, squash
 from kappa_lens._reading.table import (
     MAX_COLUMNS,
     MAX_NESTING,
@@ -155,6 +156,8 @@ class _Finder:
 
     def _records(self, item: Any, shared: dict[str, Any]) -> Iterator[Any]:
         """An item's questions. Several may share a passage, whose other fields they inherit."""
+        if is_chat(item):
+            item = {"messages": item}
         if isinstance(item, list) and (nested := [x for x in item if self._has_questions(x)]):
             starts_with_passage = isinstance(item[0], str) or _is_flat_list(item[0])
             if starts_with_passage:
@@ -177,12 +180,18 @@ class _Finder:
                 yield from self._records(item[key], shared | fields)
 
     def _question_keys(self, node: dict[str, Any]) -> list[str]:
-        return [k for k in node if squash(k) == self.given] or named("question", node)
+        keys = [k for k in node if squash(k) == self.given] or named("question", node)
+        # Alone, a longer name may be a whole quiz's, such as "question_set".
+        return keys or (loosely_named("question", node) if named("answer", node) else [])
 
     def _is_question(self, node: Any) -> bool:
-        if not isinstance(node, dict) or len(node) < 2:
+        if not isinstance(node, dict):
             return False
         texts = [node[key] for key in self._question_keys(node)]
+        if any(map(is_chat, texts)):
+            return True
+        if len(node) < 2:
+            return False
         texts += [t[k] for t in texts if isinstance(t, dict) for k in named("question", t)]
         return any(isinstance(text, str) for text in texts) and not self._question_lists(node)
 

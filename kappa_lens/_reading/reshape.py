@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from kappa_lens._errors import KappaLensError
+from kappa_lens._reading.chats import is_chat
 from kappa_lens._reading.names import named, option_series
 from kappa_lens._reading.options import as_mark, parsed_literal
 from kappa_lens._reading.table import Row, Table
@@ -16,7 +17,7 @@ def unpacked(table: Table) -> Table:
         return table
     name = names[0]
     first = parsed_literal(records[0][name])
-    if isinstance(first, dict) and named("question", first):
+    if is_chat(first) or (isinstance(first, dict) and named("question", first)):
         for record in records:
             record[name] = parsed_literal(record.get(name))
     return table

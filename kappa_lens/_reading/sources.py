@@ -1,15 +1,18 @@
 """From a folder, a hub data set or a Python object to tables."""
 
 import json
+import re
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from kappa_lens._errors import KappaLensError
+from kappa_lens._reading.chats import is_chat
 from kappa_lens._reading.files import file_tables
-from kappa_lens._reading.names import split_named
+from kappa_lens._reading.names import loosely_named, named, option_series, split_named
 from kappa_lens._reading.records import python_tables, with_class_names
 from kappa_lens._reading.table import MAX_ROWS, Overrides, Table, check_limit
 from kappa_lens._text import one_line
@@ -23,26 +26,83 @@ def path_tables(path: Path, overrides: Overrides) -> list[Table]:
     if any((path / name).exists() for name in ("dataset_dict.json", "state.json")):
         return _dataset_tables(path.resolve().name, overrides, "load_from_disk", str(path))
 
-    files = [file for file in sorted(path.rglob("*")) if _is_data(file.relative_to(path))]
+    files = [f for f in sorted(path.rglob("*")) if f.is_file() and not _is_hidden(f, path)]
     outputs = {output for file in files for output in _outputs_listed_by(file)}
+    files = [file for file in files if file not in outputs]
+    others = _tables_under_other_suffixes(files, path, overrides)
     tables = []
     for file in files:
-        if file in outputs or not file.is_file():
-            continue
         relative = file.relative_to(path)
         # The innermost name decides: "test/train.csv" holds training questions.
         split = next(filter(None, map(split_named, reversed(relative.parts))), None)
-        for table in file_tables(file, relative.as_posix(), overrides):
+        is_data = _suffix(file) in _DATA_SUFFIXES
+        found = (
+            file_tables(file, relative.as_posix(), overrides) if is_data else others.get(file, [])
+        )
+        for table in found:
             table.split = split or table.split
             tables.append(table)
     if not tables:
-        raise KappaLensError(f"{path} holds no CSV, TSV, JSON, JSONL, Parquet or Excel questions.")
+        raise KappaLensError(
+            f"{path} holds no CSV, TSV, JSON, JSONL, Parquet or Excel questions; to see why a file "
+            "was passed over, give its own path."
+        )
     return tables
 
 
-def _is_data(relative: Path) -> bool:
-    hidden = any(part.startswith((".", "~$", "__")) for part in relative.parts)
-    return not hidden and Path(relative.name.lower().removesuffix(".gz")).suffix in _DATA_SUFFIXES
+def _is_hidden(file: Path, folder: Path) -> bool:
+    # An editor's backup would repeat the questions of the file beside it.
+    is_backup = file.name.endswith(("~", ".bak", ".orig", ".old", ".tmp"))
+    return is_backup or any(p.startswith((".", "~$", "__")) for p in file.relative_to(folder).parts)
+
+
+def _suffix(file: Path) -> str:
+    return Path(file.name.lower().removesuffix(".gz")).suffix
+
+
+def _tables_under_other_suffixes(
+    files: list[Path], folder: Path, overrides: Overrides
+) -> dict[Path, list[Table]]:
+    """A suffix counts once a file with it holds questions, so a damaged sibling is not lost."""
+    tables: dict[Path, list[Table]] = {}
+    errors: dict[Path, KappaLensError] = {}
+    for file in files:
+        if _suffix(file) not in _DATA_SUFFIXES and _may_be_data(file):
+            try:
+                tables[file] = file_tables(file, file.relative_to(folder).as_posix(), overrides)
+            except KappaLensError as error:
+                errors[file] = error
+    suffixes = {
+        _suffix(file)
+        for file, found in tables.items()
+        if any(_holds_questions(table, overrides) for table in found)
+    }
+    for file, cause in errors.items():
+        if _suffix(file) in suffixes:
+            raise cause
+    return {file: found for file, found in tables.items() if _suffix(file) in suffixes}
+
+
+def _may_be_data(file: Path) -> bool:
+    """A look at its start spares reading weights and images whole."""
+    if _suffix(file) == ".txt" or file.suffix == ".gz":
+        return True
+    with suppress(OSError), file.open("rb") as stream:
+        return re.match(rb"\W*?[{\[]", stream.read(256)) is not None
+    return False
+
+
+def _holds_questions(table: Table, overrides: Overrides) -> bool:
+    """Whether it names a question, and options or an answer. Notes and notebooks do not."""
+    names = list(table.records[0]) if table.records else []
+    if overrides.columns.get("question") in names or any(
+        map(is_chat, table.records[0].values() if names else ())
+    ):
+        return True
+    asks = named("question", names) or named("context", names) or loosely_named("question", names)
+    return bool(
+        asks and (named("answer", names) or named("options", names) or option_series(names))
+    )
 
 
 def _outputs_listed_by(file: Path) -> list[Path]:

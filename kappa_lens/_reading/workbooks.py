@@ -11,11 +11,14 @@ from typing import Any
 
 from kappa_lens._reading.table import MAX_COLUMNS, check_size
 
+_MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+\d+:[A-Z]+\d+)""")
+
 
 def xlsx_sheets(content: bytes, name: str) -> dict[str, list[list[str]]]:
     import openpyxl  # Not through pandas, which drops the number formats.
 
-    check_size(name, sum(m.file_size for m in zipfile.ZipFile(io.BytesIO(content)).infolist()))
+    archive = zipfile.ZipFile(io.BytesIO(content))
+    check_size(name, sum(member.file_size for member in archive.infolist()))
     sheets: dict[str, list[list[str]]] = {}
     size = 0
     with warnings.catch_warnings(action="ignore"):  # About styles and extensions that it skips.
@@ -27,17 +30,35 @@ def xlsx_sheets(content: bytes, name: str) -> dict[str, list[list[str]]]:
                 rows.append([_displayed(c.value, c.number_format) for c in row[: MAX_COLUMNS + 1]])
                 size += 8 * (len(rows[-1]) + 8)  # Empty cells cost too.
                 check_size(name, size)
+            # openpyxl lists merged cells only if it holds every cell of the book in memory.
+            for merged in _MERGED.findall(archive.read(sheet._worksheet_path)):
+                left, top, _, bottom = openpyxl.utils.range_boundaries(merged.decode())
+                _fill_down(rows, top - 1, bottom, left - 1)
     return sheets
 
 
 def xls_sheets(content: bytes) -> dict[str, list[list[str]]]:
     import pandas as pd
+    import xlrd
 
-    frames = pd.read_excel(io.BytesIO(content), None, header=None, dtype=object, na_filter=False)
-    return {
-        title: [[_displayed(value, None) for value in row] for row in frame.to_numpy()]
-        for title, frame in frames.items()
-    }
+    book = xlrd.open_workbook(file_contents=content, formatting_info=True, logfile=io.StringIO())
+    frames = pd.read_excel(book, None, header=None, dtype=object, na_filter=False, engine="xlrd")
+    sheets = {}
+    for title, frame in frames.items():
+        sheets[title] = [[_displayed(value, None) for value in row] for row in frame.to_numpy()]
+        for top, end, left, _ in book.sheet_by_name(title).merged_cells:
+            _fill_down(sheets[title], top, end, left)
+    return sheets
+
+
+def _fill_down(rows: list[list[str]], top: int, end: int, column: int) -> None:
+    """Repeat a merged cell in each of its rows. Not across: a wide title is still one cell."""
+    if top >= len(rows) or column >= len(rows[top]):
+        return
+    for row in rows[top + 1 : end]:
+        if any(row):  # An empty row only makes the one above it taller.
+            row += [""] * (column + 1 - len(row))
+            row[column] = rows[top][column]
 
 
 def _displayed(value: Any, number_format: str | None) -> str:

@@ -35,6 +35,31 @@ SAME = {
     "no header, text and number": BODY.replace("B\n", "dog,1\n").replace("A\n", "eel,4\n"),
     "no header, number and remark": BODY.replace("B\n", "1,easy\n").replace("A\n", "0,hard\n"),
     "no header, one cell": "Who barks?,cat|dog|eel,B,easy\nWho swims?,eel|owl|ant,A,hard\n",
+    "no header, a remark on the first": BODY.replace("B\n", "B,see the notes\n"),
+    "no header, a remark on the last": BODY.replace("A\n", "A,see the notes\n"),
+    "no header, number and seconds": BODY.replace("B\n", "1,20\n").replace("A\n", "0,30\n"),
+    "no header, a title": "Animal quiz\n" + BODY.replace("\n", ",easy\n"),
+    "a number first": "Question #,Question Text,A,B,C,Correct Answer(s)\n"
+    + BODY.replace("Who b", "1,Who b").replace("Who s", "2,Who s"),
+    "an exponent first": "Question,Prompt,A,B,C,answer\n"
+    + BODY.replace("Who b", "1E+00,Who b").replace("Who s", "2E+00,Who s"),
+    "a code first": "Question,Prompt,A,B,C,answer\n"
+    + BODY.replace("Who b", "Q1,Who b").replace("Who s", "Q2,Who s"),
+    "longer names": "Quiz question,Possible answer 1,Possible answer 2,Possible answer 3,"
+    "The correct letter\n" + BODY,
+    "names with advice": "Question - at most 90 characters,Answer 1 - short,Answer 2 - short,"
+    "Answer 3 (optional),Correct answer(s) - choose one\n" + BODY,
+    "feedback first": "Option A - feedback,question,Option A,Option B,Option C,answer\n"
+    + BODY.replace("Who", "no,Who"),
+    "longer keys": [
+        {"problem_id": n, "problem_text": t, "list_of_choices": o, "finalAnswer": "ABC"[a]}
+        for n, (t, o, a) in enumerate(EXPECTED)
+    ],
+    "a longer name beside a title": [
+        {"title": "Animal quiz", "question_type": "one of three", "exam_question": t}
+        | {"options": o, "answer": o[a]}
+        for t, o, a in EXPECTED
+    ],
     "footer": CLEAN + "For practice only\n",
     "total": CLEAN + "Total,2\n",
     "no header, footer": BODY + "\nWritten by,Ann\n",
@@ -108,6 +133,11 @@ def test_an_override_reads_what_guessing_refuses(write, content, overrides):
     ("content", "message"),
     [
         ("", "holds no questions"),
+        ("Question,Frage,A,B,key\n1,Wer?,x,y,A\n", "'Question' holds numbers, not questions"),
+        ("question_en,question_de,A,B,key\nWho is?,Wer ist?,x,y,A\n", "'question_en' or 'quest"),
+        ("question,A,B,C,Student answer\n" + BODY, "has no answers"),
+        (BODY + "Who, then?,x,y,B,A\n" + BODY, "row 3: it has 6 cells for 5 columns"),
+        (BODY + "Who else?,x,y,A\n" + BODY, "row 3: it has 4 cells for 5 columns"),
         (CLEAN + "\nWho flies?\n", "row 5: it has fewer than two options"),
         (CLEAN + "Birds\n" + BODY, "row 4: it has fewer than two options"),
         ("Why?,cat,dog,B,1\n", "no header, and column 4 could be the answer"),
@@ -158,6 +188,52 @@ def test_a_stray_quote_does_not_swallow_the_next_rows(write):
 def test_a_question_whose_options_sound_like_column_names_is_no_header(write):
     questions = kl.load_questions(write(BODY + "The letter after P is:,Q,R,S,A\n"))
     assert [q.answer for q in questions] == [1, 0, 0]
+
+
+@pytest.mark.parametrize("last", ["", ",easy", ",3", ",as the text says"])
+@pytest.mark.parametrize("answers", [("B", "A"), ("dog", "eel")])
+@pytest.mark.parametrize("texts", [("Barks", "Swims"), ("Which answer", "Query")])
+def test_a_first_row_that_looks_like_the_rest_is_a_question(write, texts, answers, last):
+    path = write(
+        f"{texts[0]},key,dog,ant,{answers[0]}{last}\n{texts[1]},eel,owl,ant,{answers[1]}{last}\n"
+    )
+    assert triples(path) == [
+        (texts[0], ("key", "dog", "ant"), 1),
+        (texts[1], ("eel", "owl", "ant"), 0),
+    ]
+
+
+def test_without_a_header_a_passage_comes_first_and_a_remark_last(write):
+    path = write("Dogs bark at night.,Who barks?,cat,dog,B\nEels swim far.,Who swims?,eel,owl,A\n")
+    assert triples(path)[0] == ("Dogs bark at night.\n\nWho barks?", ("cat", "dog"), 1)
+    path = write("Snow is white.,true,easy\nSnow is red.,false,hard\n")
+    assert triples(path)[1] == ("Snow is red.", ("true", "false"), 1)
+
+
+def test_a_column_of_numbers_is_the_id_unless_it_is_named_as_the_question(write):
+    path = write("Question #,Question Text,A,B,key\n7,Why?,x,y,A\n9,How?,x,y,B\n")
+    assert [(q.id, q.text) for q in kl.load_questions(path)] == [("7", "Why?"), ("9", "How?")]
+    assert kl.load_questions(path, columns={"question": "Question #"})[0].text == "7"
+
+
+def test_longer_names_are_confirmed_by_their_cells():
+    record = {"Background information": "Dogs bark at night.", "context_condition": "clear"}
+    record |= {"question": "Who?", "options": ["x", "y"], "Final answer": "B"}
+    questions = kl.load_questions([record])
+    assert (questions[0].text, questions[0].answer) == ("Dogs bark at night.\n\nWho?", 1)
+    assert "taken from 'Final answer'" in questions.warnings[0]
+
+
+def test_a_longer_name_does_not_displace_flags_or_invent_answers():
+    flagged = {"question": "Who?", "options": {"x": 0, "y": 1}, "llm_answer": "A"}
+    assert triples([flagged]) == [("Who?", ("x", "y"), 1)]
+    unanswered = {"question": "Who?", "options": ["x", "y"], "answer_style": "brief"}
+    assert triples([unanswered], allow_unanswered=True) == [("Who?", ("x", "y"), None)]
+
+
+def test_without_a_header_an_option_may_ask(write):
+    path = write("Pick the polite one.,Could you?,Do it.,A\nPick the rude one.,May I?,Move.,B\n")
+    assert triples(path)[0] == ("Pick the polite one.", ("Could you?", "Do it."), 0)
 
 
 def test_options_stay_as_typed(write):
@@ -236,7 +312,7 @@ def test_a_text_that_gives_the_answer_away_is_no_passage():
     assert triples([record]) == [("Who?", ("a cat", "a dog"), 0)]
 
 
-def test_rows_under_a_merged_passage_are_pointed_out(write):
+def test_rows_without_a_passage_are_pointed_out(write):
     path = write("passage,q,A,B,key\nDogs bark.,Who?,x,y,A\n,Why?,x,y,B\n")
     assert "'passage' is blank in some rows" in kl.load_questions(path).warnings[0]
     source = [{"passage": "Dogs bark.", **RECORDS[0]}, RECORDS[1]]
@@ -287,6 +363,38 @@ def test_cells_shown_as_fractions_stay_fractions(tmp_path, style, expected):
         cell.number_format = style
     book.save(path)
     assert list(kl.load_questions(path)[0].options) == expected
+
+
+def test_a_merged_cell_counts_for_all_of_its_rows(tmp_path):
+    rows = [
+        ["Animal quiz"],
+        ["question", "A", "B", "answer", "passage"],
+        ["Who barks?", "cat", "dog", "B", "Dogs bark."],
+        ["Who is loud?", "dog", "eel", "A"],
+        [],
+        ["Who swims?", "eel", "owl", "A", "Eels swim."],
+        ["Who is wet?", "owl", "eel", "B"],
+        ["Who flies?", "owl", "eel", "A"],
+    ]
+    book = workbook(path := tmp_path / "quiz.xlsx", Quiz=rows)
+    for cells in ("A1:E1", "E3:E5", "E6:E7"):
+        book["Quiz"].merge_cells(cells)
+    book.save(path)
+    assert [q.text for q in kl.load_questions(path)] == [
+        "Dogs bark.\n\nWho barks?",
+        "Dogs bark.\n\nWho is loud?",
+        "Eels swim.\n\nWho swims?",
+        "Eels swim.\n\nWho is wet?",
+        "Who flies?",
+    ]
+
+
+def test_a_merged_question_counts_for_each_row_of_options(tmp_path):
+    rows = [["question", "option", "correct"], ["Who barks?", "cat", 0], [None, "dog", 1]]
+    book = workbook(path := tmp_path / "quiz.xlsx", Quiz=rows)
+    book["Quiz"].merge_cells("A2:A3")
+    book.save(path)
+    assert triples(path) == [("Who barks?", ("cat", "dog"), 1)]
 
 
 def test_a_sheet_that_is_left_out_is_named_with_its_size_and_the_fix(tmp_path):

@@ -61,6 +61,33 @@ def test_a_users_files_may_have_the_names_of_results(write, tmp_path):
         assert len(kl.load_questions(tmp_path)) == 4
 
 
+@pytest.mark.parametrize("suffix", [".txt", ".data", ""])
+def test_a_folder_of_json_loads_under_any_suffix(write, tmp_path, suffix):
+    for n, answer in enumerate("BAB"):
+        record = {"article": f"Story {n}.", "options": ["x", "y"], "answers": answer}
+        write(record, f"{'train' if n else 'test'}/{n}{suffix}")
+    write({"cells": [{"text": "Why?", "id": 1}]}, "train/look.ipynb")
+    write(records(2), "train/old.json.bak")
+    write(b"{\0\0\0\0\0\0\0\x81", "weights.bin")
+    write("# Stories\n", "README.md")
+    questions = kl.load_questions(tmp_path)
+    assert [(q.text, q.answer, q.split) for q in questions] == [
+        ("Story 1.", 0, "train"),
+        ("Story 2.", 1, "train"),
+        ("Story 0.", 1, "test"),
+    ]
+    assert questions.warnings == ()
+    write('{"article": "Story', f"train/3{suffix}")
+    with pytest.raises(kl.KappaLensError, match=f"train/3{suffix} is not valid JSON"):
+        kl.load_questions(tmp_path)
+
+
+def test_notes_beside_the_questions_are_no_data(write, tmp_path):
+    write(records(3), "train.json")
+    write("To train, read this first.\nThen, if you like, ask us.\n", "train_notes.txt")
+    assert len(kl.load_questions(tmp_path)) == 3
+
+
 def test_frames_and_data_sets_read_like_their_records(tmp_path):
     expected = list(kl.load_questions(records(3)))
     frame = pd.DataFrame(records(3)).assign(choices=lambda f: f.choices.map(np.array))
