@@ -66,7 +66,16 @@ def test_run_writes_files_that_agree(out):
     methods = {method["name"]: method for method in results["methods"]}
     assert list(methods) == [
         *("base", "knowledge_probe", "kappa", "kappa-1", "kappa-3", "kappa-6"),
-        *("caa", "dola", "cyclic", "pride", "recalibration", "option_probe", "kappa-portable"),
+        *(
+            "caa",
+            "dola",
+            "cyclic",
+            "pride",
+            "recalibration",
+            "option_probe",
+            "general_probe",
+            "kappa-portable",
+        ),
     ]
     table = pd.read_csv(out / "predictions.csv")
     assert list(table) == ["id", "rotation", "text", "answer", *methods]

@@ -1,11 +1,13 @@
 """From a model's name to its weights: whole, perhaps quantised, perhaps under a LoRA adapter."""
 
 import hashlib
+import logging
 import os
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import xxhash
@@ -142,23 +144,37 @@ def _with_all_weights(loader: Any, name: str, **settings: Any) -> Any:
 
 def _kind_of_config(name: str) -> str:
     """It tells a wrong name from a missing network, before any weights are fetched."""
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     if Path(name).is_dir():
         for config in _CONFIGS:
             if (Path(name) / config).is_file():
                 return config
         raise KappaLensError(f"The folder {name} has no config.json; name a model's folder.")
-    failures: list[Exception] = []
-    for config in _CONFIGS:
-        try:  # the hub's client falls back on its cache, and tries again where that may help
-            hf_hub_download(name, config)
-            return config
-        except errors.EntryNotFoundError as error:  # an adapter has only the second
-            failures.append(error)
-        except Exception as error:  # connection errors differ between the client's versions
-            raise _hub_error(name, error) from error
-    raise _hub_error(name, failures[0]) from failures[0]
+    try:
+        for config in _CONFIGS:
+            if isinstance(try_to_load_from_cache(name, config), str):
+                return config
+        # The client tries again where that may help. Our one error says how it ended.
+        with patch.object(logging.getLogger("huggingface_hub.utils._http"), "disabled", True):
+            if _downloads(name, _CONFIGS[0]):
+                return _CONFIGS[0]
+            hf_hub_download(name, _ADAPTER_CONFIG)
+            return _ADAPTER_CONFIG
+    except Exception as error:  # connection errors differ between the client's versions
+        raise _hub_error(name, error) from error
+
+
+def _downloads(name: str, file: str) -> bool:
+    """False where the model exists, but has no such file."""
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return bool(hf_hub_download(name, file))
+    except errors.LocalEntryNotFoundError:
+        raise
+    except errors.EntryNotFoundError:
+        return False
 
 
 def _hub_error(name: str, error: Exception) -> KappaLensError:

@@ -20,7 +20,7 @@ from kappa_lens._study.portable import PortableFitter
 from kappa_lens._study.selection import choose_weight, trials_of
 from kappa_lens._study.weighing import GENERAL, gain_record
 
-_ENOUGH_PROMPTS = 400  # of a set's training split; past that, more rotations add little
+_ENOUGH_PROMPTS = 256  # of a set's training split; past that, more rotations add little
 
 
 def fit_portable(

@@ -235,10 +235,10 @@ def test_it_keeps_to_its_bound_and_drops_what_was_used_longest_ago(
 
     assert passes(1)
     (shard,) = cache_folder.rglob("*.safetensors")
-    (mine := shard.with_name("mine.safetensors")).write_bytes(b"0" * 10**5)
+    (mine := shard.with_name("mine.txt")).write_bytes(b"0" * 10**5)
     monkeypatch.setenv("KAPPA_LENS_CACHE_GIB", str(2.5 * shard.stat().st_size / 2**30))
     assert [bool(passes(number)) for number in (2, 1, 3, 1, 2)] == [True, False, True, False, True]
-    assert len(list(cache_folder.rglob("*.safetensors"))) == 3
+    assert len(list(cache_folder.rglob("*.safetensors"))) == 2
     assert mine.exists()
     monkeypatch.setenv("KAPPA_LENS_CACHE_GIB", "lots")
     with pytest.raises(kl.KappaLensError, match="give a number of GiB"):

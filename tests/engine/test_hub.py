@@ -76,13 +76,13 @@ def test_apples_gpu_is_not_chosen_unasked(monkeypatch):
 @pytest.mark.skipif(tiny.HAS_HOOKED_TRANSFORMER, reason="needs TransformerLens 4")
 def test_transformer_lenss_own_toy_models_load_and_work(monkeypatch):
     from transformer_lens.config import TransformerBridgeConfig
-    from transformer_lens.model_bridge.sources import tl_legacy
     from transformer_lens.model_bridge.sources.native import boot
 
     shape = {"d_model": 32, "d_head": 8, "n_heads": 4, "n_layers": 2, "n_ctx": tiny.CONTEXT}
     config = TransformerBridgeConfig(**shape, d_vocab=tiny.VOCABULARY, act_fn="gelu")
     toy = boot(config, tokenizer=tiny.tokenizer(None), device="cpu")
-    monkeypatch.setattr(tl_legacy, "boot", lambda *_, **__: toy)
+    source = sys.modules["transformer_lens.model_bridge.sources.transformers.source"]
+    monkeypatch.setattr(source, "_boot_tl_legacy", lambda *_, **__: toy)
     monkeypatch.setattr(checkpoints, "_kind_of_config", lambda name: "config.json")
     model = kl.load_model("gelu-1l")
     assert model is toy
