@@ -170,7 +170,7 @@ def require_same_stream(origin: Origin, here: Origin, depth: int = 1) -> None:
 def _has_other_weights(fitted: Origin | None, here: Origin | None) -> bool:
     if not fitted or not here or fitted["layout"] != here["layout"]:
         return False
-    ours, theirs = fitted["digests"], here["digests"]
+    ours, theirs = dict(fitted["digests"]), dict(here["digests"])
     # A Bridge holds some matrices twice, whole and in parts, so one side may have more.
     pairs = ((set(ours[shape]), set(theirs[shape])) for shape in ours.keys() & theirs.keys())
     differ = any(not (one <= other or other <= one) for one, other in pairs)

@@ -212,12 +212,12 @@ class Prompter:
                     start, shown = end, ""
         return texts
 
-    def scaffold(self) -> dict[str, str]:
-        """The text of the few tokens that label the options and announce the answer, by id."""
+    def scaffold(self) -> list[list[Any]]:
+        """The id and text of the few tokens that label the options and announce the answer."""
         listed = [f"({symbol}) 0" for symbol in self.format.symbols]
         text = "\n".join(["0", *listed, self.format.answer_prefix])
         tokens = self.tokenizer.encode(text, add_special_tokens=False)
-        return dict(zip(map(str, tokens), self.pieces(tokens), strict=True))
+        return list(map(list, dict(zip(tokens, self.pieces(tokens), strict=True)).items()))
 
     def encode_plain(self, text: str) -> list[int]:
         """Text outside any chat template, begun as `model.to_tokens` would begin it."""

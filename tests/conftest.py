@@ -52,10 +52,8 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def small_general_set():
-    """The whole set would take most of each study's time, and teach a tiny model no more."""
     whole = general.general_questions()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(general, "general_questions", lambda: whole[::29])
+    with tiny.small_general_set():
         yield whole
 
 

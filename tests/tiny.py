@@ -3,12 +3,14 @@
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
+from unittest.mock import patch
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import kappa_lens as kl
+from kappa_lens._questions import general
 
 LENS_VERSION = tuple(map(int, version("transformer_lens").split(".")[:2]))
 HAS_HOOKED_TRANSFORMER = LENS_VERSION < (4, 0)
@@ -182,6 +184,12 @@ def questions(count=24):
         text = question.text + " Think." * (index % 3)
         made.append(kl.Question(text, options, answer, id=f"q{index}", category=question.category))
     return made
+
+
+def small_general_set():
+    """The whole set would take most of each study's time, and teach a tiny model no more."""
+    few = kl.load_questions("general")[::29]
+    return patch.object(general, "general_questions", lambda: few)
 
 
 def last_logits(model, tokens, hooks=()):

@@ -54,10 +54,10 @@ class EditedModel:
         """For an edit that has none of its own. With no tokenizer, its `scaffold` serves."""
         shown = format_of(self._origin)
         if self.tokenizer is None:
-            known = self._origin.get("scaffold", {})
+            known = dict(self._origin.get("scaffold", []))
             # Any other token may end a line, and so come before a label.
             size = self._config.vocab_size if known else 0
-            pieces = (known.get(str(token), "x\n") for token in range(size))
+            pieces = (known.get(token, "x\n") for token in range(size))
             return Locator("\0".join(pieces), "", [0], shown.symbols, [shown.answer_prefix])
         return Locator.of(self.tokenizer, (), shown.symbols, shown.answer_prefix)
 

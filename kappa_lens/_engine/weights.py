@@ -29,7 +29,7 @@ def sampled_weights(embeddings: Tensor, blocks: Any, layout: str) -> dict[str, A
             sample = weight.detach()[torch.unravel_index(places, weight.shape)]
             digests[kind].add(fingerprint(sample.bfloat16().cpu())[:8])
     is_half = embeddings.dtype == torch.float16  # which rounds otherwise
-    found = {kind: sorted(some) for kind, some in digests.items()}
+    found = [[kind, sorted(some)] for kind, some in digests.items()]
     return {"layout": layout + " in float16" * is_half, "digests": found}
 
 

@@ -74,4 +74,5 @@ def _reproduce(folder):
 
 if __name__ == "__main__":
     os.environ["KAPPA_LENS_NO_CACHE"] = "1"
-    write_samples(sys.argv[1])
+    with tiny.small_general_set():
+        write_samples(sys.argv[1])

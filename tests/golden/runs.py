@@ -73,6 +73,6 @@ def _as_text(runs):
 
 if __name__ == "__main__":
     os.environ["KAPPA_LENS_NO_CACHE"] = "1"
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, tiny.small_general_set():
         saved = tiny.save(Path(folder, "tiny"))
         GOLDEN.write_text(_as_text({name: record(name, saved, Path(folder)) for name in RUNS}))
