@@ -156,7 +156,7 @@ def hooked(family="llama", dtype=torch.float32, **changes):
         | changes
     )
     model = _randomise(HookedTransformer(config), seed=0).to(dtype, print_details=False)
-    model.tokenizer = tokenizer()
+    model.tokenizer, model.cfg.tokenizer_prepends_bos = tokenizer(), False
     return model
 
 

@@ -49,7 +49,7 @@ _TAGS = {kind: tag for tag, kind in _RECORDS.items()}
 
 def save(path: str | Path, edits: Mapping[str, Edit], **parts: Any) -> None:
     stored = {
-        name: edit if type(edit) in _TAGS else StoredEdit.of(edit, tuple(_TAGS))
+        name: edit if type(edit) in _TAGS else StoredEdit._of(edit, tuple(_TAGS))
         for name, edit in edits.items()
     }
     tensors: dict[str, Tensor | Stack] = {}
@@ -100,7 +100,7 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
         return Stack.of(content)
     if tag in _RECORDS:
         record = _RECORDS[tag](**content)
-        return record.restored() if isinstance(record, StoredEdit) else record
+        return record._restored() if isinstance(record, StoredEdit) else record
     return _frame(content) if tag == "frame" else tuple(content)
 
 

@@ -35,7 +35,7 @@ class StoredEdit(Edit):
     origin: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def of(cls, edit: Edit, records: tuple[type, ...]) -> "StoredEdit":
+    def _of(cls, edit: Edit, records: tuple[type, ...]) -> "StoredEdit":
         """`records` are the classes of ours that a study can store."""
         changed: list[Any] = []
         attributes = _storable(vars(edit), records, changed)
@@ -43,7 +43,7 @@ class StoredEdit(Edit):
         place = list(map(int, edit.layers)), list(map(int, edit.reads)), edit.span
         return cls(_name_of(type(edit)), attributes, not changed, *place, settings, origin)
 
-    def restored(self) -> Edit:
+    def _restored(self) -> Edit:
         """Among the classes that are already defined, so that a file can import nothing."""
         defined = [kind for kind in _subclasses(Edit) if _name_of(kind) == self.class_name]
         if not (defined and self.is_whole):
