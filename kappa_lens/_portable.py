@@ -8,7 +8,6 @@ the label logits for the prediction probe:
     h' = h + J (Jᵀ J)⁻¹ α·z_option
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -25,7 +24,7 @@ from kappa_lens._errors import KappaLensError
 from kappa_lens._kappa import Kappa
 from kappa_lens._locating.locator import Locator
 from kappa_lens._locating.transcript import Located, Transcript
-from kappa_lens._locating.wording import CANNOT_TELL, NEGATED, says_cannot_tell
+from kappa_lens._locating.wording import NEGATED
 from kappa_lens._maths.edit import write_matrix
 from kappa_lens._maths.intervals import Estimate
 from kappa_lens._maths.labels import choose_among_labels
@@ -48,8 +47,8 @@ class PortableKappa(Edit):
         next_reader: The one that scores the token after it, if that is read too.
         alpha: Multiplies the reader's scores. With 0 the edit is empty.
         model_weight: Multiplies the model's own logits for the labels.
-        avoids: The kinds of question on which it stands back: "negated" and "numeric". With
-            "cannot tell", it leaves such an option alone and chooses among the others.
+        avoids: The kinds of question on which it stands back: "negated", "numeric", and
+            "cannot tell" for those that offer such an option.
         validation: For each set that it was fitted on, the number of validation `questions`, and
             its `gain` there with `gain_low` and `gain_high`.
         in_stream: Whether it writes to the residual stream, at the prompt's last token. Only then
@@ -137,37 +136,20 @@ class PortableKappa(Edit):
         question = transcript.question_at(position)
         if isinstance(question, str):
             return question
-        if kind := self._avoided(question):
-            return f"Validation did not show the reader to beat the model on {kind} questions."
+        if kinds := question.kinds.intersection(self.avoids):
+            return (
+                f"Validation did not show the reader to beat the model on {min(kinds)} questions."
+            )
         labels = question.labels
         if self._columns(labels) is None if self.in_stream else not len(self._tokens(labels)):
             return f"The edit has no single token to write for each of {', '.join(labels)}."
         return question
 
-    def _avoided(self, question: Located) -> str | None:
-        """The kind, if any, for which it leaves the whole question to the model."""
-        kinds = question.kinds.intersection(self.avoids)
-        if not self.in_stream and len(self._free_options(question)) > 1:
-            kinds -= {CANNOT_TELL}
-        return min(kinds, default=None)
-
-    def _free_options(self, question: Located) -> list[int]:
-        """Those that it chooses among. A "cannot tell" may be left to the model."""
-        spares = CANNOT_TELL in self.avoids
-        return [
-            n for n, text in enumerate(question.options) if not (spares and says_cannot_tell(text))
-        ]
-
     def _choose(
         self, logits: Tensor, question: Located, scores: Tensor, cap: float, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        free = self._free_options(question)
-        labels, push = (
-            self._tokens(question.labels)[:, free].to(logits.device),
-            self.alpha * scores[free],
-        )
-        # Swapping alone keeps a spared option on top exactly where it was.
-        margin = torch.finfo(dtype).eps if len(free) == len(scores) else math.inf
+        labels, push = self._tokens(question.labels).to(logits.device), self.alpha * scores
+        margin = torch.finfo(dtype).eps
         return labels, choose_among_labels(logits, labels, push, self.model_weight, cap, margin)
 
     def _tokens(self, labels: Sequence[str]) -> Int[Tensor, "form option"]:

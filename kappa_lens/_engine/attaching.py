@@ -33,6 +33,12 @@ class _Pairs:
             self._targets.append(EditedModel(watcher, hooks.origin))
 
     def listed(self, point: str) -> list[Hook]:
+        check = partial(
+            _require_reached, weakref.ref(self), hook_name(point, self._hooks.layers[0])
+        )
+        for target in self._targets:
+            target.watcher.checks.append(check)
+            weakref.finalize(self, target.watcher.checks.remove, check)
         layers = {hook_name(point, layer): layer for layer in self._hooks.layers}
         sites = layers | ({LOGITS: None} if self._hooks.writes_logits else {})
         return [(name, partial(self._fire, name, layer)) for name, layer in sites.items()]
@@ -51,6 +57,18 @@ class _Pairs:
         if layer is None:
             return self._hooks.on_logits(target, activation)
         return self._hooks.on_residual(target, layer, activation)
+
+
+def _require_reached(reference: "weakref.ref[_Pairs]", first_point: str) -> None:
+    """A pass may start after all of the pairs' layers. That matters only if they are attached."""
+    if (pairs := reference()) is None:
+        return
+    for target in pairs._targets:
+        if (call := target.watcher.call) and call.first_layer:
+            point = target.watcher.model.hook_dict[first_point]
+            attached = (getattr(handle, "user_hook", None) for handle in point.fwd_hooks)
+            if any(getattr(hook, "func", None) == pairs._fire for hook in attached):
+                pairs._hooks.require_reached(target)
 
 
 def as_pairs(hooks: EditHooks, model: Any = None, point: str = "resid_post") -> list[Hook]:

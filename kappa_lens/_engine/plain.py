@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -38,8 +37,13 @@ def plain_hooks(
 ) -> Iterator[None]:
     """`residuals` change those blocks' outputs, and `logits` changes the unembedding's."""
 
-    def after(hook: Callable[[Tensor], Tensor], _: Any, __: Any, output: Any) -> Any:
-        return hook(output) if isinstance(output, Tensor) else (hook(output[0]), *output[1:])
+    def changing(own: torch.nn.Module, hook: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
+        def after(module: torch.nn.Module, _: Any, output: Any) -> Any:
+            if module is not own:  # a copy of the model is left unedited
+                return output
+            return hook(output) if isinstance(output, Tensor) else (hook(output[0]), *output[1:])
+
+        return after
 
     blocks = _blocks(model)
     hooks = [(blocks[layer], hook) for layer, hook in residuals.items()]
@@ -50,7 +54,7 @@ def plain_hooks(
     with ExitStack() as stack:
         for module, hook in hooks:
             # First in line, so that `output_hidden_states` records the edited stream.
-            stack.enter_context(module.register_forward_hook(partial(after, hook), prepend=True))
+            stack.enter_context(module.register_forward_hook(changing(module, hook), prepend=True))
         yield
 
 

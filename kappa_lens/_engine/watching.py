@@ -9,7 +9,8 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import product
 from types import MethodType
 from typing import Any
 
@@ -37,18 +38,27 @@ class _Thread(threading.local):
     embedded: list[Tensor] | None = None
 
 
+class _Unwatched(threading.local):
+    """A copy of a watched model keeps its hooks, which must not take the original's last pass."""
+
+    is_running = False
+
+
+_UNWATCHED = _Unwatched()
+
+
 class Watcher:
     """One for each model, however many edits are on it. It does not keep the model alive.
 
     Attributes:
-        checks: Each may refuse a `HookedTransformer`'s pass, which can skip every hook.
+        checks: Each may refuse a pass that starts late, and so may skip every hook.
         rewinds: Each says how many of a cache's last tokens must be fed again before a pass.
     """
 
     def __init__(self, model: Module) -> None:
         self._model, self._thread = weakref.ref(model), _Thread()
         self._users, self._hooks = 0, Loan()
-        self._wrapped: list[tuple[weakref.ref[Module], Any]] = []
+        self._wrapped: list[tuple[weakref.ref[Module], str, Any]] = []
         self._points: dict[str, weakref.ref[Module]] = {}
         self.checks: list[Callable[[], None]] = []
         self.rewinds: list[Callable[[Call], Int[Tensor, "row count"] | None]] = []
@@ -68,7 +78,7 @@ class Watcher:
     @property
     def call(self) -> Call | None:
         """The pass that this thread is in."""
-        return self._thread.call
+        return None if _UNWATCHED.is_running else self._thread.call
 
     def has_point(self, name: str, context: dict[str, Any]) -> bool:
         """Whether the hook point of that name and `ctx` is this model's."""
@@ -87,10 +97,10 @@ class Watcher:
         if self._users:
             return
         self._hooks.end()
-        for reference, own in self._wrapped:
+        for reference, name, own in self._wrapped:
             if (owner := reference()) is not None:
-                vars(owner).pop("generate", None)
-                vars(owner).update({"generate": own} if own else {})
+                vars(owner).pop(name, None)
+                vars(owner).update({name: own} if own else {})
         self._hooks, self._wrapped, self._points, self._thread = Loan(), [], {}, _Thread()
 
     def _attach(self, model: Any) -> None:
@@ -105,11 +115,12 @@ class Watcher:
                 self._before(inner, _enter_model)
             self._before(decoder, _enter_decoder)
             self._hooks.hold(decoder.register_forward_hook(_leave_decoder))
-        for owner in {model, inner}:
-            if hasattr(type(owner), "generate"):
-                _PARTS[owner] = self
-                self._wrapped.append((weakref.ref(owner), vars(owner).get("generate")))
-                vars(owner)["generate"] = MethodType(generate, owner)
+        for owner, wrapper in product({model, inner}, (generate, generate_stream)):
+            if hasattr(type(owner), name := wrapper.__name__):
+                own = vars(owner).get(name)
+                is_ours = getattr(own, "__func__", None) is wrapper  # as a copied model's may be
+                self._wrapped.append((weakref.ref(owner), name, None if is_ours else own))
+                _PARTS[owner], vars(owner)[name] = self, MethodType(wrapper, owner)
 
     def _before(self, module: Module, hook: Callable[..., None]) -> None:
         _PARTS[module] = self
@@ -124,14 +135,19 @@ class Watcher:
         thread.call.is_refill = thread.is_refilling
         return thread.call
 
+    def _check(self) -> None:
+        for check in list(self.checks):
+            check()
+
     def enter_model(self, model: Module, arguments: dict[str, Any]) -> None:
         self._thread.root_arguments = arguments
 
     def enter_decoder(self, decoder: Module, arguments: dict[str, Any]) -> None:
         outer, self._thread.root_arguments = self._thread.root_arguments or {}, None
         # A multimodal model embeds the tokens itself.
-        tokens = arguments.get("input_ids")
-        tokens = outer.get("input_ids") if tokens is None else tokens
+        tokens, embedded = arguments.get("input_ids"), arguments.get("inputs_embeds")
+        if embedded is not None and (given := outer.get("input_ids")) is not None:
+            tokens = given if given.shape == embedded.shape[:2] else None
         caches = {name: arguments.get(name) for name in CACHE_ARGUMENTS}
         name = next((name for name, cache in caches.items() if cache is not None), "")
         call = self._open(tokens, arguments.get("attention_mask"), caches.get(name))
@@ -141,6 +157,7 @@ class Watcher:
             # A Bridge runs the blocks before `start_at_layer` too, and drops what they give.
             starts = (getattr(block, "_start_at_layer_idx", None) for block in self.model.blocks)
             call.first_layer = next(filter(None, starts), 0)
+            self._check()
         for rewind in self.rewinds if not call.is_refill else ():
             if (again := rewind(call)) is not None:
                 self._refill(decoder, call, name, arguments, again)
@@ -193,8 +210,7 @@ class Watcher:
         entry = arguments.get("past_kv_cache_entry")
         call = self._open(tokens, arguments.get("attention_mask"), entry)
         call.first_layer = layer
-        for check in self.checks:
-            check()
+        self._check()
         if entry is not None:
             call.memory.keep_with(entry, None)
 
@@ -210,9 +226,9 @@ class Watcher:
         finally:
             thread.generation = thread.embedded = None
 
-    def own_generate(self, owner: Module) -> Any:
+    def own_method(self, owner: Module, name: str) -> Any:
         """The one that was set on the instance before ours, if any."""
-        return next((own for reference, own in self._wrapped if reference() is owner), None)
+        return next((own for of, n, own in self._wrapped if of() is owner and n == name), None)
 
 
 # These are plain functions, so that a copy of the model does not report to the original's watcher.
@@ -240,7 +256,10 @@ def _enter_block(module: Module, arguments: Any, keywords: Any = None) -> None:
 def _report(module: Module, event: Callable[..., None], *details: Any) -> None:
     if torch.compiler.is_compiling():
         torch.compiler.disable(_report)(module, event, *details)
-    elif (watcher := _PARTS.get(module)) is not None:
+        return
+    watcher = _PARTS.get(module)
+    _UNWATCHED.is_running = watcher is None
+    if watcher is not None:
         event(watcher, *details)
 
 
@@ -250,17 +269,35 @@ def _named(module: Module, arguments: Any, keywords: Any) -> dict[str, Any]:
 
 
 def generate(model: Any, *arguments: Any, **keywords: Any) -> Any:
-    watcher = _PARTS.get(model)
-    original = (watcher and watcher.own_generate(model)) or MethodType(type(model).generate, model)
-    if watcher is None:
-        return original(*arguments, **keywords)
-    generation = Generation() if is_lens_model(model) else _prompt_of(arguments, keywords)
-    with watcher.generating(generation):
-        return original(*arguments, **keywords)
+    generation = Generation() if is_lens_model(model) else _prompt_of(model, arguments, keywords)
+    with _generating(model, generation):
+        return _unwrapped(model, "generate")(*arguments, **keywords)
 
 
-def _prompt_of(arguments: Any, keywords: dict[str, Any]) -> Generation:
+def generate_stream(model: Any, *arguments: Any, **keywords: Any) -> Iterator[Any]:
+    """The caller may run the model between two pieces, and such a pass is no part of this."""
+    pieces, generation = _unwrapped(model, "generate_stream")(*arguments, **keywords), Generation()
+    while True:
+        with _generating(model, generation):
+            piece = next(pieces, None)
+        if piece is None:
+            return
+        yield piece
+
+
+def _generating(model: Module, generation: Generation) -> AbstractContextManager[None]:
+    return watcher.generating(generation) if (watcher := _PARTS.get(model)) else nullcontext()
+
+
+def _unwrapped(model: Module, name: str) -> Any:
+    own = watcher.own_method(model, name) if (watcher := _PARTS.get(model)) else None
+    return own or MethodType(getattr(type(model), name), model)
+
+
+def _prompt_of(model: Any, arguments: Any, keywords: dict[str, Any]) -> Generation:
     """Transformers may feed it in chunks, after a cache, or together with drafted tokens."""
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        return Generation()  # virtual tokens come first, so only the first pass can tell
     tokens = arguments[0] if arguments else keywords.get("inputs", keywords.get("input_ids"))
     mask, embedded = keywords.get("attention_mask"), keywords.get("inputs_embeds")
     whole = next((given for given in (mask, embedded, tokens) if given is not None), None)

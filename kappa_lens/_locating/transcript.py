@@ -107,24 +107,25 @@ class Transcript:
         return None
 
     def end_of_prefix(self, length: int) -> int | None:
-        """The token that ends the fitted answer prefix, if that stands after the last list and is
-        followed by nothing or by a label.
-        """
+        """The token that ends the fitted answer prefix, if at most the answer's line follows it."""
         (text, start, bounds), symbols = self._window(length), tuple(self.locator.symbols)
-        prefixes = [re.escape(prefix.strip()) for prefix in self.locator.prefixes if prefix.strip()]
-        if not prefixes:
-            return None
+        prefixes = [prefix.strip() for prefix in self.locator.prefixes if prefix.strip()]
+        written = text.rstrip()
+        written = written[:-1].rstrip() if SPECIAL.match(written[-1:]) else written  # a turn's end
+        line = written[(line_start := written.rfind("\n") + 1) :]
         label = "|".join(map(re.escape, symbols))
-        matches = list(re.finditer(rf"(?:{'|'.join(prefixes)})(?= ?(?:{label})\b| ?\Z)", text))
-        if not matches:
-            return None
-        end = matches[-1].end()
-        if text[end:].strip() == "":
-            return length - 1
-        rest = text[end:]
-        asks_again = last_list(rest, symbols) or (self.locator.header or "\0") in rest
-        is_a_reply = not asks_again and last_list(SPECIAL.sub("\n", text[:end]), symbols)
-        return start + bisect_right(bounds, end) - 1 if is_a_reply else None
+        for prefix in prefixes:
+            # After a bracket, whatever comes is the answer.
+            answer = "" if prefix.endswith(("(", "[")) else rf"(?= ?(?:{label})\b| ?\Z)"
+            if (match := re.search(re.escape(prefix) + answer, line)) is None:
+                continue
+            end = line_start + match.end()
+            if not text[end:].strip():
+                return length - 1
+            is_this_turn = not SPECIAL.search(line, match.end())
+            if is_this_turn and last_list(SPECIAL.sub("\n", text[:end]), symbols):
+                return start + bisect_right(bounds, end) - 1
+        return None
 
     def _window(self, length: int) -> tuple[str, int, list[int]]:
         """The text before that length, its first token, and where in it each token ends."""

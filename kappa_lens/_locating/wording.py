@@ -28,19 +28,25 @@ _SENTENCE = re.compile(r"[^\n.!?。！？؟]+[.!?。！？؟]*")
 _QUESTION_MARK = re.compile("[?？؟]")
 _FIELD = re.compile(r"""^\W*\w+(?: \w+)?\W{0,2}[:：]""", re.MULTILINE)  # such as "Antwort:"
 _CHOOSING = re.compile(r"\b(choices?|options?|choose|pick|select|which)\b", re.IGNORECASE)
-_ANSWERING = re.compile(r"\b(answer\w*|correct|right|best|true|letter|label)\b", re.IGNORECASE)
+_ANSWERING = re.compile(r"\b(answer\w*|correct|right|best|true|letter|label)\b|答案", re.IGNORECASE)
 _ENGLISH_QUESTION = re.compile(r"\b(what|which|who|where|when|why|how|is|are|do|does|can)\b", re.I)
 _COUNTING = re.compile(r"\b(how (many|much)|sum|total|count)\b", re.IGNORECASE)
 _INFERRING = re.compile(r"\b(because|since|therefore|thus|hence)\b|, so\b|<think>\s*\w", re.I)
+_WEIGHING = re.compile(r"\b(let['’]s|each|rule out|eliminate)\b", re.IGNORECASE)
 _NEGATION = re.compile(
     r"n['’]t\b|\b(not|no|never|cannot|none|neither|except|least|false|untrue|incorrect|wrong"
     r"|unlikely|odd one|nicht|kein\w*|außer|falsch\w*|pas|sauf|fausse|faux|excepto|exceto|não"
     r"|non|fals[ao]|incorrect[ao]|niet|geen|nie|inte|ikke|değil\w*|bukan|tidak|không|не|кроме"
-    r"|ليس|नहीं)(?!\w)|不|错误|除了|ない|誤|않|아닌",
+    r"|ليس|नहीं)(?!\w)|不(?![同断仅过])|错误|除了|ない|誤|않|아닌",
     re.IGNORECASE,
 )
-_ORDER_NOT_TO = re.compile(r"\W*(do not|don['’]t|never|no)\b", re.IGNORECASE)
-_ASKS_FOR_WRONG = re.compile(r"\b(choose|pick|select|give)\b.{0,20}\b(wrong|incorrect|false)", re.I)
+_REQUEST = re.compile(r"\W*(\w+: )?(which|select|choose|pick|identify)\b", re.IGNORECASE)
+_ORDER_NOT_TO = re.compile(r"(^\W*|and |please )(do not|don['’]t|never|no)\b.*", re.IGNORECASE)
+_ASKS_FOR_WRONG = re.compile(
+    r"\b(choose|pick|select|give)\b.{0,20}\b(wrong|incorrect|false)"
+    r"|\b(option|choice|answer)s? (that|which) (is|are|does|do)( not|n['’]t)",
+    re.IGNORECASE,
+)
 _CANNOT_TELL = re.compile(
     r"\b(unknown|undetermined|unanswerable|(not enough|insufficient) info\w*|no way to (know|tell)"
     r"|(can ?not|can['’]t|impossible to) (be )?(tell|told|say|know\w*|determine\w*|answer\w*)"
@@ -62,7 +68,8 @@ def about_list(
     if not words:
         return NOT_A_QUESTION
     for sentence in filter(_QUESTION_MARK.search, _SENTENCE.findall(closing)):
-        if not _only_asks_for_the_answer(sentence, stem, labels):
+        is_next = _gives_a_label(closing[: closing.index(sentence)], labels)
+        if is_next or not _only_asks_for_the_answer(sentence, stem, labels):
             return ASKS_ELSE
     if labels[0].isdigit() and not _wants_a_label(f"{stem}\n{closing}", labels, options):
         return AMBIGUOUS_DIGITS
@@ -99,17 +106,26 @@ def opens_an_answer(text: str, stem: str) -> bool:
 
 def kinds_of(stem: str, closing: str, options: Sequence[str]) -> frozenset[str]:
     """The kinds of question that validation weighs apart from the rest."""
-    sentences = [text for text in _SENTENCE.findall(stem) if not _FIELD.fullmatch(text.strip())]
-    # A passage may hold any number of negations. Only those from the question on count.
-    questions = [n for n, text in enumerate(sentences) if _QUESTION_MARK.search(text)]
-    asking = sentences[questions[-1] :] if questions else sentences[-1:]
-    asking += filter(_QUESTION_MARK.search, _SENTENCE.findall(closing))
-    is_negated = _ASKS_FOR_WRONG.search(f"{stem}\n{closing}") or any(
-        _NEGATION.search(text) and not _ORDER_NOT_TO.match(text) for text in asking
-    )
+    is_negated = _is_negated(stem, closing)
     found = {NEGATED: is_negated, NUMERIC: all(map(_NUMBER.match, options))}
     found[CANNOT_TELL] = any(map(says_cannot_tell, options))
     return frozenset(kind for kind, holds in found.items() if holds)
+
+
+def _is_negated(stem: str, closing: str) -> bool:
+    """A passage may hold any number of negations, so only the sentences that ask count."""
+    if _ASKS_FOR_WRONG.search(f"{stem}\n{closing}"):
+        return True
+    paragraph = stem.strip().rpartition("\n\n")[2]
+    sentences = [text for text in _SENTENCE.findall(stem) if not _FIELD.fullmatch(text.strip())]
+    questions = [n for n, text in enumerate(sentences) if _QUESTION_MARK.search(text)]
+    asking = sentences[questions[-1] :] if questions else sentences[-1:]
+    asking += filter(_REQUEST.match, _SENTENCE.findall(paragraph))
+    asking += filter(_QUESTION_MARK.search, _SENTENCE.findall(closing))
+    return any(
+        _NEGATION.search(text if _QUESTION_MARK.search(text) else _ORDER_NOT_TO.sub("", text))
+        for text in asking
+    )
 
 
 def says_cannot_tell(option: str) -> bool:
@@ -132,19 +148,17 @@ def about_reply(reply: str, labels: Sequence[str], options: Sequence[str]) -> st
     finished = [text for text in _SENTENCE.findall(reply) if text[-1] in ".!。！"]
     if any(len(_WORD.findall(text)) > 2 for text in finished) or _INFERRING.search(reply):
         return REASONED
+    if _NEGATION.search(reply) or _WEIGHING.search(reply):  # the next label may be a wrong one
+        return REASONED
     is_long = len(reply) > LONGEST_LEAD_IN or len(_WORD.findall(reply)) > _LEAD_IN_WORDS
     return REASONED if is_long else None
 
 
 def about_plain_closing(closing: str, labels: Sequence[str], options: Sequence[str]) -> str | None:
     """With no turns to go by, the lines after a list may be an instruction or already the reply."""
-    either = "|".join(map(re.escape, labels))
-    gives_label = re.compile(rf"""(?:^|[:：]|\bis)[ *(\[]*({either})(?![\w'"]| [a-z]|:$)""")
+    if _gives_a_label(closing, labels) or _names_an_option(closing, options):
+        return NAMED
     lines = [line for line in closing.splitlines() if _WORD.search(line)]
-    if any(gives_label.search(line) and len(_mentioned(labels, line)) == 1 for line in lines):
-        return NAMED
-    if _names_an_option(closing, options):
-        return NAMED
     has_filled_field = any(
         (field := _FIELD.match(line))
         and len(_WORD.findall(line[field.end() :])) > 3
@@ -155,6 +169,15 @@ def about_plain_closing(closing: str, labels: Sequence[str], options: Sequence[s
     is_long = len(lines) > 3 or len(_WORD.findall(closing)) > _CLOSING_WORDS
     thinks = re.search(r"let['’]s think", closing, re.IGNORECASE) or _INFERRING.search(closing)
     return REASONED if has_filled_field or is_long or thinks else None
+
+
+def _gives_a_label(text: str, labels: Sequence[str]) -> bool:
+    """As in "Answer: B", and not as in "End with 'Answer: A'" or "One of: A, B"."""
+    either = "|".join(map(re.escape, labels))
+    given = re.compile(rf"""(?:^|[:：]|\bis)[ *(\[]*({either})(?![\w'"]| [a-z]|:$)""")
+    return any(
+        given.search(line) and len(_mentioned(labels, line)) == 1 for line in text.splitlines()
+    )
 
 
 def _mentioned(labels: Sequence[str], text: str, words_too: bool = False) -> set[str]:

@@ -62,15 +62,9 @@ class Evidence:
         mixed = edit.model_weight * centered(own, counts) + edit.alpha * centered(
             self.scores, counts
         )
-        logits = masked(mixed, counts)
-        for row, question in enumerate(self.found):
-            if question is None or not edit.alpha or edit._avoided(question):
-                logits[row] = own[row]
-            elif len(free := edit._free_options(question)) < len(question.options):
-                ranks = logits[row, free].argsort(stable=True).argsort()
-                logits[row] = own[row]
-                logits[row, free] = own[row, free].sort().values[ranks]
-        return logits
+        acts = [q is not None and q.kinds.isdisjoint(edit.avoids) for q in self.found]
+        acts_on = torch.tensor(acts)[:, None] & bool(edit.alpha)
+        return masked(mixed, counts).where(acts_on, own)
 
     def gains(self, edit: PortableKappa) -> Float[Tensor, " prompt"]:
         """+1 where the edit fixes an answer, and −1 where it breaks one."""

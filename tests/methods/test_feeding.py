@@ -289,6 +289,10 @@ def test_start_at_layer(model, edits, prompts):
     def resumed(layer):
         return model(cache[f"blocks.{layer}.hook_resid_pre"], start_at_layer=layer)[0, -1]
 
+    hooks = edits["own"].hooks(n_options=3)
+    resumed(3)  # they are not attached
+    with pytest.raises(kl.KappaLensError, match="skips layer 1"), model.hooks(fwd_hooks=hooks):
+        resumed(3)
     with edits["own"].applied(model, n_options=3):
         found = resumed(1)
         with pytest.raises(kl.KappaLensError, match="start_at_layer=3 skips layer 1"):
@@ -296,6 +300,58 @@ def test_start_at_layer(model, edits, prompts):
     assert_close(found, reference(model, edits["own"], prompts[3], 3)[0], **CLOSE)
     with pytest.raises(kl.KappaLensError, match="start_at_layer"), edits["portable"].applied(model):
         resumed(1)
+
+
+@pytest.mark.parametrize(
+    ("after", "is_answer"),
+    [
+        *(("fig) x", True), ("B) a. Answer: (B", True), ("B)<|end|>\n", True)),
+        *(
+            ("B) a<|end|>\n<|turn|>user\nWhy?<|end|>\n<|turn|>assistant\n", False),
+            ("B)\nWhy?", False),
+        ),
+    ],
+)
+def test_only_the_answers_own_line_may_follow_the_prompt(model, edits, prompts, after, is_answer):
+    ids = torch.tensor([prompts[3] + model.tokenizer.encode(after, add_special_tokens=False)])
+    with edits["own"].applied(model):
+        edited = model(ids, attention_mask=torch.ones_like(ids))
+    changed = (edited != model(ids, attention_mask=torch.ones_like(ids)))[0].any(-1)
+    assert changed.nonzero()[0] == (len(prompts[3]) if is_answer else ids.shape[1]) - 1
+
+
+@pytest.mark.skipif(tiny.LENS_VERSION < (3, 9), reason="its Bridge cannot stream")
+def test_streaming_without_a_cache(model, edits, prompts):
+    ids = torch.tensor([prompts[3][:-3]])  # so that only `generate` shows where the prompt ends
+    settings = {"max_new_tokens": 4, "do_sample": False, "stop_at_eos": False, "verbose": False}
+    with edits["kappa"].applied(model):
+        pieces = model.generate_stream(
+            ids, use_past_kv_cache=False, max_tokens_per_yield=1, return_type="tokens", **settings
+        )
+        found = torch.cat(list(pieces), dim=1)
+    assert found[0, -4:].tolist() == greedy(model, edits["kappa"], prompts[3][:-3], 3)
+
+
+def test_a_copy_of_a_model_is_a_model_of_its_own(plain, edits, prompts):
+    ids = torch.tensor([prompts[3]])
+    unedited = plain.generate(ids, **GREEDY)
+    with edits["kappa"].applied(plain):
+        edited, twin = plain.generate(ids, **GREEDY), copy.deepcopy(plain)
+        assert twin.generate(ids, **GREEDY).equal(unedited)
+    with edits["kappa"].applied(twin):
+        assert twin.generate(ids, **GREEDY).equal(edited)
+    assert not edited.equal(unedited)
+
+
+def test_virtual_tokens_count_as_part_of_the_sequence(plain, edits, prompts):
+    peft, ids = pytest.importorskip("peft"), torch.tensor([prompts[3][:-3]])
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    tuned = peft.get_peft_model(plain, config)
+    with edits["own"].applied(tuned):
+        settings = GREEDY | {"output_logits": True, "return_dict_in_generate": True}
+        found = tuned.generate(input_ids=ids, **settings).logits[0]
+    with edits["own"].applied(tuned, at=ids.shape[1] + 3):
+        assert_close(found, tuned(input_ids=ids).logits[:, -1], **CLOSE)
 
 
 def test_a_position_that_no_call_reaches_is_reported(model, edits, prompts):

@@ -51,18 +51,6 @@ def test_the_labels_share_out_their_probability_and_nothing_else_moves(model, po
         assert_close(after[labels].softmax(0), target.softmax(0), **CLOSE)
 
 
-def test_a_cannot_tell_stays_as_the_model_has_it(model, portable):
-    edit = replace(portable, alpha=1e3, avoids=["cannot tell"])
-    question = kl.Question("Who left?", ["the cook", "Not enough information", "the maid"])
-    for prompt in kl.collect(model, [question], options=True, progress=False).prompts:
-        before, after = tiny.option_logits(model, prompt), tiny.option_logits(model, prompt, edit)
-        unsure, scores = prompt.order.index(1), scores_by_hand(model, edit, prompt)
-        assert after[unsure] == before[unsure]
-        assert after.sort().values.equal(before.sort().values)
-        after[unsure] = scores[unsure] = -torch.inf
-        assert after.argmax() == scores.argmax()
-
-
 @pytest.fixture(scope="module")
 def in_stream(model):
     edit = kl.fit_portable(model, tiny.questions(), layers=[2], progress=False)

@@ -104,6 +104,7 @@ DUE = {
     "an unfinished sentence": chat("A fruit is a\nA. dog\nB. ripe mango\nAnswer:"),
     "the same in Turkish": "Meyve olan\nA. dog\nB. ripe mango\nCevap:",
     "all on one line": "Which is a fruit? (A) dog (B) ripe mango Antwort:",
+    "an order not to explain": chat("Choose one and do not explain. " + LISTED),
     "a passage with a negation": chat("Ann did not eat. " + LISTED),
 }
 
@@ -154,6 +155,7 @@ STANDS_BACK = {
     ],
     wording.ASKS_ELSE: [
         "Pack:\nA. a coat\nB. a map\nHow cold is it?\nAnswer:",
+        chat(LISTED + "Answer: B\n\nWhat letter does apple begin with?"),
         chat(LISTED + "And which of them is the longer word?"),
         chat("(A) dog\n(B) mango\nWhich answer is a fruit?"),
     ],
@@ -166,16 +168,21 @@ STANDS_BACK = {
     ],
     wording.REASONED: [
         chat(LISTED, reply="One of them barks. Answer: ("),
+        chat(LISTED, reply="It is definitely not"),
+        chat(LISTED, reply="Let's look at each option:\n\n"),
         chat(LISTED, reply="<think>\nHmm\n</think>\n\nAnswer: ("),
         chat(LISTED, reply="Since only one grows on trees the answer is"),
         LISTED + "Answer: Only one of them grows on a tree.\nThe answer is (",
         LISTED + "Let's think step by step. It grows.\nAnswer: (",
     ],
+    "on cannot tell questions": [chat(f"{LISTED}(C) {text}") for text in ("Unknown", "Can't tell")],
     "on negated questions": [
         chat(f"{question}\n(A) dog\n(B) mango", reply="Answer: (")
         for question in (
             *("Which is NOT a fruit?", "Which isn't a fruit? Pick one.", "All are fruits except"),
             *("Which is least likely a fruit?\nChoices:", "Pick the wrong one. Which is a fruit?"),
+            *("Select the option that is not a fruit. Give a letter.", "No fruit is which?"),
+            *("Which is NOT a fruit.\nChoose one.", "Which is NOT a fruit?\nWhich answer is best?"),
             *("Was ist keine Frucht?", "哪个不是水果？"),
         )
     ],
