@@ -41,9 +41,10 @@ def option_length(option: str) -> int:
     return len(option.rstrip(" \t\r\n.,;。")) or len(option.rstrip())
 
 
-def last_list(text: str, symbols: tuple[str, ...]) -> OptionList | None:
-    """Its labels are `symbols`, letters or numbers, in order and from the first."""
-    alphabets = (symbols, *ALPHABETS, *_OTHER_SCRIPTS)
+def last_list(text: str, symbols: tuple[str, ...], first: str | None = None) -> OptionList | None:
+    """Its labels are `symbols`, letters or numbers, in order. They begin with `first`, if given."""
+    every = (symbols, *ALPHABETS, *_OTHER_SCRIPTS)
+    alphabets = [alphabet for alphabet in every if first in (None, alphabet[0])]
     markers = list(filter(_stands_apart, _marker_pattern(symbols).finditer(text)))
     if len(markers) < 2:
         return None

@@ -99,12 +99,8 @@ class Transcript:
     def count_options(self, length: int) -> int | None:
         """Of the last list with the fitted symbols among the first `length` tokens."""
         symbols = tuple(self.locator.symbols)
-        text = SPECIAL.sub("\n", self._window(length)[0])
-        while found := last_list(text, symbols):
-            if found.labels == symbols[: len(found.labels)]:
-                return len(found.labels)
-            text = text[: found.start]
-        return None
+        found = last_list(SPECIAL.sub("\n", self._window(length)[0]), symbols, first=symbols[0])
+        return len(found.labels) if found else None
 
     def end_of_prefix(self, length: int) -> int | None:
         """The token that ends the fitted answer prefix, if at most the answer's line follows it."""
@@ -205,8 +201,7 @@ class Transcript:
         labels, stem, closing = found.labels, request[: found.start], request[found.end :]
         options = tuple(request[first:stop] for first, stop in found.spans)
         # A list with other labels is part of the question, such as numbered statements.
-        earlier = last_list(stem, tuple(self.locator.symbols))
-        if earlier and earlier.labels[0] == labels[0]:
+        if earlier := last_list(stem, tuple(self.locator.symbols), first=labels[0]):
             earlier_options = [stem[first:stop] for first, stop in earlier.spans]
             stem = stem[earlier.end :]
             if not wording.is_answered(stem, earlier.labels, earlier_options):

@@ -20,11 +20,16 @@ SETTINGS = {
 
 @pytest.fixture(scope="module", params=SETTINGS)
 def case(request, tmp_path_factory):
-    family = request.param
-    folder = tiny.save(tmp_path_factory.mktemp(family), family, **SETTINGS[family])
+    folder = tmp_path_factory.mktemp(request.param)
+    plain = tiny.hugging_face(request.param, **SETTINGS[request.param])
+    for name, weight in plain.named_parameters():
+        if "mixer" in name and weight.ndim > 1 and "A_log" not in name:
+            weight.data *= 4  # or a random Mamba goes by its last token alone
+    plain.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
     model = kl.load_model(folder)
     prompts = Engine(model, progress=False).prompts(tiny.questions(3))[::3]
-    return model, tiny.hugging_face(family, **SETTINGS[family]), [list(p.tokens) for p in prompts]
+    return model, plain, [list(prompt.tokens) for prompt in prompts]
 
 
 class Flip(kl.Edit):
