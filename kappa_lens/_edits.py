@@ -61,7 +61,7 @@ class Edit(ABC):
 
         Args:
             model: The TransformerLens model that they are for. Without it they serve every model
-                that exists now, which takes a moment to find.
+                that exists now.
             attention_mask: Marks the padding, where the model is given no mask and its padding is
                 not the tokenizer's.
             at: Edit this position, counted from the start of the sequence however it is fed.

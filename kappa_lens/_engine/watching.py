@@ -6,6 +6,7 @@ where they enter the model. `generate` has no hook, so it is wrapped to learn it
 
 import gc
 import inspect
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -27,6 +28,7 @@ from kappa_lens._errors import KappaLensError
 
 _ROOTS: weakref.WeakKeyDictionary[Module, "Watcher"] = weakref.WeakKeyDictionary()
 _PARTS: weakref.WeakKeyDictionary[Module, "Watcher"] = weakref.WeakKeyDictionary()
+_FOUND: dict[int, list[weakref.ref[Any]]] = {}  # by the census at the time
 
 
 class _Thread(threading.local):
@@ -245,7 +247,8 @@ def _leave_decoder(module: Module, arguments: Any, output: Any) -> None:
 
 
 def _enter_embedding(module: Module, arguments: Any, keywords: Any = None) -> None:
-    _report(module, Watcher.enter_embedding, _named(module, arguments, keywords)["tokens"])
+    tokens, *_ = *arguments, *(keywords or {}).values()
+    _report(module, Watcher.enter_embedding, tokens)
 
 
 def _enter_block(module: Module, arguments: Any, keywords: Any = None) -> None:
@@ -314,12 +317,18 @@ def decoder_of(model: Any) -> Module:
 def lens_models() -> list[Module]:
     """Every TransformerLens model in this process.
 
-    `edit.hooks()` is given no model, and a hook point does not know its owner.
+    `edit.hooks()` is given no model, and a hook point does not know its owner. Searching memory
+    takes a tenth of a second or more, so it is done again only once models have come or gone.
     """
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, Module)}
-    kinds = {
-        kind for kind in kinds if hasattr(kind, "run_with_cache") and hasattr(kind, "to_tokens")
-    }
-    found = [candidate for candidate in objects if type(candidate) in kinds]
-    return [model for model in found if "blocks" in model._modules]
+    from transformer_lens.hook_points import HookPoint
+
+    census = sys.getrefcount(HookPoint)  # each hook point refers to its class
+    models = [reference() for reference in _FOUND.get(census, ())]
+    if not models or any(model is None for model in models):
+        objects = gc.get_objects()
+        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, Module)}
+        modules = (candidate for candidate in objects if type(candidate) in kinds)
+        models = [model for model in modules if is_lens_model(model) and "blocks" in model._modules]
+        _FOUND.clear()
+        _FOUND[census] = list(map(weakref.ref, models))
+    return [model for model in models if model is not None]

@@ -89,7 +89,7 @@ def _name_of(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def _subclasses(kind: type[Edit]) -> Iterator[type[Edit]]:
+def _subclasses(kind: Any) -> Iterator[type[Edit]]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
