@@ -9,10 +9,10 @@ import plotly.graph_objects as go
 import pytest
 import tiny
 import torch
-from command import write_questions
 from nbclient import NotebookClient
 
 import kappa_lens as kl
+from kappa_lens._questions import general
 
 pytestmark = [
     pytest.mark.real_model,
@@ -72,11 +72,11 @@ def test_the_stored_notebooks_are_small_and_static():
         assert {"image/png"} <= kinds <= {"image/png", "text/html", "text/plain"}
 
 
-def test_five_lines_lead_from_a_file_to_a_corrected_reply(tmp_path, monkeypatch, capsys):
+def test_five_lines_lead_from_a_model_to_a_corrected_reply(monkeypatch, capsys):
     five_lines = python_blocks("README.md")[0]
     assert len(five_lines.strip().replace("\n\n", "\n").splitlines()) <= 5
-    monkeypatch.chdir(tmp_path)
-    write_questions(tmp_path / "quiz.json", kl.load_questions("demo", limit=40))
+    quarter = kl.load_questions("general")[::4]  # which is enough, and spares some minutes
+    monkeypatch.setattr(general, "general_questions", lambda: quarter)
     exec(five_lines, names := {})
     assert capsys.readouterr().out.strip().endswith("Answer: (B")
     exec(five_lines.splitlines()[-1].strip(), names)  # outside the `with`
