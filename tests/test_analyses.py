@@ -47,7 +47,13 @@ def test_evaluate_gives_margins_and_option_mass_of_the_chosen_edits(model, study
     hooks, edit = silence(1, 2), study.edits["kappa-3"]
     found = kl.evaluate(model, study, edits=["kappa-3"], fwd_hooks=hooks, progress=False)
     found = found.set_index("name")
-    assert list(found.index) == ["base", "knowledge_probe", "kappa-3", "option_probe"]
+    assert list(found.index) == [
+        "base",
+        "knowledge_probe",
+        "kappa-3",
+        "option_probe",
+        "general_probe",
+    ]
 
     def margin_and_mass(prompt, active):
         active = [*active, *edit.hooks(n_options=len(prompt.order))]

@@ -114,6 +114,7 @@ def test_the_command_shows_both_texts_and_takes_a_judge(model_folder, tmp_path, 
     kl.fit_kappa(kl.fit_probes(rows, progress=False)).save(tmp_path / "edit")
     (tmp_path / "mine.py").write_text("def half(question, text):\n    return 0.5\n")
     flags = ["generate", "--kappa", str(tmp_path / "edit"), "--max-new-tokens", "3"]
+    flags += ["--model", str(model_folder)]
     assert main([*flags, "--ask", "Why, then?"]) == 0
     shown = capsys.readouterr().out
     assert shown.split()[:5] == ["BASE", "|", "EDITED", "Why,", "then?"]

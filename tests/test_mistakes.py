@@ -104,12 +104,12 @@ def test_a_hook_may_carry_state_across_the_layer_of_an_edit(model):
     assert swept["kappa-1"] == pytest.approx(found.set_index("name")["kld"]["kappa-1"], abs=1e-5)
 
 
-def test_hooks_forget_what_they_read_in_the_pass_before(probes):
+def test_hooks_forget_what_they_read_in_the_pass_before(model, probes):
     kappa = kl.fit_kappa(probes, layers=3)
-    (_, read), (_, edit) = replace(kappa, readers=[replace(kappa.readers[0], layer=0)]).hooks()
-    edit(read(torch.ones(1, 2, tiny.WIDTH)))
+    read, edit = replace(kappa, readers=[replace(kappa.readers[0], layer=0)]).hooks()
+    tiny.last_logits(model, [5, 6], [read, edit])
     with pytest.raises(kl.KappaLensError, match="Layer 0 was not read"):
-        edit(torch.ones(1, 2, tiny.WIDTH))
+        tiny.last_logits(model, [5, 6], [edit])
 
 
 def test_prompts_can_key_a_dict(activations):

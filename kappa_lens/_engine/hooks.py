@@ -116,7 +116,7 @@ class EditHooks:
         index = torch.tensor(rows)[:, None], offsets
         before, counts = residual[index].float(), self.follower.n_options(plan)[rows]
         after = apply_edit(self._edit, layer, before, counts, plan.state)
-        return residual if after is before else residual.index_put(index, after.to(residual))
+        return residual if after is before else _replaced(residual, index, after)
 
     def _shift_answers(
         self, reader: ReadsOptions, plan: Plan, layer: int, residual: Residual
@@ -133,7 +133,7 @@ class EditHooks:
         norms = (after - before).norm(dim=-1) / before.norm(dim=-1)
         for answer, norm in zip(answers, norms.tolist(), strict=True):
             self._record(plan, answer, norm)
-        return residual.index_put(index, after.to(residual))
+        return _replaced(residual, index, after)
 
     def _record(self, plan: Plan, answer: _Answer, norm: float) -> None:
         if self._log is None:
@@ -151,6 +151,12 @@ class EditHooks:
             "edit_norm": norm,
         }
         self._log.append(record)
+
+
+def _replaced(residual: Residual, index: tuple[Tensor, ...], values: Tensor) -> Residual:
+    edited = residual.clone()
+    edited[index] = values.to(residual.dtype)
+    return edited
 
 
 def _read(reader: ReadsOptions, plan: Plan, residual: Residual) -> None:

@@ -15,7 +15,7 @@ _LIBRARIES = ("transformer_lens", "transformers", "accelerate", "torch")
 _QUANTISER = "bitsandbytes"
 _NO_EFFECT = (
     *("training", "context_level", "is_caching", "_output_capturing_hooks_installed"),
-    *("_name_or_path", "name_or_path"),
+    *("_name_or_path", "name_or_path", "_forward_pre_hooks_with_kwargs"),
 )
 
 

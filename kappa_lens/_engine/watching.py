@@ -247,7 +247,7 @@ def _leave_decoder(module: Module, arguments: Any, output: Any) -> None:
 
 
 def _enter_embedding(module: Module, arguments: Any, keywords: Any = None) -> None:
-    tokens, *_ = *arguments, *(keywords or {}).values()
+    tokens = arguments[0] if arguments else next(iter(keywords.values()))
     _report(module, Watcher.enter_embedding, tokens)
 
 

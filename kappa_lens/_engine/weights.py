@@ -27,7 +27,8 @@ def sampled_weights(embeddings: Tensor, blocks: Any, layout: str) -> dict[str, A
             kind = "adapter" if "lora_" in name else "×".join(map(str, weight.shape))
             places = torch.arange(_SAMPLE) * (weight.numel() - 1) // (_SAMPLE - 1)
             sample = weight.detach()[torch.unravel_index(places, weight.shape)]
-            digests[kind].add(fingerprint(sample.bfloat16().cpu())[:8])
+            bits = sample.bfloat16().view(torch.int16).long()
+            digests[kind].add(fingerprint(int(bits.cumsum(0).sum()))[:8])  # summed where they lie
     is_half = embeddings.dtype == torch.float16  # which rounds otherwise
     found = [[kind, sorted(some)] for kind, some in digests.items()]
     return {"layout": layout + " in float16" * is_half, "digests": found}

@@ -213,7 +213,7 @@ def test_doubtful_input_gets_a_warning(model, probes, portable):
     with pytest.warns(kl.KappaLensWarning, match="stands back, or misreads"):
         ablate(model, probes, layers=3, edit=portable, prompt_format=unknown)
     naive, test = replace(probes, origin={}), [replace(q, split="test") for q in tiny.questions(40)]
-    with pytest.warns(kl.KappaLensWarning, match="were fitted on, so are left out"):
+    with pytest.warns(kl.KappaLensWarning, match="were fitted on, themselves or"):
         kl.ablate(model, naive, test, edit=portable, **settings)
 
 

@@ -72,7 +72,7 @@ CALLS = {
     "trace_question": lambda m, s: kl.trace_question(m, s.probes, FEW[0], edit=s.edits["kappa-3"]),
     "trace_reply": lambda m, s: kl.trace_reply(m, s.probes, FEW[0], edit=s.edits["kappa-3"]),
     "trace_tokens": lambda m, s: kl.trace_tokens(m, s.probes, FEW[0]),
-    "fit_portable": lambda m, s: kl.fit_portable(m, QUESTIONS[:12], **QUIET).jacobian,
+    "fit_portable": lambda m, s: kl.fit_portable(m, QUESTIONS[:12], layers=[2], **QUIET).jacobian,
     "Subject": lambda m, s: kl.experiments.gap(kl.experiments.Subject(m, QUESTIONS[:12], **QUIET)),
 }
 

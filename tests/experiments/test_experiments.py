@@ -109,7 +109,10 @@ def test_transfer_works_both_ways_where_option_counts_differ(model, subject, stu
     held_out = [p.question for p in small.activations.split("test").prompts if p.rotation == 0]
     expected = evaluated(model, study.edits["kappa-6"], held_out, split=None)
     assert cells["mixed", "binary"] == pytest.approx(expected)
-    hooks, prompts = small.edits["kappa-6"].hooks(), study.activations.split("test").prompts
+    hooks, prompts = (
+        small.edits["kappa-6"].hooks(n_options=2),
+        study.activations.split("test").prompts,
+    )
     picks = [
         tiny.last_logits(model, p.tokens, hooks)[list(p.option_ids)].argmax() == p.answer
         for p in prompts

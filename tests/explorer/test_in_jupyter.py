@@ -48,7 +48,9 @@ def test_a_user_picks_slides_and_types(model_folder, tmp_path):
         expect(control("Read at layer")).to_have_value(str(study.probes.best_layer))
 
         control("Edit").select_option("kappa-portable")
-        expect(control("Edit at layer")).to_have_value(str(study.edits["kappa-portable"].layer))
+        expect(control("Edit at layer")).to_have_value(
+            str(study.edits["kappa-portable"].last_layer)
+        )
         before = settled()
         control("Edit at layer").fill("1")
         control("α").press("End")

@@ -129,15 +129,16 @@ def test_a_reproduction_claims_no_gain_from_the_answers_place(model_folder, tmp_
     assert any("unbalanced" in row["warning"] for row in results["warnings"])
 
 
-def test_a_reproduction_claims_no_gain_from_duplicates(model_folder, tmp_path):
+def test_a_reproduction_refuses_a_test_split_of_duplicates(model_folder, tmp_path, capsys):
     questions = [
         replace(question, split=split)
         for split in ("train", "validation", "test")
         for question in right_answer_first(12)
     ]
-    claim, rows, _ = reproduced(model_folder, tmp_path, questions)
-    assert rows["seen_share"].tolist() == [1, 1]
-    assert claim["verdict"] != "holds"
+    flags = ["--model", str(model_folder), "--out", str(tmp_path / "out")]
+    data = write_questions(tmp_path / "set.json", questions)
+    assert main(["reproduce", "--data", data, *flags]) == 1
+    assert "nothing was written" in capsys.readouterr().err
 
 
 class Overflow(kl.Edit):

@@ -144,8 +144,8 @@ def test_a_users_methods_are_tuned_and_scored_like_ours(model, tmp_path):
     broken = {"nan": lambda training: [kl.Rescoring(lambda rows: rows.option_logits * torch.nan)]}
     with pytest.raises(kl.KappaLensError, match="NaN"):
         kl.run_study(model, tiny.questions(16), methods=broken, **BARE)
-    with pytest.warns(kl.KappaLensWarning, match="push"):
-        study.save(tmp_path / "study")
+    study.save(tmp_path / "study")
+    assert kl.Study.load(tmp_path / "study").edits["push"].settings == study.edits["push"].settings
 
 
 def test_no_edit_starts_before_the_layers_asked_for(model):

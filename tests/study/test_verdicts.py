@@ -94,7 +94,7 @@ def test_warnings_name_what_weakens_a_result(model):
         )
     assert [str(w.message) for w in caught if w.category is kl.KappaLensWarning] == study.warnings
     said = " ".join(study.warnings)
-    for part in ("1 held-out questions have a duplicate", "picks B on", "on the option tokens"):
+    for part in ("questions have a duplicate", "picks B on", "on the option tokens"):
         assert part in said
 
 
@@ -110,7 +110,7 @@ def test_a_shortcut_that_the_probe_does_not_take_is_not_said_to_explain_it(model
     )
 
 
-def test_test_questions_that_were_fitted_on_spoil_the_verdict(model_folder):
+def test_test_questions_that_were_fitted_on_get_no_verdict(model_folder):
     def copied(questions):
         splits = {"train": "?", "validation": "", "test": "."}
         return [
@@ -119,10 +119,8 @@ def test_test_questions_that_were_fitted_on_spoil_the_verdict(model_folder):
             for q in questions[:40]
         ]
 
-    study, answers = planted_study(model_folder, lambda q: True, arrange=copied)
-    assert study.methods.set_index("name")["gain_low"]["knowledge_probe"] > 0
-    assert "40 of the 40 test questions were fitted on" in study.results["verdict"]["summary"]
-    assert not {"yes", "partly"} & set(answers.values())
+    with pytest.raises(kl.KappaLensError, match="40 test questions have a duplicate"):
+        planted_study(model_folder, lambda q: True, arrange=copied)
 
 
 @pytest.mark.exhaustive
