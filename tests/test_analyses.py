@@ -67,7 +67,7 @@ def test_evaluate_gives_margins_and_option_mass_of_the_chosen_edits(model, study
     )
     row = found.loc["kappa-3", ["margin", "option_mass", "margin_difference"]].tolist()
     assert row == pytest.approx([margin, mass, margin - before], abs=1e-5)
-    assert found["option_mass"].isna().tolist() == [False, True, False, True]
+    assert found["option_mass"].isna().tolist() == [False, True, False, True, True]
     for wrong in (["kappa-2"], {"kappa-1": edit}, edit):
         with pytest.raises(kl.KappaLensError, match=r"no edit named.*'kappa-3'"):
             kl.evaluate(model, study, edits=wrong)
