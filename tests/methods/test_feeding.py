@@ -282,8 +282,9 @@ def test_an_edit_that_cannot_tell_its_place_says_why(
         calls[call]()
 
 
-@pytest.mark.skipif(tiny.LENS_VERSION < (3, 9), reason="its Bridge has no start_at_layer")
 def test_start_at_layer(model, edits, prompts):
+    if tiny.HAS_HOOKED_TRANSFORMER and hasattr(model, "adapter"):
+        pytest.skip("this Bridge has no start_at_layer")
     cache = model.run_with_cache(torch.tensor([prompts[3]]))[1]
 
     def resumed(layer):
@@ -320,7 +321,6 @@ def test_only_the_answers_own_line_may_follow_the_prompt(model, edits, prompts, 
     assert changed.nonzero()[0] == (len(prompts[3]) if is_answer else ids.shape[1]) - 1
 
 
-@pytest.mark.skipif(tiny.LENS_VERSION < (3, 9), reason="its Bridge cannot stream")
 def test_streaming_without_a_cache(model, edits, prompts):
     ids = torch.tensor([prompts[3][:-3]])  # so that only `generate` shows where the prompt ends
     settings = {"max_new_tokens": 4, "do_sample": False, "stop_at_eos": False, "verbose": False}
