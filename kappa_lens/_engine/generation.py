@@ -38,13 +38,13 @@ def continue_greedily(
     shown: Sequence[Prompt] = (),
 ) -> Int[Tensor, "prompt limit"]:
     """Each prompt's reply, with −1 from its end token on."""
-    if _is_stateful(model) and len(set(map(len, prompts))) > 1:  # RWKV has no mask for padding
+    if model.is_stateful and len(set(map(len, prompts))) > 1:  # RWKV has no mask for padding
         alone = [([prompt], shown[n : n + 1]) for n, prompt in enumerate(prompts)]
         return torch.cat([continue_greedily(model, p, limit, hooks_from, s) for p, s in alone])
     tokens, mask = _padded(model, prompts)
     hooks = hooks_from(tokens.shape[1] - 1) if hooks_from else ()
     stops = torch.tensor(list(end_tokens(model)))
-    past = None if _is_stateful(model) else empty_past(model, len(prompts))
+    past = None if model.is_stateful else empty_past(model, len(prompts))
     replies, last = torch.full((len(prompts), limit), -1), torch.full((len(prompts), 1), -1)
     writing = torch.ones(len(prompts), dtype=torch.bool)
     for step in range(limit):
@@ -57,15 +57,10 @@ def continue_greedily(
             break
         replies[writing, step] = chosen[writing, 0]
         mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-        past = model.returned_state if _is_stateful(model) else past
+        past = model.returned_state if model.is_stateful else past
         # A model that hands back no state reads the whole sequence again.
         tokens = torch.cat([tokens, chosen], dim=1) if past is None else chosen
     return replies
-
-
-def _is_stateful(model: Model) -> bool:
-    """Whether it makes a state of its own kind, as Mamba and RWKV do."""
-    return model.is_bridge and model.cache_argument != "past_key_values"
 
 
 def perplexity(model: Model, prompt: Tokens, reply: Tokens) -> float:
@@ -86,7 +81,7 @@ def _padded(model: Model, rows: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
 def _inputs(model: Model, mask: Tensor, new: int, past: Any) -> dict[str, Any]:
     if not model.is_bridge:
         return {"attention_mask": mask[:, -new:], "past_kv_cache": past}
-    if _is_stateful(model):
+    if model.is_stateful:
         state = {} if past is None else {model.cache_argument: past}
         return state | {"use_cache": bool(model.cache_argument)}
     return {

@@ -161,6 +161,11 @@ class Model:
         accepted = inspect.signature(type(self.raw.original_model).forward).parameters
         return next((name for name in CACHE_ARGUMENTS if name in accepted), "")
 
+    @property
+    def is_stateful(self) -> bool:
+        """Whether it makes a state of its own kind, as Mamba and RWKV do."""
+        return self.is_bridge and self.cache_argument != "past_key_values"
+
     def has_same_hooks(self) -> bool:
         with lock_of(self.raw):
             return attachments(self.modules) == self._attachments
@@ -244,7 +249,7 @@ class Model:
         for module in self.modules:
             if module.training:  # any one of them may hold dropout
                 loan.set(vars(module), "training", False)
-        if self.is_bridge and self.cache_argument != "past_key_values":
+        if self.is_stateful:
             loan.hold(self.raw.original_model.register_forward_hook(self._see_state))
         if self.user_points:
             self._serve_user_hooks(loan, prompts)

@@ -71,7 +71,7 @@ def about_list(
         is_next = _gives_a_label(closing[: closing.index(sentence)], labels)
         if is_next or not _only_asks_for_the_answer(sentence, stem, labels):
             return ASKS_ELSE
-    if labels[0].isdigit() and not _wants_a_label(f"{stem}\n{closing}", labels, options):
+    if labels[0].isdigit() and not _wants_a_label(f"{stem}\n{closing}", options):
         return AMBIGUOUS_DIGITS
     return None
 
@@ -83,7 +83,7 @@ def _only_asks_for_the_answer(question: str, stem: str, labels: Sequence[str]) -
     return bool(_QUESTION_MARK.search(stem) and (is_bare or not _ENGLISH_QUESTION.search(question)))
 
 
-def _wants_a_label(request: str, labels: Sequence[str], options: Sequence[str]) -> bool:
+def _wants_a_label(request: str, options: Sequence[str]) -> bool:
     """Whether a digit that follows a numbered list will be one of its labels."""
     if _COUNTING.search(request) or all(map(_NUMBER.match, options)):
         return bool(re.search(r"\b(choices?|options?|label)\b", request, re.IGNORECASE))
