@@ -54,7 +54,8 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 class Asker:
     def __init__(self, name: str) -> None:
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        # OLMo's configuration turns off the cache that `last_logits` relies on.
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=True)
         self.tokenizer = AutoTokenizer.from_pretrained(name)
 
     def encode(self, text: str) -> list[int]:
@@ -94,6 +95,8 @@ class Asker:
                 with edits[name].applied(self.model) if name in edits else nullcontext():
                     logits = self.model(tokens[:, -1:], past_key_values=cache).logits[:, -1]
                 found[name] |= zip(batch, logits, strict=True)
+        plain = self.model(torch.tensor(rows[:1]), logits_to_keep=1).logits[0, -1]
+        torch.testing.assert_close(found["base"][0], plain, atol=1e-2, rtol=0)
         return {name: [by_row[n] for n in range(len(rows))] for name, by_row in found.items()}
 
     def _under(self, *edits: kl.Edit) -> ExitStack:
