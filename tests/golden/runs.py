@@ -1,4 +1,4 @@
-"""Four whole runs on a tiny model: their numbers, and what they put through the model.
+"""Whole runs on a tiny model: their numbers, and what they put through the model.
 
     PYTHONPATH=tests python tests/golden/runs.py
 
@@ -7,6 +7,7 @@ rewrites golden.json. Do so only for a change that is meant to move them, and sa
 
 import json
 import os
+import random
 import tempfile
 import warnings
 from pathlib import Path
@@ -21,9 +22,10 @@ import kappa_lens as kl
 
 GOLDEN = Path(__file__).with_name("golden.json")
 STUDIES = {
-    "plain": {"seed": 5},
-    "folded": {"folds": 3, "alphas": [1, 5], "betas": [0]},
-    "label_free": {"label_free": True, "mlp": True, "alphas": [3], "betas": [1], "seed": 5},
+    "default": {},
+    "folded": {"portable": False, "folds": 3, "alphas": [1, 5], "betas": [0]},
+    "label_free": {"portable": False, "label_free": True, "mlp": True, "seed": 5}
+    | {"alphas": [3], "betas": [1]},
 }
 RUNS = [*STUDIES, "reproduce"]
 _COLUMNS = ["accuracy", "gain_low", "gain_high", "agr", "kld", "edit_norm", "text_kl"]
@@ -40,15 +42,28 @@ def record(name, model_folder, scratch):
     return {"passes": len(tokens), "tokens": sum(tokens), "numbers": numbers}
 
 
+def _questions_with_a_planted_gap():
+    """The right option is marked. A random model's stream shows the mark, and its answers don't."""
+    rng, questions = random.Random(0), []
+    for number in range(80):
+        answer = number % 3
+        letters = rng.sample("efghijklmnopqrstuvwxyz", 3)
+        marks = ["++" if slot == answer else "--" for slot in range(3)]
+        options = [letter + mark for letter, mark in zip(letters, marks, strict=True)]
+        questions.append(kl.Question("Which of these is marked?", options, answer))
+    return questions
+
+
 def _study(name, model_folder):
     model = kl.load_model(model_folder, device="cpu")
-    settings = {"portable": False} | STUDIES[name]
-    study = kl.run_study(model, tiny.questions(40), progress=False, **settings)
+    questions = _questions_with_a_planted_gap() if name == "default" else tiny.questions(40)
+    study = kl.run_study(model, questions, progress=False, **STUDIES[name])
     methods = study.methods.set_index("name")[_COLUMNS].astype(float)
     return (
         {method: row.tolist() for method, row in methods.iterrows()}
         | {column: study.layers[column].tolist() for column in ("knowledge_accuracy", "kld")}
         | {control: [accuracy] for control, accuracy in study.controls.items()}
+        | {"verdicts": [answer["answer"] for answer in study.results["verdict"]["answers"]]}
     )
 
 

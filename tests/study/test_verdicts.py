@@ -94,7 +94,7 @@ def test_warnings_name_what_weakens_a_result(model):
         )
     assert [str(w.message) for w in caught if w.category is kl.KappaLensWarning] == study.warnings
     said = " ".join(study.warnings)
-    for part in ("questions have a duplicate", "picks B on", "on the option tokens"):
+    for part in ("1 test questions have a duplicate", "picks B on", "on the option tokens"):
         assert part in said
 
 
