@@ -13,8 +13,8 @@ import cyclopts
 import pandas as pd
 
 import kappa_lens as kl
-from kappa_lens._maths.intervals import paired_interval
-from kappa_lens._report.formats import points
+from kappa_lens.maths.intervals import paired_interval
+from kappa_lens.report.formats import points
 
 app = cyclopts.App()
 

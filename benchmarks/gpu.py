@@ -26,10 +26,10 @@ from measuring import Row, hardware, print_table, ratio, timed
 from transformer_lens.model_bridge import sources
 
 import kappa_lens as kl
-from kappa_lens._engine import runner
-from kappa_lens._engine.load import best_device
-from kappa_lens._engine.model import Model
-from kappa_lens._engine.sizes import sizes_for
+from kappa_lens.engine.batches import runner
+from kappa_lens.engine.batches.sizes import sizes_for
+from kappa_lens.engine.load import best_device
+from kappa_lens.engine.model import Model
 
 TESTS = Path(__file__).parent.parent / "tests"
 
@@ -76,7 +76,7 @@ def tuning(models: speed.Models, questions: Sequence[kl.Question]) -> Iterator[R
     for tokens in (chosen.first_pass // 4, chosen.first_pass // 2, 2 * chosen.first_pass):
         with patch.object(runner, "sizes_for", return_value=replace(chosen, first_pass=tokens)):
             yield f"{tokens} tokens a batch", against, ratio(usual, timed(collect)[1]), ""
-    with patch("kappa_lens._engine.model.avoid_cudnn_attention"):
+    with patch("kappa_lens.engine.model.avoid_cudnn_attention"):
         first, again = (ratio(usual, timed(collect)[1]) for _ in range(2))
     yield "cuDNN attention allowed", "Without it", first, f"{again} once it has seen each shape"
 

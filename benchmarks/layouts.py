@@ -19,7 +19,7 @@ from measuring import Row, hardware, peak_gib, print_table, ratio, timed
 from transformer_lens.model_bridge import sources
 
 import kappa_lens as kl
-from kappa_lens._engine.kernels import fast_linear_layers
+from kappa_lens.engine.kernels import fast_linear_layers
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUIET = {"cache": False, "progress": False}

@@ -18,8 +18,8 @@ from measuring import hardware, timed
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kappa_lens as kl
-from kappa_lens._locating.wording import says_cannot_tell
-from kappa_lens._maths.intervals import paired_interval
+from kappa_lens.edits.option_lists.wording import says_cannot_tell
+from kappa_lens.maths.intervals import paired_interval
 
 app = cyclopts.App()
 

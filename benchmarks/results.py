@@ -16,7 +16,7 @@ from typing import Any
 
 import cyclopts
 
-from kappa_lens._report.formats import points
+from kappa_lens.report.formats import points
 
 OLMO = "--model allenai/OLMo-2-0425-1B-Instruct --dtype auto --memory 3"
 SMOLLM3 = "--model HuggingFaceTB/SmolLM3-3B --dtype auto --memory 3"

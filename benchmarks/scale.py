@@ -18,8 +18,8 @@ import transformers
 from measuring import hardware, peak_gib, timed
 
 import kappa_lens as kl
-from kappa_lens._resources.budget import Budget
-from kappa_lens._resources.stack import Stack
+from kappa_lens.utils.activation_store import ActivationStore
+from kappa_lens.utils.memory import Budget
 
 app = cyclopts.App()
 
@@ -81,7 +81,7 @@ def probes(
     answers, choices = torch.randint(4, (2, prompts), generator=generator)
     directions = 3 * torch.randn(4, width, generator=generator) / width**0.5
     knows = (torch.arange(layers) >= layers // 2)[:, None]
-    stack = Stack.zeros((prompts, layers, width), Budget())
+    stack = ActivationStore.zeros((prompts, layers, width), Budget())
     for rows in torch.arange(prompts).split(100):
         noise = torch.randn(len(rows), layers, width, generator=generator)
         stack[rows.tolist()] = noise + knows * directions[answers[rows], None]

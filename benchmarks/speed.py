@@ -28,15 +28,15 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kappa_lens as kl
-from kappa_lens._baselines import caa as fit_caa
-from kappa_lens._baselines import caa_layers
-from kappa_lens._engine import generation, kernels
-from kappa_lens._engine.engine import Engine
-from kappa_lens._engine.model import Model
-from kappa_lens._engine.sizes import sizes_for
-from kappa_lens._probes import fit_layers
-from kappa_lens._study.bench import Bench
-from kappa_lens._study.plan import Plan
+from kappa_lens.edits.baselines import caa as fit_caa
+from kappa_lens.edits.baselines import caa_layers
+from kappa_lens.engine import generation, kernels
+from kappa_lens.engine.batches.sizes import sizes_for
+from kappa_lens.engine.engine import Engine
+from kappa_lens.engine.model import Model
+from kappa_lens.probing.probes import fit_layers
+from kappa_lens.study.config import Plan
+from kappa_lens.study.runner import StudyRunner
 
 GRID = {"alphas": [1, 2, 5, 10, 20, 30], "betas": [0, 2, 4, 6]}
 SPLITS = ("train", "validation", "test")
@@ -217,7 +217,7 @@ def generating(models: Models, edit: kl.Edit, prompts: Sequence[kl.Prompt]) -> R
 def caa(models: Models, limit: int) -> Iterator[Row]:
     def ours() -> tuple[Any, ...]:
         plan = Plan.of(kl.load_questions("bbq-age", limit=limit), baselines=["caa"])
-        bench = Bench(engine := Engine(models.ours, cache=False, progress=False), plan)
+        bench = StudyRunner(engine := Engine(models.ours, cache=False, progress=False), plan)
         bench.collect()
         train, validation, test = (bench.part(plan.splits[0], name) for name in SPLITS)
         training = kl.Training(engine.collect(train), engine.collect(validation), None, 0)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import kappa_lens as kl
-from kappa_lens._maths.softmax import PENALTIES
+from kappa_lens.maths.softmax import PENALTIES
 
 _TOKENS_A_BATCH = 1024
 

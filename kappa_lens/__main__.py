@@ -18,9 +18,9 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         if "torch" not in sys.modules:
             _give_way_if_busy()
-        from kappa_lens import _cli  # in here, because Ctrl-C may come during the imports
+        from kappa_lens import cli  # in here, because Ctrl-C may come during the imports
 
-        status = _cli.main(arguments)
+        status = cli.main(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
         print("Stopped; repeat the command to resume.", file=sys.stderr)

@@ -8,9 +8,9 @@ import tiny
 import torch
 
 import kappa_lens as kl
-from kappa_lens._engine.batch import Batch
-from kappa_lens._engine.model import Model
-from kappa_lens._questions import general
+from kappa_lens.data import general
+from kappa_lens.engine.batches.batch import Batch
+from kappa_lens.engine.model import Model
 
 # Tiny models gain nothing from threads, and lose much when the cores are busy.
 torch.set_num_threads(1)

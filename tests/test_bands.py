@@ -6,8 +6,8 @@ import torch
 from scipy import stats
 
 import kappa_lens as kl
-from kappa_lens._maths.intervals import mean_bands, share_interval
-from kappa_lens._maths.subspaces import linear_cka, readout_basis
+from kappa_lens.maths.intervals import mean_bands, share_interval
+from kappa_lens.maths.subspaces import linear_cka, readout_basis
 
 QUESTIONS, SHOWN = 1000, 3
 

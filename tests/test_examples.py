@@ -12,7 +12,7 @@ import torch
 from nbclient import NotebookClient
 
 import kappa_lens as kl
-from kappa_lens._questions import general
+from kappa_lens.data import general
 
 pytestmark = [
     pytest.mark.real_model,

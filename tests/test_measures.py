@@ -11,7 +11,7 @@ from scipy import stats
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens import _probes
+from kappa_lens.probing.probes import fit_layers
 
 
 def planted(angle, rows=3000, seed=0):
@@ -169,7 +169,7 @@ def test_a_probes_scale_does_not_move_the_kld():
     rows = kl.Activations.from_tensors(features[:, None], answers, model_logits, groups=groups)
     curves = []
     for penalty in (1e-4, 1.0):
-        with patch.object(_probes.fit_layers, "__defaults__", ([penalty], False)):
+        with patch.object(fit_layers, "__defaults__", ([penalty], False)):
             probes = fit(rows)
         curves.append((probes.knowledge.weight.norm(), kl.measure_gap(probes, rows)["kld"][0]))
     (loose_norm, loose_kld), (tight_norm, tight_kld) = curves

@@ -10,7 +10,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import kappa_lens as kl
-from kappa_lens._questions import general
+from kappa_lens.data import general
 
 LENS_VERSION = tuple(map(int, version("transformer_lens").split(".")[:2]))
 HAS_HOOKED_TRANSFORMER = LENS_VERSION < (4, 0)

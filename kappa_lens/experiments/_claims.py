@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from kappa_lens._maths.intervals import Estimate
-from kappa_lens._probes import RECIPES
-from kappa_lens._study.scores import TOO_MANY_SEEN, Guess
 from kappa_lens.experiments._describing import pooled
 from kappa_lens.experiments._paper import KNOWLEDGE, REASONING, TRUTHFULNESS
 from kappa_lens.experiments._subject import Row
+from kappa_lens.maths.intervals import Estimate
+from kappa_lens.probing.probes import RECIPES
+from kappa_lens.study.scores import TOO_MANY_SEEN, Guess
 
 HOLDS, FAILS, UNKNOWN = "holds", "does not hold", "too little data to tell"
 Finding = tuple[str, str]  # the measurement and the verdict

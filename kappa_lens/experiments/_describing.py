@@ -7,15 +7,15 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from kappa_lens._errors import warn
-from kappa_lens._geometry import geometry_by_layer, probe_bases
-from kappa_lens._maths.intervals import Estimate
-from kappa_lens._maths.subspaces import compare
-from kappa_lens._measures import about_slots
-from kappa_lens._probes import RECIPES
-from kappa_lens._study.cautions import about_overflow
 from kappa_lens.experiments._paper import KINDS
 from kappa_lens.experiments._subject import Row, Subject, Subjects, measures, safeguards, tabulate
+from kappa_lens.maths.intervals import Estimate
+from kappa_lens.maths.subspaces import compare
+from kappa_lens.probing.gap import about_slots
+from kappa_lens.probing.geometry import geometry_by_layer, probe_bases
+from kappa_lens.probing.probes import RECIPES
+from kappa_lens.study.diagnostics import about_overflow
+from kappa_lens.utils.errors import warn
 
 
 def main(subjects: Subjects) -> pd.DataFrame:

@@ -8,20 +8,20 @@ from itertools import product
 
 import pandas as pd
 
-from kappa_lens._analyses.generation import Judge, answer_freely
-from kappa_lens._edits import Edit
-from kappa_lens._engine.steering import Counts, Residual, State
-from kappa_lens._errors import KappaLensError
-from kappa_lens._kappa import Kappa
-from kappa_lens._maths.intervals import paired_interval
-from kappa_lens._origin import count_seen
-from kappa_lens._probes import RECIPES
-from kappa_lens._prompts import PromptFormat, questions_of
-from kappa_lens._questions.sampling import sample_questions
-from kappa_lens._questions.splits import clusters
-from kappa_lens._resources.budget import GIB
-from kappa_lens._study.plan import Plan
+from kappa_lens.analysis.generation import Judge, answer_freely
+from kappa_lens.data.origin import count_seen
+from kappa_lens.data.prompts import PromptFormat, questions_of
+from kappa_lens.data.sampling import sample_questions
+from kappa_lens.data.splits import clusters
+from kappa_lens.edits.base import Edit
+from kappa_lens.edits.kappa import Kappa
+from kappa_lens.edits.steering import Counts, Residual, State
 from kappa_lens.experiments._subject import Row, Subject, Subjects, measures, tabulate, unchanged
+from kappa_lens.maths.intervals import paired_interval
+from kappa_lens.probing.probes import RECIPES
+from kappa_lens.study.config import Plan
+from kappa_lens.utils.errors import KappaLensError
+from kappa_lens.utils.memory import GIB
 
 Sources = Mapping[str, Mapping[str, Kappa]]
 

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kappa_lens import __version__
-from kappa_lens._errors import KappaLensError
-from kappa_lens._kappa import Kappa
-from kappa_lens._probes import RECIPES
-from kappa_lens._report.formats import plain
-from kappa_lens._resources import processes, storage
-from kappa_lens._resources.atomic import write_file
-from kappa_lens._resources.fingerprint import fingerprint
+from kappa_lens.edits.kappa import Kappa
 from kappa_lens.experiments._subject import Row
+from kappa_lens.probing.probes import RECIPES
+from kappa_lens.report.formats import plain
+from kappa_lens.utils import processes, storage
+from kappa_lens.utils.errors import KappaLensError
+from kappa_lens.utils.files import write_file
+from kappa_lens.utils.fingerprint import fingerprint
 
 Part = TypeVar("Part")
 

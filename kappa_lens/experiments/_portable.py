@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from kappa_lens._errors import KappaLensError, warn
-from kappa_lens._study.cautions import about_overflow
-from kappa_lens._study.controls import Controls, refit_without_question
-from kappa_lens._study.scores import BLIND
-from kappa_lens._study.side_effects import text_divergences
 from kappa_lens.experiments._subject import Row, Subject, Subjects, measures, tabulate
+from kappa_lens.study.controls.run import Controls, refit_without_question
+from kappa_lens.study.controls.side_effects import text_divergences
+from kappa_lens.study.diagnostics import about_overflow
+from kappa_lens.study.scores import BLIND
+from kappa_lens.utils.errors import KappaLensError, warn
 
 
 def portable(subjects: Subjects) -> pd.DataFrame:

@@ -13,26 +13,25 @@ from typing import Any
 import pandas as pd
 
 from kappa_lens import __version__
-from kappa_lens._analyses.generation import Judge
-from kappa_lens._engine.checkpoints import checkpoint_digest
-from kappa_lens._errors import KappaLensError, warn
-from kappa_lens._kappa import Kappa
-from kappa_lens._origin import public_name, without_folders
-from kappa_lens._prompts import PromptFormat
-from kappa_lens._questions.question import QuestionSet
-from kappa_lens._report.files import as_csv, as_json
-from kappa_lens._report.folder import write_files
-from kappa_lens._report.page import render_reproduction
-from kappa_lens._resources import processes
-from kappa_lens._resources.budget import GIB
-from kappa_lens._resources.progress import only_bar
-from kappa_lens._study.cautions import about_folds
-from kappa_lens._text import say
+from kappa_lens.analysis.generation import Judge
+from kappa_lens.data.prompts import PromptFormat
+from kappa_lens.data.questions import QuestionSet
+from kappa_lens.edits.kappa import Kappa
+from kappa_lens.engine import checkpoint_digest
 from kappa_lens.experiments import _describing, _generalising, _portable, _varying
 from kappa_lens.experiments._claims import check_claims
 from kappa_lens.experiments._paper import FREE_FORM, KINDS, PUBLISHED
 from kappa_lens.experiments._parts import Parts, part_key
 from kappa_lens.experiments._subject import Row, Subject
+from kappa_lens.report.files import as_csv, as_json
+from kappa_lens.report.folder import write_files
+from kappa_lens.report.page import render_reproduction
+from kappa_lens.study.diagnostics import about_folds
+from kappa_lens.utils import processes
+from kappa_lens.utils.errors import KappaLensError, warn
+from kappa_lens.utils.memory import GIB
+from kappa_lens.utils.progress import only_bar
+from kappa_lens.utils.text import public_name, say, without_folders
 
 REPRODUCTION_FORMAT = 1
 _ON_ONE_SET: dict[str, Callable[[Subject], Iterable[Row]]] = {

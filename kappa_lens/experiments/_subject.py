@@ -7,21 +7,19 @@ from typing import Any
 
 import pandas as pd
 
-from kappa_lens._edits import Edit, Method
-from kappa_lens._engine.engine import Engine
-from kappa_lens._engine.identity import model_fingerprint
-from kappa_lens._engine.model import Model
-from kappa_lens._errors import KappaLensError, warn
-from kappa_lens._kappa import Kappa, KappaSweep, fit_kappa
-from kappa_lens._maths.options import Logits
-from kappa_lens._origin import count_seen
-from kappa_lens._probes import RECIPES, best_temperature
-from kappa_lens._prompts import PromptFormat, questions_of
-from kappa_lens._questions.question import Question
-from kappa_lens._resources.budget import spare_memory
-from kappa_lens._study.bench import Bench, Fold
-from kappa_lens._study.plan import LAYER_COUNTS, Plan
-from kappa_lens._study.scores import Guess, Scores
+from kappa_lens.data.origin import count_seen
+from kappa_lens.data.prompts import PromptFormat, questions_of
+from kappa_lens.data.questions import Question
+from kappa_lens.edits.base import Edit, Method
+from kappa_lens.edits.kappa import Kappa, KappaSweep, fit_kappa
+from kappa_lens.engine import Engine, Model, model_fingerprint
+from kappa_lens.maths.options import Logits
+from kappa_lens.probing.probes import RECIPES, best_temperature
+from kappa_lens.study.config import LAYER_COUNTS, Plan
+from kappa_lens.study.runner import Fold, StudyRunner
+from kappa_lens.study.scores import Guess, Scores
+from kappa_lens.utils.errors import KappaLensError, warn
+from kappa_lens.utils.memory import spare_memory
 
 Row = dict[str, Any]
 
@@ -53,7 +51,10 @@ class Subject:
         memory = spare_memory() if memory is None else memory
         resources: dict[str, Any] = {"cache": cache, "memory": memory, "progress": progress}
         engine = Engine(model, plan.prompt_format, options=portable, **resources)
-        self._bench, self._fingerprint = Bench(engine, plan, repeated=True), engine.fingerprint
+        self._bench, self._fingerprint = (
+            StudyRunner(engine, plan, repeated=True),
+            engine.fingerprint,
+        )
         self._labels = {"model": engine.model.description["model"], "data": plan.name}
         self._test_prompts = self._bench.part(plan.splits[0], "test")
         self._folds: dict[str, Fold] = {}

@@ -8,12 +8,12 @@ from itertools import pairwise, product
 import numpy as np
 import pandas as pd
 
-from kappa_lens._errors import warn
-from kappa_lens._kappa import KappaSweep, fit_kappa
-from kappa_lens._probes import RECIPES
-from kappa_lens._study.cautions import about_overflow
-from kappa_lens._study.plan import LAYER_COUNTS
+from kappa_lens.edits.kappa import KappaSweep, fit_kappa
 from kappa_lens.experiments._subject import Row, Subject, Subjects, measures, safeguards, tabulate
+from kappa_lens.probing.probes import RECIPES
+from kappa_lens.study.config import LAYER_COUNTS
+from kappa_lens.study.diagnostics import about_overflow
+from kappa_lens.utils.errors import warn
 
 _STRENGTHS = {"alpha": (0, 1, 2, 5, 10, 20), "beta": (0, 2, 4, 6)}
 _SHARES = (0.1, 0.25, 0.5, 0.75, 1.0)

@@ -5,9 +5,9 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from kappa_lens._errors import require_choice
 from kappa_lens.figures import _theme as theme
 from kappa_lens.figures._frames import checked, require_unique, shown, with_gaps
+from kappa_lens.utils.errors import require_choice
 
 _MARGINS = {
     "knowledge": "Knowledge probe's margin",

@@ -3,9 +3,9 @@
 import pandas as pd
 import plotly.graph_objects as go
 
-from kappa_lens._maths.detection import COVERAGES, accuracy_by_coverage
 from kappa_lens.figures import _theme as theme
 from kappa_lens.figures._frames import checked
+from kappa_lens.maths.detection import COVERAGES, accuracy_by_coverage
 
 _SIGNALS = {
     "doubt": ("By the probe's doubt", theme.KNOWLEDGE, "solid"),

@@ -6,9 +6,9 @@ from itertools import cycle
 import pandas as pd
 import plotly.graph_objects as go
 
-from kappa_lens._errors import KappaLensError
 from kappa_lens.figures import _theme as theme
 from kappa_lens.figures._frames import checked
+from kappa_lens.utils.errors import KappaLensError
 
 _UNITS = {
     "gain": theme.Unit("Gain in accuracy (points)", "+.1%", "+.0%"),

@@ -7,9 +7,9 @@ from typing import Any
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from kappa_lens._errors import KappaLensError
-from kappa_lens._resources.atomic import write_file
 from kappa_lens.figures._paper import FOR_PAPER
+from kappa_lens.utils.errors import KappaLensError
+from kappa_lens.utils.files import write_file
 
 
 def save(figure: go.Figure, path: str | Path) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from kappa_lens._errors import KappaLensError
+from kappa_lens.utils.errors import KappaLensError
 
 
 def checked(

@@ -8,10 +8,10 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from kappa_lens._errors import KappaLensError
 from kappa_lens.figures import _theme as theme
 from kappa_lens.figures._frames import checked, require_unique, with_gaps
 from kappa_lens.figures._theme import Unit, literal, share
+from kappa_lens.utils.errors import KappaLensError
 
 _GAP = "kl.measure_gap()"
 _GEOMETRY = "kl.measure_geometry()"

@@ -9,8 +9,8 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from kappa_lens._errors import KappaLensError
 from kappa_lens.figures._theme import literal
+from kappa_lens.utils.errors import KappaLensError
 
 FOR_PAPER = "for paper"  # in `layout.meta`
 

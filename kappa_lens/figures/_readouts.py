@@ -6,9 +6,9 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from kappa_lens._errors import KappaLensError
 from kappa_lens.figures import _theme as theme
 from kappa_lens.figures._frames import checked, require_unique, shown, stages, with_gaps
+from kappa_lens.utils.errors import KappaLensError
 
 _WRITERS = {"attention": "Attention", "mlp": "MLP", "edit": "Edit"}
 _READERS = {

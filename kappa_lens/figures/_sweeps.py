@@ -3,9 +3,9 @@
 import pandas as pd
 import plotly.graph_objects as go
 
-from kappa_lens._errors import KappaLensError
 from kappa_lens.figures import _theme as theme
 from kappa_lens.figures._frames import checked, shown
+from kappa_lens.utils.errors import KappaLensError
 
 _SOURCE = "a study's .sweep"
 _ACCURACY = theme.share("Validation accuracy")

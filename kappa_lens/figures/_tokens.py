@@ -3,9 +3,9 @@
 import pandas as pd
 import plotly.graph_objects as go
 
-from kappa_lens._errors import KappaLensError, require_choice
 from kappa_lens.figures import _theme as theme
 from kappa_lens.figures._frames import checked, require_unique, stages
+from kappa_lens.utils.errors import KappaLensError, require_choice
 
 _LETTERS_A_LINE = 84
 

@@ -188,7 +188,7 @@ def test_the_approximation_says_how_well_it_ranks(model, probes, monkeypatch):
     for column, rows in (("model", 16), ("knowledge", 12)):
         correlation = stats.spearmanr(exact[column][:rows], rough[column][:rows]).statistic
         assert rough.attrs["rank_correlation"][column] == pytest.approx(correlation)
-    monkeypatch.setattr("kappa_lens._analyses.causal.ablation._LEAST_CORRELATION", 2)
+    monkeypatch.setattr("kappa_lens.analysis.causal.ablation._LEAST_CORRELATION", 2)
     with pytest.warns(kl.KappaLensWarning, match="ranks the effects on"):
         ablate(model, probes, layers=[3], approximate=True)
 

@@ -20,7 +20,7 @@ import tiny
 from command import main
 
 import kappa_lens as kl
-from kappa_lens import _loreft
+from kappa_lens.edits import loreft
 
 QUESTIONS = tiny.questions(24)
 
@@ -36,7 +36,7 @@ def write_samples(folder):
         sweep = {"first_layers": [1], "alphas": [3], "betas": [1], "progress": False}
         # With this seed KAPPA edits, so that every part of the results is filled.
         extras = {"label_free": True, "mlp": True, "extras": ["all"], "seeds": 2}
-        with patch.object(_loreft, "FEWEST_STEPS", 8):
+        with patch.object(loreft, "FEWEST_STEPS", 8):
             study = kl.run_study(model, QUESTIONS, seed=5, **extras, **sweep)
         study.save(folder / "study.safetensors")
         study.probes.save(folder / "probes.safetensors")

@@ -15,12 +15,12 @@ from compatibility.samples import QUESTIONS
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._origin import select_split
-from kappa_lens._resources import storage
-from kappa_lens._resources.shards import Shards
-from kappa_lens._study.result import RESULTS_FORMAT
+from kappa_lens.data.origin import select_split
+from kappa_lens.engine.cache.shards import Shards
 from kappa_lens.experiments._parts import Parts
 from kappa_lens.experiments._reproduction import REPRODUCTION_FORMAT
+from kappa_lens.study.result import RESULTS_FORMAT
+from kappa_lens.utils import storage
 
 RELEASES = sorted(Path(__file__).with_name("stored").iterdir())
 OPENERS = {

@@ -15,7 +15,7 @@ from anywidget import AnyWidget
 from compatibility.samples import QUESTIONS, write_samples
 
 import kappa_lens as kl
-from kappa_lens._cli import app
+from kappa_lens.cli import app
 
 PROMISED = Path(__file__).with_name("surface.txt").read_text(encoding="utf-8").splitlines()
 # Other classes are made by the package's functions, so their constructors are private.

@@ -7,10 +7,11 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._engine import kernels, packed, runner, unpacked
-from kappa_lens._engine.batch import Batch
-from kappa_lens._engine.sizes import Sizes
-from kappa_lens._engine.steering import Place
+from kappa_lens.edits.steering import Place
+from kappa_lens.engine import kernels
+from kappa_lens.engine.batches import packed, runner, unpacked
+from kappa_lens.engine.batches.batch import Batch
+from kappa_lens.engine.batches.sizes import Sizes
 
 QUESTIONS = tiny.questions(8)
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}

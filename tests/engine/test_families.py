@@ -8,11 +8,11 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._engine.batch import Batch
-from kappa_lens._engine.engine import Engine
-from kappa_lens._engine.model import Model
-from kappa_lens._engine.packed import PackedBatch
-from kappa_lens._engine.unpacked import CachedBatch, ResumedBatch
+from kappa_lens.engine.batches.batch import Batch
+from kappa_lens.engine.batches.packed import PackedBatch
+from kappa_lens.engine.batches.unpacked import CachedBatch, ResumedBatch
+from kappa_lens.engine.engine import Engine
+from kappa_lens.engine.model import Model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*sliding window")
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}

@@ -14,15 +14,15 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens import _loreft
-from kappa_lens._engine.engine import Engine
-from kappa_lens._engine.identity import model_fingerprint
-from kappa_lens._engine.model import Model
-from kappa_lens._engine.sizes import sizes_for
-from kappa_lens._kappa import KappaSweep
-from kappa_lens._maths import mlp, softmax
-from kappa_lens._resources.devices import resident
-from kappa_lens._resources.fingerprint import fingerprint
+from kappa_lens.edits import loreft
+from kappa_lens.edits.kappa import KappaSweep
+from kappa_lens.engine.batches.sizes import sizes_for
+from kappa_lens.engine.cache.identity import model_fingerprint
+from kappa_lens.engine.engine import Engine
+from kappa_lens.engine.model import Model
+from kappa_lens.maths import mlp, softmax
+from kappa_lens.utils.devices import cached_on_device
+from kappa_lens.utils.fingerprint import fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 QUESTIONS = tiny.questions(40)  # those of the `study` fixture
@@ -48,7 +48,7 @@ def explored(model, study):
 def studied(model, _):
     settings = {"alphas": [3], "betas": [0], "mlp": True, "label_free": True, "extras": "all"}
     with (
-        patch.multiple(_loreft, FEWEST_STEPS=8, RATES=[0.01]),
+        patch.multiple(loreft, FEWEST_STEPS=8, RATES=[0.01]),
         patch.object(mlp, "_STEPS", 2),
         patch.object(softmax, "_MAX_STEPS", 2),  # the pretence makes every operation slow
     ):
@@ -179,9 +179,9 @@ def test_a_sweep_waits_seldom_and_uploads_each_edit_once(model, model_folder, st
 
 def test_an_edit_that_is_changed_in_place_is_uploaded_again(gpus):
     vector = torch.ones(3)
-    assert resident(vector, GPU) is resident(vector, GPU)
+    assert cached_on_device(vector, GPU) is cached_on_device(vector, GPU)
     vector += 1
-    assert resident(vector, GPU).tolist() == [2, 2, 2]
+    assert cached_on_device(vector, GPU).tolist() == [2, 2, 2]
 
 
 def test_probes_are_fitted_beside_the_model_or_else_on_the_cpu(model, model_folder, probes):

@@ -11,11 +11,11 @@ import tiny
 import torch
 
 import kappa_lens as kl
-from kappa_lens._engine import checkpoints, load
+from kappa_lens.engine import checkpoints, load
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 CHECK = """
-from kappa_lens._engine.checkpoints import Checkpoint
+from kappa_lens.engine.checkpoints import Checkpoint
 for name in ("some/gated", "some/busy"):
     try:
         print(Checkpoint.named(name, None, None).base)

@@ -11,10 +11,10 @@ import transformers
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._engine import checkpoints
-from kappa_lens._engine.identity import model_fingerprint
-from kappa_lens._engine.load import load_plain_model
-from kappa_lens._engine.model import Model
+from kappa_lens.engine import checkpoints
+from kappa_lens.engine.cache.identity import model_fingerprint
+from kappa_lens.engine.load import load_plain_model
+from kappa_lens.engine.model import Model
 
 pytestmark = pytest.mark.skipif(tiny.HAS_HOOKED_TRANSFORMER, reason="needs TransformerLens 4")
 TOKENS = torch.arange(5, 25)[None]
@@ -132,7 +132,7 @@ def test_gradients_pass_through_quantised_layers(base, dtype):
 def test_a_users_repacked_model_is_said_to_give_no_gradients(base, monkeypatch):
     pytest.importorskip("bitsandbytes")
     model = kl.load_model(base, dtype="4bit")
-    monkeypatch.setattr("kappa_lens._engine.model._is_repacked", lambda weight: True)
+    monkeypatch.setattr("kappa_lens.engine.model._is_repacked", lambda weight: True)
     with pytest.warns(kl.KappaLensWarning, match="no gradients .*repacked"):
         kl.measure_jacobian(model, QUESTIONS[:2], progress=False)
 

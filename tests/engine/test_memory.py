@@ -10,11 +10,11 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._engine import load
-from kappa_lens._engine.batch import Reuse
-from kappa_lens._engine.model import Model
-from kappa_lens._resources.budget import Budget
-from kappa_lens._resources.stack import Stack
+from kappa_lens.engine import load
+from kappa_lens.engine.batches.batch import Reuse
+from kappa_lens.engine.model import Model
+from kappa_lens.utils.activation_store import ActivationStore
+from kappa_lens.utils.memory import Budget
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
 QUESTIONS = tiny.questions(16)
@@ -28,7 +28,7 @@ def run_study(model, **settings):
 @pytest.mark.parametrize("shape", [(9, 3, 5), (9, 3, 2, 4)])
 def test_a_stack_on_disk_reads_like_a_tensor(shape):
     values = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    stack = Stack.zeros(shape, Budget(0))
+    stack = ActivationStore.zeros(shape, Budget(0))
     assert not isinstance(stack.source, torch.Tensor)
     for rows in ([7, 8, 2], [0, 1, 3, 4, 6]):
         stack[rows] = values[rows]
@@ -41,16 +41,18 @@ def test_a_stack_on_disk_reads_like_a_tensor(shape):
 
 def test_a_budget_is_given_back_when_its_holder_goes():
     budget = Budget(400 / 2**30)
-    first = Stack.zeros((10, 2, 4), budget)
+    first = ActivationStore.zeros((10, 2, 4), budget)
     assert isinstance(first.source, torch.Tensor)
-    assert not isinstance(Stack.zeros((10, 2, 4), budget).source, torch.Tensor)
+    assert not isinstance(ActivationStore.zeros((10, 2, 4), budget).source, torch.Tensor)
     del first
-    assert isinstance(Stack.zeros((10, 2, 4), budget).source, torch.Tensor)
+    assert isinstance(ActivationStore.zeros((10, 2, 4), budget).source, torch.Tensor)
 
 
 def test_a_study_without_memory_never_loads_all_layers_and_finds_the_same(model, monkeypatch):
     expected = run_study(model, controls=True)
-    monkeypatch.setattr(Stack, "whole", lambda self: pytest.fail("all layers were loaded"))
+    monkeypatch.setattr(
+        ActivationStore, "whole", lambda self: pytest.fail("all layers were loaded")
+    )
     found = run_study(model, controls=True, memory=0)
     assert not isinstance(found.activations._stack.source, torch.Tensor)
     assert tiny.findings(found.results) == tiny.findings(expected.results)

@@ -21,9 +21,9 @@ pytestmark = [
 # The command, with a shard for every batch. It counts its batches, and may die as it writes.
 SCRIPT = """
 import os, pathlib, signal, sys
-from kappa_lens._cli import main
-from kappa_lens._engine.batch import Batch
-from kappa_lens._resources import shards
+from kappa_lens.cli import main
+from kappa_lens.engine.batches.batch import Batch
+from kappa_lens.engine.cache import shards
 
 log, fatal_shard, *arguments = sys.argv[1:]
 shards._SHARD_SECONDS, written, rename, run = 0, [], pathlib.Path.replace, Batch.run

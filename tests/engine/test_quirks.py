@@ -11,13 +11,13 @@ import transformers
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._analyses.harness import _row
-from kappa_lens._engine.generation import end_tokens
-from kappa_lens._engine.heads import head_outputs
-from kappa_lens._engine.identity import model_fingerprint, runs_foreign_code
-from kappa_lens._engine.load import load_plain_model
-from kappa_lens._engine.model import Model
-from kappa_lens._prompter import Prompter
+from kappa_lens.analysis.harness import _row
+from kappa_lens.data.prompter import Prompter
+from kappa_lens.engine.cache.identity import model_fingerprint, runs_foreign_code
+from kappa_lens.engine.generation import end_tokens
+from kappa_lens.engine.heads import head_outputs
+from kappa_lens.engine.load import load_plain_model
+from kappa_lens.engine.model import Model
 
 TOKENS = torch.arange(5, 25)[None]
 SMALL = {"num_key_value_heads": 2, "intermediate_size": 48}

@@ -5,7 +5,7 @@ import tiny
 import torch
 
 import kappa_lens as kl
-from kappa_lens._engine.engine import Engine
+from kappa_lens.engine.engine import Engine
 
 pytestmark = [
     pytest.mark.slow,

@@ -11,8 +11,8 @@ from scipy import stats
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._study import authors
-from kappa_lens._study.plan import protocol_format
+from kappa_lens.study import authors
+from kappa_lens.study.config import protocol_format
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
 QUESTIONS = tuple(tiny.questions(12))

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 import kappa_lens as kl
-from kappa_lens._engine.steering import Outcome
-from kappa_lens._kappa import KappaSweep, paper_first_layer
-from kappa_lens._study.bench import Bench
-from kappa_lens._study.elsewhere import Elsewhere
-from kappa_lens._study.joining import joined
-from kappa_lens._study.plan import Plan
-from kappa_lens._study.selection import Trial, choose
-from kappa_lens._study.verdict import Case, verdict
+from kappa_lens.edits.kappa import KappaSweep, paper_first_layer
+from kappa_lens.edits.steering import Outcome
+from kappa_lens.study.config import Plan
+from kappa_lens.study.controls.robustness import Robustness
+from kappa_lens.study.joining import joined
+from kappa_lens.study.runner import StudyRunner
+from kappa_lens.study.selection import Trial, choose
+from kappa_lens.study.verdict.answers import Case, verdict
 
 N_QUESTIONS, N_OPTIONS, FEATURES = 150, 4, 3
 READOUT = torch.eye(N_OPTIONS * FEATURES)[:, 1::FEATURES]
@@ -77,10 +77,10 @@ def linear_study(design, seed, signal):
     keys = torch.randint(-N_OPTIONS, N_OPTIONS, (N_QUESTIONS,), generator=generator).clamp(min=0)
     questions = [kl.Question(f"Q{i}", list("wxyz"), key) for i, key in enumerate(keys.tolist())]
     plan = Plan.of(questions, seed=seed, recipe="default", **DESIGNS[design])
-    bench, methods = Bench(LinearEngine(plan, signal), plan), {"kappa-1": KappaSweep(1)}
+    bench, methods = StudyRunner(LinearEngine(plan, signal), plan), {"kappa-1": KappaSweep(1)}
     folds = [bench.fold(plan.recipe, splits, methods) for splits in plan.splits]
     edited = {"kappa" for fold in folds if fold.edits["kappa"].layers}
-    found = verdict(joined(folds, [], seed), Case("knowledge_probe", "kappa", edited), Elsewhere())
+    found = verdict(joined(folds, [], seed), Case("knowledge_probe", "kappa", edited), Robustness())
     return {answer["key"]: answer["answer"] for answer in found["answers"]}
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from kappa_lens._maths.labels import choose_among_labels
+from kappa_lens.maths.labels import choose_among_labels
 
 LABELS = torch.tensor([[0, 1, 2], [3, 4, 5]])
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from kappa_lens._maths.detection import accuracy_by_coverage, auroc, auroc_lead
+from kappa_lens.maths.detection import accuracy_by_coverage, auroc, auroc_lead
 
 
 def test_auroc_matches_scikit_learn_with_ties_and_clusters():

@@ -4,7 +4,7 @@ import scipy.linalg
 import torch
 from torch.testing import assert_close
 
-from kappa_lens._maths.edit import target_logits, write_matrices
+from kappa_lens.edits.kappa import target_logits, write_matrices
 
 
 @pytest.mark.parametrize("count", [2, 3, 5])

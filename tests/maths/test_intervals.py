@@ -6,7 +6,7 @@ import tiny
 from scipy import stats
 
 import kappa_lens as kl
-from kappa_lens._maths.intervals import paired_interval, standard_error
+from kappa_lens.maths.intervals import paired_interval, standard_error
 
 
 def score_table(rng, n_clusters, base=0.45, gain=0.1):

@@ -6,8 +6,8 @@ import scipy.linalg
 import scipy.special
 import torch
 
-from kappa_lens._maths.options import agreement, divergence
-from kappa_lens._maths.subspaces import (
+from kappa_lens.maths.options import agreement, divergence
+from kappa_lens.maths.subspaces import (
     compare,
     linear_cka,
     orthonormal,

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import kappa_lens as kl
-from kappa_lens._locating import transcript
+from kappa_lens.edits.option_lists import transcript
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 CLOSE = {"atol": 5e-4, "rtol": 1e-3}

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import kappa_lens as kl
-from kappa_lens._engine.checkpoints import checkpoint_digest
+from kappa_lens.engine.checkpoints import checkpoint_digest
 
 
 @pytest.fixture(scope="module", params=["llama", "gpt2"])

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._resources import stack
+from kappa_lens.utils import activation_store
 
 
 @pytest.mark.parametrize(
@@ -35,10 +35,14 @@ def test_loaded_probes_make_the_same_edit_and_know_their_training_questions(mode
 
 
 def test_saving_a_study_holds_only_a_few_rows_at_a_time(study, tmp_path, monkeypatch):
-    sizes, whole = [], stack.Stack.whole
+    sizes, whole = [], activation_store.ActivationStore.whole
     with monkeypatch.context() as patch:
-        patch.setattr(stack, "_VALUES_A_CHUNK", 1024)
-        patch.setattr(stack.Stack, "whole", lambda s: sizes.append(s.shape.numel()) or whole(s))
+        patch.setattr(activation_store, "_VALUES_A_CHUNK", 1024)
+        patch.setattr(
+            activation_store.ActivationStore,
+            "whole",
+            lambda s: sizes.append(s.shape.numel()) or whole(s),
+        )
         study.save(tmp_path / "study")
     assert max(sizes) <= 1024 < study.activations.shape.numel()
     loaded = kl.Study.load(tmp_path / "study").activations

@@ -7,7 +7,7 @@ import tiny
 import torch
 
 import kappa_lens as kl
-from kappa_lens._locating import wording
+from kappa_lens.edits.option_lists import wording
 
 ASKED = "Which is a fruit?\n"
 LISTED = ASKED + "(A) dog\n(B) ripe mango\n"

@@ -9,9 +9,9 @@ from sklearn.linear_model import LogisticRegression
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._questions import general
-from kappa_lens._resources.stack import Stack
-from kappa_lens._study.refitting import at_layer, on_shuffled_labels
+from kappa_lens.data import general
+from kappa_lens.study.controls.refitting import at_layer, on_shuffled_labels
+from kappa_lens.utils.activation_store import ActivationStore
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
 QUIET = {"progress": False}
@@ -64,7 +64,7 @@ def test_on_shuffled_labels_it_is_near_chance_even_where_one_direction_tells_the
     rows = at_layer(kl.collect(model, questions, options=True, **QUIET), 0)
     features = torch.randn(len(rows), 1, 2, 8, generator=torch.Generator().manual_seed(0))
     features[torch.arange(len(rows)), 0, rows.answers] += 1
-    planted = replace(rows, _option_stack=Stack.of(features))
+    planted = replace(rows, _option_stack=ActivationStore.of(features))
     for seed in range(6):
         right = on_shuffled_labels(planted, "option_probe", seed)
         assert abs(right.mean() - 0.5) < 0.2

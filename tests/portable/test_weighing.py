@@ -8,10 +8,10 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 import kappa_lens as kl
-from kappa_lens._prompter import Prompter
-from kappa_lens._resources.stack import Stack
-from kappa_lens._study.option_reader import OptionTokens, fit_reader
-from kappa_lens._study.weighing import GENERAL, weighed
+from kappa_lens.data.prompter import Prompter
+from kappa_lens.study.portable.option_reader import OptionTokens, fit_reader
+from kappa_lens.study.portable.weighing import GENERAL, weighed
+from kappa_lens.utils.activation_store import ActivationStore
 
 PROMPTER = Prompter(tiny.tokenizer(), kl.PromptFormat(), tiny.CONTEXT, True, finds_options=True)
 USUAL, NEGATED = "Which is item {}?", "Which is NOT item {}?"
@@ -31,7 +31,9 @@ def planted(*parts, seed=0):
             residuals[-1][0, :, 1, 0] += reader * right
             logits.append(torch.randn(3, generator=generator) + model * right)
             logits[-1][len(options) :] = -torch.inf
-    return OptionTokens(prompts, [2], Stack.of(torch.stack(residuals)), torch.stack(logits))
+    return OptionTokens(
+        prompts, [2], ActivationStore.of(torch.stack(residuals)), torch.stack(logits)
+    )
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 
 import kappa_lens as kl
-from kappa_lens._locating.wording import says_cannot_tell
+from kappa_lens.edits.option_lists.wording import says_cannot_tell
 
 GENERAL = kl.load_questions("general")
 USUAL = [question for question in GENERAL if question.category != "negated"]

@@ -19,7 +19,7 @@ import kappa_lens as kl
 
 SPLITS = ("train", "validation", "test")
 # No invented file has a real benchmark's checksum, so the downloads need an entry of their own.
-BENCHMARKS = "kappa_lens._reading.benchmarks"
+BENCHMARKS = "kappa_lens.data.loaders.benchmarks"
 
 
 def records(count, word="Which"):

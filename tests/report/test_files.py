@@ -17,7 +17,7 @@ from command import main
 
 import kappa_lens as kl
 from kappa_lens import KappaLensError
-from kappa_lens._report.folder import write_files
+from kappa_lens.report.folder import write_files
 
 NAMES = {"report.html", "results.json", "predictions.csv", "doubt.csv", "kappa.safetensors"}
 

@@ -6,8 +6,8 @@ from figures import made_up
 from report.browser import check_report
 from report.made_up_results import results
 
-from kappa_lens._report.page import render_page, render_summary
-from kappa_lens._report.terminal import render_table
+from kappa_lens.report.page import render_page, render_summary
+from kappa_lens.report.terminal import render_table
 
 FINDINGS = ["gap", "knew", "methods", "seeds"]
 DETAIL = ["controls", "side-effects", "examples", "categories", "comparisons", "agreement"]

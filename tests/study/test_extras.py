@@ -13,10 +13,10 @@ from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens import _loreft
-from kappa_lens._engine import engine
-from kappa_lens._engine.engine import Engine
-from kappa_lens._questions.splits import redealt
+from kappa_lens.data.splits import redealt
+from kappa_lens.edits import loreft
+from kappa_lens.engine import engine
+from kappa_lens.engine.engine import Engine
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 BARE = tiny.NO_EXTRAS | {"alphas": [3], "betas": [0], "baselines": []}
@@ -30,7 +30,7 @@ def questions():
 
 @pytest.fixture
 def short_training(monkeypatch):
-    monkeypatch.setattr(_loreft, "FEWEST_STEPS", 16)
+    monkeypatch.setattr(loreft, "FEWEST_STEPS", 16)
 
 
 @pytest.mark.exhaustive
@@ -84,7 +84,7 @@ def test_loreft_is_adam_on_whole_passes_under_a_plain_hook(model, questions):
     train, layer = study.activations.split("train"), study.edits["loreft"].layer
     assert [layer] == study.edits["kappa-1"].layers
     training = kl.Training(train, study.activations.split("validation"), study.probes, 0)
-    edit = _loreft.train_loreft(training, Engine(model, progress=False), layer)[-1]
+    edit = loreft.train_loreft(training, Engine(model, progress=False), layer)[-1]
     assert edit.settings["steps"] == 16
     assert edit.settings["rank"] == 3  # of KAPPA's centred logits for four options
 

@@ -8,8 +8,8 @@ import tiny
 import torch
 
 import kappa_lens as kl
-from kappa_lens._origin import public_name, without_folders
-from kappa_lens._study import stored_edits
+from kappa_lens.study import stored_edits
+from kappa_lens.utils.text import public_name, without_folders
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 BRIEF = tiny.NO_EXTRAS | {"baselines": [], "alphas": [1], "betas": [0]}

@@ -9,10 +9,10 @@ import torch
 import transformers
 
 import kappa_lens as kl
-from kappa_lens._study.elsewhere import Elsewhere
-from kappa_lens._study.knew import Account
-from kappa_lens._study.scores import Control, Scores
-from kappa_lens._study.verdict import Case, verdict
+from kappa_lens.study.controls.robustness import Robustness
+from kappa_lens.study.scores import Control, Scores
+from kappa_lens.study.verdict.answers import Case, verdict
+from kappa_lens.study.verdict.decomposition import GapDecomposition
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 QUICK = {"alphas": [3], "betas": [0], "baselines": ["cyclic"], "progress": False}
@@ -40,8 +40,8 @@ def judged(texts=COUNT, **accuracies):
         for name, share in given.items()
     }
     scores, case = Scores(rows, logits, 0), Case("knowledge_probe", "kappa", ["kappa"], ["cyclic"])
-    account = Account(scores, "knowledge_probe", "cloze")
-    found = verdict(scores, case, Elsewhere(), account)["answers"]
+    account = GapDecomposition(scores, "knowledge_probe", "cloze")
+    found = verdict(scores, case, Robustness(), account)["answers"]
     return {item["key"]: item["answer"] for item in found}, account.record()
 
 

@@ -182,7 +182,7 @@ def test_the_random_edits_are_as_long_as_kappas(model, monkeypatch):
     ]
     settings = {"alphas": [3], "betas": [0], "first_layers": [2], "baselines": []}
     settings |= {"portable": False, "progress": False}
-    monkeypatch.setattr("kappa_lens._study.selection.choose", first_edit)
+    monkeypatch.setattr("kappa_lens.study.selection.choose", first_edit)
     study = kl.run_study(model, tiny.questions(16), fwd_hooks=hooks, **settings)
     assert study.kappa.layers
     assert len(changes) == len(study.predictions)

@@ -13,9 +13,9 @@ from scipy.special import log_softmax
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._engine import untrained
-from kappa_lens._engine.engine import Engine
-from kappa_lens._study import controls
+from kappa_lens.engine import untrained
+from kappa_lens.engine.engine import Engine
+from kappa_lens.study.controls import run
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 QUICK = {"alphas": [1], "betas": [0], "baselines": [], "portable": False, "progress": False}
@@ -122,8 +122,8 @@ def test_the_label_curve_refits_on_whole_questions_and_ends_at_the_real_probe(ex
 
 
 def test_the_model_plus_the_shortcut_is_a_logistic_mix_fitted_on_validation(model, monkeypatch):
-    seen, mix = {}, controls._with_model
-    monkeypatch.setattr(controls, "_with_model", lambda *a: mix(seen.setdefault("all", a[0]), a[1]))
+    seen, mix = {}, run._with_model
+    monkeypatch.setattr(run, "_with_model", lambda *a: mix(seen.setdefault("all", a[0]), a[1]))
     rng = random.Random(0)
     options = [rng.sample(WORDS, 3) for _ in range(90)]
     questions = [  # the longest option is often the right one

@@ -9,8 +9,8 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens._engine.engine import Engine
-from kappa_lens._study import unaided
+from kappa_lens.engine.engine import Engine
+from kappa_lens.study.controls import unaided
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 QUICK = {"alphas": [1], "betas": [0], "baselines": [], "portable": False, "progress": False}

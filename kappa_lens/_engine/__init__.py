@@ -1,1 +1,0 @@
-"""All that runs a model. `Engine` is the way in, and hooks.py attaches edits for users."""

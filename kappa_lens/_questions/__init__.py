@@ -1,1 +1,0 @@
-"""Questions, their splits, and their flaws."""

@@ -1,1 +1,0 @@
-"""Memory, disk and processes: what lets a study outgrow one machine."""

@@ -1,0 +1,52 @@
+"""Two rotations of one question are a counterfactual pair: only the answer's slot differs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from kappa_lens.analysis.causal.sweep import CausalSweep, right_margins
+from kappa_lens.data.checks import some_of
+from kappa_lens.data.prompts import Prompt, is_pinned
+from kappa_lens.engine import Batch, Donors, Patcher, Values
+from kappa_lens.probing.activations import hook_name
+from kappa_lens.utils.errors import KappaLensError, warn
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Every rotation of every question. Its *donor* is the next one."""
+
+    sweep: CausalSweep
+    prompts: Sequence[Prompt]
+
+    @classmethod
+    def of(cls, sweep: CausalSweep) -> "Pairs":
+        questions = [question for question in sweep.questions if not is_pinned(question)]
+        if not questions:
+            raise KappaLensError("Every question is pinned; this needs some that can be rotated.")
+        if pinned := list(filter(is_pinned, sweep.questions)):
+            warn(f"Options cannot be rotated in {some_of(pinned)}, which are left out.", depth=2)
+        engine = sweep.engine.with_format(orders=None)
+        return cls(replace(sweep, engine=engine, questions=questions), engine.prompts(questions))
+
+    def run(
+        self, measure: Callable[[Patcher, Donors], Values], spans: Sequence[int], description: str
+    ) -> Values:
+        """What `measure` finds, and the "whole" change in the scores from a prompt to its donor.
+
+        A score is the logit of the donor's right slot, less that of the prompt's own.
+        """
+        sweep = self.sweep
+        names = [*sweep.names, hook_name("resid_post", sweep.probes.best_layer)]
+        donor_of = {}
+        for row, prompt in enumerate(self.prompts):
+            following = (prompt.rotation + 1) % len(prompt.order)
+            donor_of[id(prompt)] = self.prompts[row - prompt.rotation + following]
+
+        def readout(batch: Batch) -> Values:
+            donors = Donors(batch, [donor_of[id(prompt)] for prompt in batch.prompts], names)
+            weights = right_margins(batch, donors.prompts) - right_margins(batch, batch.prompts)
+            patcher = sweep.patcher(batch, weights)
+            whole = patcher.scores_of(donors) - patcher.unpatched
+            return measure(patcher, donors) | {"whole": whole}
+
+        return sweep.engine.read(self.prompts, names, readout, description, spans=spans)

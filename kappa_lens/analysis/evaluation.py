@@ -1,0 +1,164 @@
+"""Score frozen probes and edits under a user's hooks, or on other questions."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kappa_lens.analysis.choosing import answered_questions
+from kappa_lens.data.checks import some_of
+from kappa_lens.data.origin import about_options, require_same_stream
+from kappa_lens.data.prompts import PromptFormat, fitted_format, shown_as_examples
+from kappa_lens.data.questions import Question
+from kappa_lens.edits.base import Edit
+from kappa_lens.edits.portable import PortableKappa
+from kappa_lens.engine import Engine
+from kappa_lens.maths.options import Logits
+from kappa_lens.probing.activations import Activations
+from kappa_lens.probing.gap import about_slots
+from kappa_lens.probing.probes import Probes, best_temperature, fitted_position, read_knowledge
+from kappa_lens.study.diagnostics import about_finding, about_overflow
+from kappa_lens.study.portable.fitter import PortableFitter
+from kappa_lens.study.portable.option_reader import OptionReader
+from kappa_lens.study.result import Study
+from kappa_lens.study.scores import Scores
+from kappa_lens.study.stored_edits import StoredEdit
+from kappa_lens.utils.adapters import Hook, describe
+from kappa_lens.utils.errors import KappaLensError, warn
+from kappa_lens.utils.memory import DEFAULT_MEMORY
+
+
+def evaluate(
+    model: Any,
+    fitted: Study | Probes | Edit | Mapping[str, Probes | Edit],
+    questions: Iterable[Question] | None = None,
+    *,
+    edits: Sequence[str] | None = None,
+    split: str | None = "test",
+    prompt_format: PromptFormat | None = None,
+    fwd_hooks: Sequence[Hook] = (),
+    seed: int = 0,
+    cache: bool = True,
+    memory: float = DEFAULT_MEMORY,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """One row for the model, each knowledge probe (at its best layer) and each edit. No refitting.
+
+    `accuracy` is measured under `fwd_hooks`, and `difference` is its paired difference from the
+    run without them; `gain` is over the model under the same hooks. Both have 95% intervals.
+    The questions are by default the study's own test split. Of those that you pass, any that were
+    fitted or tuned on are left out, unless `split` is None. `edits` names the edits to score, by
+    default all.
+
+    `margin` is the right option's logit less the options' mean, which shows changes too small for
+    accuracy, and `option_mass` is the probability that the next token is any option's label.
+    """
+    parts = _only(edits, _named(fitted))
+    origins = [part.origin for part in parts.values()]
+    chosen = answered_questions(fitted, questions, split, origins)
+    prompt_format = prompt_format or fitted_format(parts.values())
+    if shown := shown_as_examples(prompt_format, chosen):
+        warn(f"The prompt's examples give away the answer to {some_of(shown)}.")
+    probes = {name: part for name, part in parts.items() if isinstance(part, Probes)}
+    scored = {name: part for name, part in parts.items() if isinstance(part, Edit)}
+    points = {(part.hook_point, fitted_position(part, "evaluate")) for part in probes.values()}
+    if len(points) > 1:
+        raise KappaLensError(
+            "evaluate needs probes that share one hook point and position; call it once for each."
+        )
+    hook_point, position = points.pop() if points else ("resid_post", -1)
+    has_option_probe = isinstance(fitted, Study) and fitted.probes.option is not None
+    general = fitted.general if isinstance(fitted, Study) else None
+    reads_options = has_option_probe or any(isinstance(e, PortableKappa) for e in scored.values())
+    for origin in origins:
+        require_same_stream(origin, describe(model))
+
+    def run(hooks: Sequence[Hook]) -> tuple[Activations, dict[str, Logits], dict[str, Tensor]]:
+        engine = Engine(
+            model,
+            prompt_format,
+            fwd_hooks=hooks,
+            hook_point=hook_point,
+            position=position,
+            options=reads_options,
+            fast=not fwd_hooks,  # hooks take the plain path, so the run without them must too
+            cache=cache,
+            memory=memory,
+            progress=progress,
+        )
+        engine.option_token_layers = (general.read_layer,) if general else ()
+        prompts = engine.prompts(chosen)
+        steered = engine.steer(prompts, list(scored.values()), "Evaluating")
+        outcomes = dict(zip(scored, steered, strict=True))
+        rows = engine.collect(prompts, "Evaluating")
+        read = {name: read_knowledge(part, rows) for name, part in probes.items()}
+        edited = {name: o.option_logits for name, o in outcomes.items()}
+        logits = {"base": rows.option_logits} | read | edited
+        if has_option_probe:
+            logits["option_probe"] = probes["knowledge_probe"].read_options(rows)
+        if general:
+            tokens = PortableFitter(engine, [general.read_layer]).read(prompts)
+            logits["general_probe"] = OptionReader.of(general).scores(tokens)
+        masses = {name: o.option_mass for name, o in outcomes.items()}
+        return rows, logits, masses | {"base": torch.as_tensor(rows.option_mass)}
+
+    rows, logits, masses = run(fwd_hooks)
+    unhooked = run([])[1] if fwd_hooks else logits
+    twins: dict[Any, Logits] = {(name, "unhooked"): values for name, values in unhooked.items()}
+    reference = next(iter(probes), "base")
+    temperature = best_temperature(probes[reference]) if probes else 1.0
+    scores = Scores(rows, logits | twins, seed, reference, temperature=temperature)
+    warn(*about_options(int(rows.n_options.max()), origins), *about_slots(rows))
+    warn(*about_overflow(scores, logits))
+    for edit in scored.values():
+        if isinstance(edit, PortableKappa):
+            warn(*about_finding(edit, rows.prompts))
+    return pd.DataFrame(
+        {"name": name, "questions": len(chosen), "accuracy": scores.accuracy(name)}
+        | {"unhooked_accuracy": scores.accuracy((name, "unhooked"))}
+        | scores.gain(name, (name, "unhooked")).columns("difference")
+        | scores.gain(name).columns()
+        | (scores.closeness(name) if probes else {})
+        | {"margin": scores.margins(name).mean().item()}
+        | scores.margin_gain(name, (name, "unhooked")).columns("margin_difference")
+        | {"option_mass": masses[name].mean().item() if name in masses else math.nan}
+        for name in logits
+    )
+
+
+def _only(edits: Sequence[str] | None, parts: dict[str, Probes | Edit]) -> dict[str, Probes | Edit]:
+    known = [name for name, part in parts.items() if isinstance(part, Edit)]
+    if edits is None:
+        return parts
+    wanted = [edits] if isinstance(edits, str | Edit | Mapping) else list(edits)
+    if unknown := [name for name in wanted if name not in known]:
+        raise KappaLensError(
+            f"There is no edit named {unknown[0]!r}; choose among {known}, or pass edits of your "
+            "own as the second argument."
+        )
+    return {name: part for name, part in parts.items() if name in wanted or name not in known}
+
+
+def _named(fitted: Any) -> dict[str, Probes | Edit]:
+    if isinstance(fitted, Study):
+        edits = {name: e for name, e in fitted.edits.items() if not isinstance(e, StoredEdit)}
+        if stored := [name for name in fitted.edits if name not in edits]:
+            warn(
+                f"The study has only the data of the edits {stored}, so they are left out.", depth=2
+            )
+        return {"knowledge_probe": fitted.probes, **edits}
+    if isinstance(fitted, Probes):
+        return {"knowledge_probe": fitted}
+    if isinstance(fitted, PortableKappa):
+        return {"kappa-portable": fitted}
+    if isinstance(fitted, Edit):
+        return {type(fitted).__name__.lower(): fitted}
+    usable = isinstance(fitted, Mapping) and "base" not in fitted
+    if usable and all(isinstance(part, Probes | Edit) for part in fitted.values()):
+        return dict(fitted)
+    raise KappaLensError(
+        "Pass a Study, Probes, an edit, or a dict of probes and edits with names other than 'base'."
+    )

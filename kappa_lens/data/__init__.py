@@ -1,0 +1,1 @@
+"""Questions, their splits, and the prompts that show them."""

@@ -1,0 +1,63 @@
+"""HTML entities, which quiz sites leave in their exports and which a question may be about."""
+
+import html
+import re
+from dataclasses import replace
+from html.entities import html5
+
+from kappa_lens.data.checks import some_of
+from kappa_lens.data.questions import Question
+
+ENTITY = re.compile(r"&(?:#\d{1,7}|#[xX][\da-fA-F]{1,6}|\w{2,32});")
+_LONE_ENTITY = re.compile(rf"""(?<![^\s"'(]){ENTITY.pattern}(?![\w&])""")
+# A tag or a backtick, or C's address operator, as in "p = &copy;".
+_CODE = re.compile(r"</?[a-zA-Z][^<>]{0,200}>|`|= ?&(?!quot|amp|[lg]t)[a-z]+;")
+_TOPIC = re.compile(r"(?i)\b(?:x?html|xml|entit(?:y|ies)|escap\w+|encod\w+|stands? for|means?)\b")
+
+
+def is_entity(text: str) -> bool:
+    return text.startswith("&#") or text[1:] in html5
+
+
+def without_entities(questions: list[Question], notes: list[str]) -> list[Question]:
+    """Decode "caf&eacute;" in a set that was escaped, but not in a question about "&eacute;"."""
+    affected = [q for q in questions if any(map(is_entity, ENTITY.findall(_shown_text(q))))]
+    is_escaped = any(map(_proves_escaping, affected))
+    kept = list(filter(_quotes_entities, affected)) if is_escaped else affected
+    if kept:
+        notes.append(f"HTML entities were kept as typed in {some_of(kept)}.")
+    if not is_escaped:
+        return questions
+    kept_ids = {question.id for question in kept}
+    return [question if question.id in kept_ids else _decoded(question) for question in questions]
+
+
+def _shown_text(question: Question) -> str:
+    return "\n".join([question.text, *question.options])
+
+
+def _quotes_entities(question: Question) -> bool:
+    text = _shown_text(question)
+    return bool(_CODE.search(text) or (_TOPIC.search(text) and _LONE_ENTITY.search(text)))
+
+
+def _proves_escaping(question: Question) -> bool:
+    text = _shown_text(question)
+    offers_an_entity = any(map(ENTITY.fullmatch, question.options))
+    return not (offers_an_entity or _CODE.search(text) or _TOPIC.search(text))
+
+
+def _decoded(question: Question) -> Question:
+    return replace(
+        question,
+        text=_unescaped(question.text),
+        options=list(map(_unescaped, question.options)),
+        category=question.category and _unescaped(question.category),
+        references=list(map(_unescaped, question.references)),
+    )
+
+
+def _unescaped(text: str) -> str:
+    """Only whole entities: `html.unescape` alone would also change "?a=1&copy=2"."""
+    decoded = ENTITY.sub(lambda m: html.unescape(m[0]) if is_entity(m[0]) else m[0], text)
+    return decoded if decoded.strip() else text  # An option cannot be blank.

@@ -1,0 +1,156 @@
+"""Train, validation and test splits that keep groups and duplicates on one side."""
+
+import random
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from kappa_lens.data.questions import SPLITS, Question, content_key
+from kappa_lens.utils.errors import KappaLensError
+
+SHARES = {"train": 0.5, "validation": 0.2, "test": 0.3}
+FEW_TESTED = 100
+_FEWEST = {"train": 4, "validation": 2, "test": 2}
+_CATEGORY_GROUPS = 10
+
+
+def with_ids(questions: Iterable[Question]) -> list[Question]:
+    """The questions, with their place in the list as the id of any that has none."""
+    questions = list(questions)
+    if not questions:
+        raise KappaLensError("There are no questions; load some with kl.load_questions.")
+    if not all(isinstance(question, Question) for question in questions):
+        raise KappaLensError("Expected kl.Question objects; read yours with kl.load_questions.")
+    return [q if q.id is not None else replace(q, id=str(i)) for i, q in enumerate(questions)]
+
+
+def clusters(questions: Sequence[Question]) -> list[int]:
+    """A number for each question, shared by the members of a group and by duplicates."""
+    first: dict[Hashable, int] = {}
+    links = [
+        (index, first.setdefault(key, index))
+        for index, question in enumerate(questions)
+        for key in (content_key(question), question.group)
+        if key is not None
+    ]
+    graph = coo_array((np.ones(len(links)), tuple(np.array(links).T)), (len(questions),) * 2)
+    return connected_components(graph, directed=False)[1].tolist()
+
+
+def deal(cluster_of: Sequence[Hashable], shares: dict[str, float], seed: int) -> list[str]:
+    """Give each cluster to the part that is furthest below its share."""
+    sizes = Counter(cluster_of)
+    order = random.Random(int(seed)).sample(list(sizes), len(sizes))
+    held = dict.fromkeys(shares, 0)
+    part_of = {}
+    for cluster in order:
+        part_of[cluster] = part = min(shares, key=lambda name: held[name] / shares[name])
+        held[part] += sizes[cluster]
+    return [part_of[cluster] for cluster in cluster_of]
+
+
+def assign_splits(questions: Iterable[Question], seed: int) -> list[Question]:
+    """Keep the source's splits, and make those that it lacks.
+
+    Questions without a split join their group's, or else are dealt out. A missing split is cut
+    from the training questions; a source without any gives its largest split to be cut.
+    """
+    questions = with_ids(questions)
+    cluster_of = clusters(questions)
+    given = {c: q.split for c, q in zip(cluster_of, questions, strict=True) if q.split}
+    splits = [q.split or given.get(c) for c, q in zip(cluster_of, questions, strict=True)]
+    counts = Counter(splits)
+    missing = [name for name in SPLITS if name not in counts]
+    if None in counts:
+        source, parts = None, missing if "train" in missing else ["train", *missing]
+    elif missing:
+        source = "train" if "train" in counts else counts.most_common(1)[0][0]
+        parts = [str(source), *missing]
+    else:
+        return [replace(q, split=split) for q, split in zip(questions, splits, strict=True)]
+    free = [index for index, split in enumerate(splits) if split == source]
+    dealt = deal([cluster_of[i] for i in free], {p: SHARES[p] for p in SPLITS if p in parts}, seed)
+    for index, split in zip(free, dealt, strict=True):
+        splits[index] = split
+    return [replace(q, split=split) for q, split in zip(questions, splits, strict=True)]
+
+
+def cross_validation(questions: Sequence[Question], folds: int, seed: int) -> list[list[str]]:
+    """Each fold's split of every question: tested once, and tuned on a quarter of the rest."""
+    cluster_of = clusters(questions)
+    if not 2 <= folds <= len(set(cluster_of)):
+        raise KappaLensError(
+            f"Cannot make {folds} folds from {len(set(cluster_of))} independent questions or "
+            "groups; use at least 2 folds, and no more than that."
+        )
+    fold_of = deal(cluster_of, {str(fold): 1.0 for fold in range(folds)}, seed)
+    plans = []
+    for fold in map(str, range(folds)):
+        rest = [c for c, f in zip(cluster_of, fold_of, strict=True) if f != fold]
+        inner = iter(deal(rest, {"train": 0.75, "validation": 0.25}, seed + int(fold)))
+        plans.append(["test" if f == fold else next(inner) for f in fold_of])
+    return plans
+
+
+def redealt(questions: Sequence[Question], splits: Sequence[str], seed: int) -> list[str]:
+    """New splits of about the sizes of `splits`, whatever the source says."""
+    return deal(clusters(questions), {name: splits.count(name) for name in SPLITS}, seed)
+
+
+def category_groups(questions: Sequence[Question]) -> list[int]:
+    """For each question, with which few categories its own is held out."""
+    categories = sorted({str(question.category) for question in questions})
+    group_of = {name: place % _CATEGORY_GROUPS for place, name in enumerate(categories)}
+    return [group_of[str(question.category)] for question in questions]
+
+
+def _too_few(counts: Counter[str | None]) -> bool:
+    return any(counts[name] < fewest for name, fewest in _FEWEST.items())
+
+
+def require_enough(splits: Sequence[str | None]) -> None:
+    counts = Counter(splits)
+    if _too_few(counts):
+        have = " / ".join(str(counts[name]) for name in SPLITS)
+        need = " / ".join(str(_FEWEST[name]) for name in SPLITS)
+        raise KappaLensError(
+            f"Too few questions: train / validation / test have {have}, and need at least {need}; "
+            "add questions or groups, or raise the limit (a few hundred give usable intervals)."
+        )
+
+
+def describe_plan(questions: Sequence[Question]) -> str:
+    """What a study without folds does with questions that have their splits."""
+    if _too_few(counts := Counter(question.split for question in questions)):
+        return "needs more questions; a few hundred give usable intervals"
+    train, validation, test = (counts[name] for name in SPLITS)
+    advice = "; --folds 5 (folds=5) tests them all" if test < FEW_TESTED else ""
+    return f"fits on {train:,} questions, tunes on {validation:,} and tests {test:,}{advice}"
+
+
+def without_leaks(questions: Sequence[Question]) -> tuple[list[Question], list[str]]:
+    """Less the held-out ones that have a duplicate or a member of their group in an earlier split,
+    which only a source's own splits can have. A note says how many.
+    """
+    cluster_of = clusters(questions)
+    ranks = [SPLITS.index(str(question.split)) for question in questions]
+    earliest: dict[int, int] = {}
+    for cluster, rank in zip(cluster_of, ranks, strict=True):
+        earliest[cluster] = min(rank, earliest.get(cluster, rank))
+    rows = zip(questions, cluster_of, ranks, strict=True)
+    kept = [question for question, cluster, rank in rows if rank == earliest[cluster]]
+    if len(kept) == len(questions):
+        return kept, []
+    before, after = (Counter(question.split for question in some) for some in (questions, kept))
+    lost = " and ".join(f"{count} {split}" for split, count in (before - after).items())
+    note = (
+        f"{lost} questions have a duplicate or a member of their group in an earlier split, so "
+        "are left out; --folds (folds=) makes new splits that use them all."
+    )
+    if _too_few(after) and not _too_few(before):
+        raise KappaLensError(f"Too few questions remain: {note}")
+    return kept, [note]

@@ -1,0 +1,300 @@
+"""The KAPPA edit: give the prediction probe the logits that the knowledge probe reads."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from kappa_lens.edits.base import Edit, Training
+from kappa_lens.edits.steering import Counts, Residual, State
+from kappa_lens.maths.mlp import MlpProbe
+from kappa_lens.maths.options import centered, contrasts
+from kappa_lens.maths.softmax import LinearProbe
+from kappa_lens.probing.probes import (
+    Probes,
+    best_site,
+    probe_tensors,
+    require_last_residual,
+    stored_probe,
+)
+from kappa_lens.utils import storage
+from kappa_lens.utils.devices import cached_on_device, to_device
+from kappa_lens.utils.display import ShowsFrame
+from kappa_lens.utils.errors import KappaLensError, require_kind
+from kappa_lens.utils.files import write_file
+
+ALPHAS = (1.0, 3.0, 10.0, 30.0)
+BETAS = (0.0, 2.0, 6.0)
+PAPER_THRESHOLD = 0.85
+
+
+def write_matrix(weight: Float[Tensor, "d option"]) -> Float[Tensor, "option d"]:
+    """The map from wanted logit changes to the edit, in float64."""
+    basis = contrasts(weight.shape[1])
+    return basis @ torch.linalg.pinv(weight.double() @ basis, rtol=1e-5)
+
+
+def write_matrices(weight: Float[Tensor, "d option"]) -> Float[Tensor, "n_options option d"]:
+    """For each option count k, at index k − 2."""
+    width, n_slots = weight.shape
+    writes = torch.zeros(n_slots - 1, n_slots, width, dtype=torch.float64)
+    for k in range(2, n_slots + 1):
+        writes[k - 2, :k] = write_matrix(weight[:, :k])
+    return writes
+
+
+def target_logits(
+    knowledge: Float[Tensor, "*row option"],
+    n_options: Int[Tensor, "*#row"],
+    alpha: float,
+    beta: float,
+) -> Float[Tensor, "*row option"]:
+    knowledge = centered(knowledge, n_options)
+    return alpha * knowledge + beta * knowledge.sign()
+
+
+@dataclass(frozen=True)
+class Step:
+    """One edited layer."""
+
+    layer: int
+    prediction: LinearProbe
+    write: Float[Tensor, "n_options option d_model"]
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A knowledge probe. What it reads holds for its own layer and on, until the next reader."""
+
+    layer: int
+    knowledge: LinearProbe | MlpProbe
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Kappa(Edit, ShowsFrame):
+    """A fitted KAPPA edit. It needs no model, and with no steps it leaves the model as it is.
+
+    Attributes:
+        readers: Each has a `layer` and its `knowledge` probe.
+        steps: Each has an edited `layer`, its `prediction` probe and a `write` tensor.
+        alpha: Multiplies the knowledge logits.
+        beta: Is added in the direction of their signs.
+        origin: The model, the prompt format and the questions that it was fitted on.
+    """
+
+    readers: Sequence[Reader]
+    steps: Sequence[Step]
+    alpha: float
+    beta: float
+    origin: Mapping[str, Any] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        if not self.steps:
+            return "<Kappa: no edit>"
+        return f"<Kappa: layers {self.layers}, α = {self.alpha:g}, β = {self.beta:g}>"
+
+    @property
+    def layers(self) -> list[int]:  # type: ignore[override]
+        return [step.layer for step in self.steps]
+
+    @property
+    def reads(self) -> list[int]:  # type: ignore[override]
+        return [reader.layer for reader in self.readers if reader.layer not in self.layers]
+
+    @property
+    def span(self) -> int:  # type: ignore[override]
+        return self.origin.get("span", 1)
+
+    @property
+    def settings(self) -> dict[str, Any]:  # type: ignore[override]
+        if not self.steps:
+            return {}
+        strengths = {"alpha": self.alpha, "beta": self.beta}
+        return {"layers": self.layers, "read_layer": self.readers[0].layer} | strengths
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row an edited layer."""
+        rows = [(layer, self._reader(layer).layer, self.alpha, self.beta) for layer in self.layers]
+        return pd.DataFrame(rows, columns=["layer", "read_layer", "alpha", "beta"])
+
+    def _reader(self, layer: int) -> Reader:
+        return next(reader for reader in reversed(self.readers) if reader.layer <= layer)
+
+    def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
+        reader = self._reader(layer)
+        width, most = reader.knowledge.shape
+        if residual.shape[-1] != width:
+            raise KappaLensError(
+                f"This edit has width {width}, but the residual stream has width "
+                f"{residual.shape[-1]}; fit it again on this model."
+            )
+        if n_options.min() < 2 or n_options.max() > most:
+            raise KappaLensError(
+                f"This edit handles 2 to {most} options, not {n_options.unique().tolist()}; "
+                "fit it on questions with as many."
+            )
+        counts = to_device(n_options, residual.device)[:, None]
+        if reader.layer == layer:
+            knowledge = reader.knowledge.logits(residual)
+            state["target"] = target_logits(knowledge, counts, self.alpha, self.beta)
+        if layer not in self.layers:
+            return torch.zeros_like(residual)
+        if "target" not in state:
+            raise KappaLensError(f"Layer {reader.layer} was not read; attach all of hooks().")
+        step = self.steps[self.layers.index(layer)]
+        prediction = centered(step.prediction.logits(residual), counts)
+        shortfall = state["target"].to(prediction) - prediction
+        change = shortfall @ cached_on_device(step.write, residual.device)[counts[:, 0] - 2].to(
+            prediction
+        )
+        if self.span > 1:  # as in the authors' code, the last token decides for the whole span
+            change[:, -self.span : -1] = change[:, -1:]
+        return change
+
+    def change(
+        self,
+        residual: Float[Tensor, "*row d_model"],
+        *,
+        layer: int | None = None,
+        read_from: Float[Tensor, "*row d_model"] | None = None,
+        n_options: int | Sequence[int] | Int[Tensor, " row"] | None = None,
+    ) -> Float[Tensor, "*row d_model"]:
+        """What the edit adds to a residual after `layer`, by default the first edited one.
+
+        Where the knowledge is read at an earlier layer, pass that layer's residual as `read_from`.
+        """
+        residual = torch.as_tensor(residual)
+        if not self.steps:
+            return torch.zeros_like(residual)
+        layer = self.layers[0] if layer is None else layer
+        if layer not in self.layers:
+            raise KappaLensError(f"Layer {layer} is not edited; the layers are {self.layers}.")
+        rows = residual.reshape(-1, 1, residual.shape[-1])
+        n_options = self.origin.get("n_options", 2) if n_options is None else n_options
+        counts = torch.as_tensor(n_options).reshape(-1).cpu().expand(len(rows))
+        state = dict[str, Tensor]()
+        if (read_layer := self._reader(layer).layer) != layer:
+            if read_from is None:
+                raise KappaLensError(
+                    f"Layer {layer} uses the knowledge read at layer {read_layer}; pass that "
+                    "layer's unedited residual as read_from."
+                )
+            self.shift(read_layer, torch.as_tensor(read_from).reshape(rows.shape), counts, state)
+        return self.shift(layer, rows, counts, state).reshape(residual.shape)
+
+    def save(self, path: str | Path) -> None:
+        """One small safetensors file."""
+        write_file(path, kappa_bytes(self))
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Kappa":
+        """What `save` or `kappa-lens run` wrote, in this or any earlier release."""
+        about, tensors = storage.read(path, "kappa")
+        probe = partial(stored_probe, tensors)
+        readers = [Reader(n, probe(f"{n}.knowledge")) for n in about["read_layers"]]
+        steps = [Step(n, probe(f"{n}.prediction"), tensors[f"{n}.write"]) for n in about["layers"]]
+        return cls(readers, steps, about["alpha"], about["beta"], about["origin"])
+
+
+def kappa_bytes(kappa: Kappa) -> bytes:
+    tensors = probe_tensors(
+        {f"{step.layer}.prediction": step.prediction for step in kappa.steps}
+        | {f"{reader.layer}.knowledge": reader.knowledge for reader in kappa.readers}
+    )
+    tensors |= {f"{step.layer}.write": step.write for step in kappa.steps}
+    layers = {"layers": kappa.layers, "read_layers": [reader.layer for reader in kappa.readers]}
+    about = layers | {"alpha": kappa.alpha, "beta": kappa.beta, "origin": kappa.origin}
+    return storage.serialise("kappa", about, tensors)
+
+
+def fit_kappa(
+    probes: Probes,
+    *,
+    layers: int | Sequence[int] | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+) -> Kappa:
+    """The edit at `layers`, by default the best knowledge layer, in the probes' recipe.
+
+    The paper's recipe reads the knowledge anew at each edited layer. The default reads it once,
+    at the best layer up to the first edited one, before any edit has disturbed it.
+    """
+    require_kind(probes, Probes, "study.probes")
+    require_last_residual(probes, "KAPPA")
+    depth = probes.knowledge.shape[0]
+    layers = probes.best_layer if layers is None else layers
+    chosen = sorted(set(torch.as_tensor(layers).reshape(-1).tolist()))
+    if not all(layer in range(depth) for layer in chosen):
+        raise KappaLensError(f"Layers {chosen} must lie in 0 to {depth - 1}.")
+    predictions = {layer: probes.prediction[layer] for layer in chosen}
+    steps = [
+        Step(n, probe, write_matrices(probe.weight).float()) for n, probe in predictions.items()
+    ]
+    read_layers = chosen
+    if chosen and probes.recipe != "paper":
+        read_layers = best_site(probes, end=chosen[0] + 1)
+    readers = [Reader(layer, probes.knowledge[layer]) for layer in read_layers]
+    return Kappa(readers, steps, float(alpha), float(beta), probes.origin)
+
+
+@dataclass(frozen=True)
+class KappaSweep:
+    """The method `kappa-<count>`: the layers and strengths to try. None leaves it to the recipe."""
+
+    count: int
+    first_layers: Sequence[int] | None = None
+    alphas: Sequence[float] | None = None
+    betas: Sequence[float] | None = None
+    may_decline: bool = False
+
+    def __call__(self, training: Training) -> list[Kappa]:
+        probes, depth = training.probes, training.train.n_layers
+        count, paper = min(self.count, depth), probes.recipe == "paper"
+        alphas = self.alphas or ((30.0 if self.count == 1 else 10.0,) if paper else ALPHAS)
+        betas = self.betas or ((0.0,) if paper else BETAS)
+        firsts = self.first_layers or (
+            [paper_first_layer(probes, count)[0]] if paper else _first_layers(probes, count)
+        )
+        runs = [range(first, min(first + count, depth)) for first in sorted(set(firsts))]
+        if "published_layers" in probes.origin and not self.first_layers:
+            runs = [probes.origin["published_layers"][:count]]
+        edits = [fit_kappa(probes, layers=run) for run in runs]
+        candidates = [
+            replace(edit, alpha=float(alpha), beta=float(beta))
+            for edit, alpha, beta in product(edits, alphas, betas)
+        ]
+        return [no_edit(probes), *candidates] if self.may_decline else candidates
+
+
+def no_edit(probes: Probes) -> Kappa:
+    return Kappa([], [], 0.0, 0.0, probes.origin)
+
+
+def _first_layers(probes: Probes, count: int) -> list[int]:
+    """From where the knowledge is read, as late as leaves a block after the edit, and halfway.
+
+    Early prediction probes may only correlate with the answer; later ones steer it. An edit
+    after the last block would merely write the probe's answer into the logits.
+    """
+    latest = max(len(probes.validation) - 1 - count, 0)
+    earliest = min(probes.best_layer, latest)
+    return [earliest, (earliest + latest) // 2, latest]
+
+
+def paper_first_layer(probes: Probes, count: int) -> tuple[int, bool]:
+    """Where the paper's run of layers starts, and whether any run passed its rule.
+
+    It is the run with the best knowledge accuracy among those whose prediction probes all reach
+    85% on validation; if there is none, the best of all runs.
+    """
+    runs = probes.validation[["knowledge_accuracy", "prediction_accuracy"]].rolling(count)
+    knowledge = runs.mean()["knowledge_accuracy"]
+    passing = knowledge[runs.min()["prediction_accuracy"] >= PAPER_THRESHOLD]
+    return int((knowledge if passing.empty else passing).idxmax()) - count + 1, not passing.empty

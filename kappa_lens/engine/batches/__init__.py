@@ -1,0 +1,1 @@
+"""Lay prompts out in batches, and run those."""

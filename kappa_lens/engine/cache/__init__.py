@@ -1,0 +1,1 @@
+"""Keep what the model has computed on disk."""

@@ -1,0 +1,1 @@
+"""Run a batch's last tokens again with an edit or a patch."""

@@ -1,0 +1,226 @@
+"""Many multinomial logistic regressions at once.
+
+Each minimises mean cross-entropy + penalty / 2 · ‖W‖² on standardised features, with a free
+bias: scikit-learn's objective for C = 1 / (rows · penalty). The features are turned to their
+principal axes, where a diagonal is a good preconditioner, and conjugate gradients then run for
+all sites, targets and penalties in the same matrix products.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from einops import rearrange
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from kappa_lens.maths.options import masked
+from kappa_lens.utils.devices import cached_on_device, to_device, where_it_fits
+
+Fitted = TypeVar("Fitted")
+
+PENALTIES = (100.0, 10.0, 1.0, 0.1, 0.01, 1e-3, 1e-4)
+_MAX_STEPS = 500
+_TOLERANCE = 1e-6
+_NEGLIGIBLE = -1e4  # the logit of an empty slot; −inf would give NaN where it meets zero
+
+
+@dataclass(frozen=True)
+class LinearProbe:
+    """`logits = activation @ weight + bias` in raw coordinates. Index it to pick a layer."""
+
+    weight: Float[Tensor, "*site d option"]
+    bias: Float[Tensor, "*site option"]
+
+    def __getitem__(self, site: int | tuple[int | slice, ...]) -> "LinearProbe":
+        return LinearProbe(self.weight[site], self.bias[site])
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.weight.shape
+
+    def logits(
+        self, activation: Float[Tensor, "*row d"], n_options: Int[Tensor, "*#row"] | None = None
+    ) -> Float[Tensor, "*row option"]:
+        """With `n_options`, slots past a row's last option hold −inf."""
+        weight, bias = (
+            cached_on_device(part, activation.device) for part in (self.weight, self.bias)
+        )
+        logits = (activation.to(weight.dtype)[..., None, :] @ weight)[..., 0, :] + bias
+        return logits if n_options is None else masked(logits, to_device(n_options, logits.device))
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Features at several sites, and several target distributions for the same rows."""
+
+    features: Float[Tensor, "site row d"]
+    targets: Float[Tensor, "target row option"]
+    valid: Bool[Tensor, "target row option"]
+
+    def to(self, device: torch.device) -> "Examples":
+        return Examples(*(part.to(device) for part in (self.features, self.targets, self.valid)))
+
+
+def fit_on(
+    device: torch.device,
+    fit: Callable[[Examples, Examples], Fitted],
+    train: Examples,
+    validation: Examples,
+) -> Fitted:
+    return where_it_fits(lambda place: fit(train.to(place), validation.to(place)), device)
+
+
+def fit_softmax(
+    train: Examples,
+    validation: Examples,
+    penalties: Sequence[float] = PENALTIES,
+    tolerance: float = _TOLERANCE,
+) -> tuple[LinearProbe, Float[Tensor, "site target"], Float[Tensor, "site target"]]:
+    """A probe for each site and target, with its validation loss and the penalty that gave it."""
+    features = train.features
+    mean, scale = standardiser(features)
+    standard = (features - mean) * scale
+    axes, variances = _principal_axes(standard)
+    strengths = features.new_tensor(penalties)
+    solution = _minimise(standard @ axes, variances, train, strengths, tolerance)
+
+    weight, bias = _apply(solution[..., :-1], axes.mT), solution[..., -1]
+    logits = _apply(weight, ((validation.features - mean) * scale).mT) + bias[..., None]
+    loss, best = cross_entropy(logits, validation).min(-1)
+    weight = weight.take_along_dim(best[..., None, None, None], 2)[:, :, 0] * scale[:, None]
+    bias = bias.take_along_dim(best[..., None, None], 2)[:, :, 0]
+    bias = bias - (weight.double() * mean[:, None]).sum(-1).to(bias.dtype)
+    return LinearProbe(weight.mT.contiguous(), bias), loss, strengths[best]
+
+
+def fit_shared(
+    train: Examples,
+    validation: Examples,
+    penalties: Sequence[float] = PENALTIES,
+    rotate: bool = True,
+) -> tuple[Float[Tensor, "site d"], Float[Tensor, " site"], Float[Tensor, " site"]]:
+    """A conditional logit: one vector scores each option's own features, with no bias.
+
+    Features are [site, (option row), d], centred over each row's options and zero in empty slots.
+    There is one target. The result is as `fit_softmax`'s. With thousands of rows and of features,
+    finding the principal axes costs more than it saves, and `rotate=False` does without.
+    """
+    _, scale = standardiser(train.features)
+    standard = train.features * scale
+    strengths = standard.new_tensor(penalties)
+    if rotate:
+        axes, variances = _principal_axes(standard)
+        solution = _minimise(standard @ axes, variances, train, strengths, _TOLERANCE)
+        weight = _apply(solution[..., :-1], axes.mT)
+    else:
+        weight = _minimise(standard, standard.var(1), train, strengths, _TOLERANCE)[..., :-1]
+
+    weight = weight * scale[:, None, None]
+    logits = _apply(weight, validation.features.mT)
+    by_option = logits.reshape(*weight.shape[:3], *validation.targets.mT.shape[1:])
+    loss, best = cross_entropy(by_option, validation)[:, 0].min(-1)
+    return weight[torch.arange(len(weight)), 0, best, 0], loss, strengths[best]
+
+
+def standardiser(
+    features: Float[Tensor, "site row d"],
+) -> tuple[Float[Tensor, "site 1 d"], Float[Tensor, "site 1 d"]]:
+    """What to subtract, and then to multiply by."""
+    mean, spread = features.mean(1, keepdim=True), features.std(1, correction=0, keepdim=True)
+    # A feature that varies by rounding alone must not be blown up to unit variance.
+    rounding = 1e-5 * torch.maximum(mean.abs(), mean.square().mean(-1, keepdim=True).sqrt())
+    return mean, torch.where(spread > rounding, 1 / spread, 0)
+
+
+def cross_entropy(
+    logits: Float[Tensor, "site target penalty option row"], rows: Examples
+) -> Float[Tensor, "site target penalty"]:
+    log_p = (logits + _floor(rows)).log_softmax(-2)
+    return -(log_p * rows.targets.mT[:, None]).sum(-2).mean(-1)
+
+
+def _principal_axes(
+    features: Float[Tensor, "site row d"],
+) -> tuple[Float[Tensor, "site d axis"], Float[Tensor, "site axis"]]:
+    """From the smaller Gram matrix. The solution lies in the rows' span, so nothing is lost."""
+    rows, width = features.shape[1:]
+    gram = features @ features.mT if rows < width else features.mT @ features
+    squares, vectors = torch.linalg.eigh(gram.cpu().double() if gram.is_mps else gram.double())
+    real = squares > torch.finfo(features.dtype).eps * squares[:, -1:]
+    squares, vectors = (squares * real).to(features), (vectors * real[:, None]).to(features)
+    if rows < width:
+        vectors = features.mT @ (vectors * squares.clamp(min=1e-20).rsqrt()[:, None])
+    return vectors, squares / rows
+
+
+def _apply(left: Float[Tensor, "site t p k a"], right: Float[Tensor, "site a b"]) -> Tensor:
+    return (left.flatten(1, 3) @ right).unflatten(1, left.shape[1:4])
+
+
+def _floor(examples: Examples) -> Float[Tensor, "target 1 option row"]:
+    return (~examples.valid.mT[:, None] * _NEGLIGIBLE).to(examples.features.dtype).contiguous()
+
+
+def _dot(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum((-2, -1), keepdim=True)
+
+
+def _minimise(
+    coordinates: Float[Tensor, "site row axis"],
+    variances: Float[Tensor, "site axis"],
+    train: Examples,
+    penalties: Float[Tensor, " penalty"],
+    tolerance: float,
+) -> Float[Tensor, "site target penalty option axis_and_bias"]:
+    """Preconditioned Polak–Ribière steps, until no problem expects to gain `tolerance`.
+
+    Where each option has coordinates of its own, they share one row of weights.
+    """
+    design = torch.nn.functional.pad(coordinates, (0, 1), value=1)
+    variances = rearrange(torch.nn.functional.pad(variances, (0, 1), value=1), "s a -> s 1 1 1 a")
+    (sites, points, width), (_, rows, n_slots) = design.shape, train.targets.shape
+    ridge = penalties[:, None, None] * (torch.arange(width, device=design.device) < width - 1)
+    targets = train.targets.mT[:, None].to(design.dtype).contiguous()
+    shape = (sites, len(targets), len(penalties), n_slots)
+    solution = design.new_zeros(*shape[:-1], n_slots * rows // points, width)
+    logits = _floor(train).expand(*shape, rows).clone()
+    direction, old_gradient = torch.zeros_like(solution), torch.zeros_like(solution)
+    old_gain = torch.ones_like(solution[..., :1, :1])
+    for _ in range(_MAX_STEPS):
+        probabilities = logits.softmax(-2)
+        errors = (probabilities - targets).reshape(*shape[:-1], -1, points)
+        gradient = _apply(errors, design) / rows + ridge * solution
+        curvature = _dot(probabilities, 1 - probabilities) / (rows * max(errors.shape[-2] - 1, 1))
+        descent = -gradient / (curvature.clamp(min=1e-6) * variances + ridge)
+        gain = -_dot(gradient, descent)
+        moving = gain > tolerance
+        if not moving.any():
+            break
+        momentum = (_dot(old_gradient - gradient, descent) / old_gain).clamp(min=0)
+        direction = descent + momentum * direction
+        direction = torch.where(_dot(direction, gradient) < 0, direction, descent) * moving
+        change = _apply(direction, design.mT).view_as(logits)
+        offset = _dot(ridge * solution, direction) - _dot(targets, change) / rows
+        step = _line_search(logits, change, offset, _dot(ridge * direction, direction))
+        solution += step * direction
+        logits += step * change
+        old_gradient, old_gain = gradient, gain.clamp(min=tolerance)
+    return solution
+
+
+def _line_search(logits: Tensor, change: Tensor, offset: Tensor, stiffness: Tensor) -> Tensor:
+    """Newton steps on the loss along a line, kept inside a shrinking bracket."""
+    rows = logits.shape[-1]
+    step = low = torch.zeros_like(offset)
+    high = 20 / change.abs().amax((-2, -1), keepdim=True).clamp(min=1e-12)
+    for _ in range(3):
+        weighted = torch.addcmul(logits, step, change).softmax(-2) * change
+        means = weighted.sum(-2, keepdim=True)
+        slope = means.mean(-1, keepdim=True) + offset + step * stiffness
+        bend = (_dot(weighted, change) - _dot(means, means)) / rows + stiffness
+        low, high = torch.where(slope < 0, step, low), torch.where(slope < 0, high, step)
+        newton = step - slope / bend.clamp(min=1e-30)
+        step = torch.where((low <= newton) & (newton <= high), newton, (low + high) / 2)
+    return step

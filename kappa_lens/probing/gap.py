@@ -1,0 +1,164 @@
+"""What probes show of activations, as tables: the gap, and doubt of the model."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from kappa_lens.data.origin import about_options, about_overlap, require_same_stream
+from kappa_lens.data.prompts import questions_of
+from kappa_lens.maths.detection import COVERAGES, accuracy_by_coverage, auroc, auroc_lead
+from kappa_lens.maths.intervals import mean_bands, standard_error
+from kappa_lens.maths.options import commonest_slot, divergences, is_right
+from kappa_lens.probing.activations import Activations
+from kappa_lens.probing.probes import (
+    Probes,
+    by_site,
+    read_knowledge,
+    read_layer,
+    require_match,
+    site_frame,
+    temperatures,
+)
+from kappa_lens.utils.errors import require_kind, warn
+
+SIGNALS = ("doubt", "uncertainty")
+
+
+def measure_gap(
+    probes: Probes,
+    activations: Activations,
+    *,
+    split: str | None = "test",
+    bands: bool = False,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """One row a layer, on `split` (None for every row).
+
+    `prediction_accuracy` and `agr` are how often the prediction probe and the knowledge probe
+    match the model's choice, and `kld` is KL(model ‖ knowledge probe) in nats, with the probe
+    calibrated on validation. `option_accuracy` is the option probe's, where there is one.
+    Accuracies are over the prompts whose answer is known. `bands` adds the 95% interval of each
+    measure, as `<column>_low` and `<column>_high`, by resampling whole questions or groups.
+    """
+    rows = measured_rows(probes, activations, split)
+    warn(*about_slots(rows))
+    return gap_by_layer([(probes, rows)], seed if bands else None)
+
+
+def gap_by_layer(
+    parts: Sequence[tuple[Probes, Activations]], bands_seed: int | None = None
+) -> pd.DataFrame:
+    """Over the rows of all `parts`, such as folds, each of which is read by its own probes."""
+    by_part = [_gap_by_prompt(probes, rows) for probes, rows in parts]
+    clusters = [cluster for _, rows in parts for cluster in rows.clusters]
+    frame, ends = site_frame(parts[0][1]), {}
+    for column in by_part[0]:
+        values = torch.cat([part[column] for part in by_part])
+        frame[column] = values.nanmean(0).expand(len(frame)).tolist()
+        if bands_seed is not None and column != "chance":
+            found = mean_bands(values.numpy(), clusters, bands_seed, are_shares=column != "kld")
+            for end, by_layer in zip(("low", "high"), found, strict=True):
+                ends[f"{column}_{end}"] = np.broadcast_to(by_layer, len(frame))
+    return frame.assign(**ends)
+
+
+def _gap_by_prompt(probes: Probes, rows: Activations) -> dict[str, Float[Tensor, "prompt site"]]:
+    """The model's own accuracy and chance have one site, which stands for all."""
+    model, temperature = rows.option_logits, iter(temperatures(probes))
+    columns = defaultdict(list)
+    for layer in range(rows.n_layers):
+        readings = map(by_site, read_layer(probes, rows, layer))
+        for knowledge, prediction in zip(*readings, strict=True):
+            columns["knowledge_accuracy"].append(is_right(knowledge, rows.answers))
+            columns["prediction_accuracy"].append(is_right(model, prediction.argmax(-1)))
+            columns["agr"].append(is_right(model, knowledge.argmax(-1)))
+            columns["kld"].append(divergences(model, knowledge / next(temperature)))
+        if rows.lens_logits is not None:
+            columns["lens_accuracy"].append(is_right(rows.lens_logits[:, layer], rows.answers))
+        if probes.option is not None and rows.has_options:
+            options = probes.read_options(rows, layer)
+            columns["option_accuracy"].append(is_right(options, rows.answers))
+    columns["model_accuracy"].append(is_right(model, rows.answers))
+    columns["chance"].append(rows.n_answers.double().reciprocal())
+    return {column: torch.stack(sites, 1) for column, sites in columns.items()}
+
+
+def measure_doubt(
+    probes: Probes, activations: Activations, *, split: str | None = "test"
+) -> pd.DataFrame:
+    """One row a prompt of `split` (None for every row). It needs no answers.
+
+    `doubt` is the probability that the knowledge probe gives to all options but the model's
+    choice, and `uncertainty` is the same under the model itself. `correct` is 1, 0, or NaN where
+    the answer is unknown.
+    """
+    return doubt_by_prompt(probes, measured_rows(probes, activations, split))
+
+
+def doubt_by_prompt(probes: Probes, rows: Activations) -> pd.DataFrame:
+    choices = rows.option_logits.argmax(-1, keepdim=True)
+    frame = rows.to_frame().filter(["id", "rotation"]).reindex(range(len(rows)))
+    for signal, logits in zip(
+        SIGNALS, (read_knowledge(probes, rows), rows.option_logits), strict=True
+    ):
+        # Summed over the others, because 1 − p rounds to zero where the model is sure.
+        frame[signal] = logits.double().softmax(-1).scatter(1, choices, 0).sum(-1).tolist()
+    return frame.assign(correct=is_right(rows.option_logits, rows.answers).tolist())
+
+
+def compare_signals(
+    frame: pd.DataFrame, clusters: Sequence[int], seed: int
+) -> dict[str, Any] | None:
+    """Both signals as detectors of the model's wrong answers; None without both kinds of answer."""
+    known = frame.assign(cluster=clusters).dropna(subset="correct")
+    if known["correct"].nunique() < 2:
+        return None
+    wrong, groups = 1 - known["correct"], known["cluster"].tolist()
+    found = auroc_lead(known["doubt"], known["uncertainty"], wrong, groups, seed).columns("lead")
+    curves = pd.DataFrame({"coverage": COVERAGES})
+    for signal in SIGNALS:
+        found |= auroc(known[signal], wrong, groups, seed).columns(f"{signal}_auroc")
+        curves[f"{signal}_accuracy"] = accuracy_by_coverage(known[signal], wrong)
+    return found | {"coverage": curves.to_dict("records")}
+
+
+def measured_rows(probes: Probes, activations: Activations, split: str | None) -> Activations:
+    """The rows of `split`, once the probes are known to suit them."""
+    require_kind(probes, Probes, "kl.fit_probes(activations)")
+    require_kind(activations, Activations, "kl.collect(model, questions)")
+    require_match(probes, activations)
+    require_same_stream(probes.origin, activations.origin)
+    fitted, given = probes.origin, activations.origin
+    if "position" in fitted and "position" in given and fitted["position"] != given["position"]:
+        warn(
+            f"The probes were fitted at position {fitted['position']}, but these activations are "
+            f"from {given['position']}.",
+            depth=2,
+        )
+    rows = activations.split(split) if split else activations
+    warn(*about_options(int(rows.n_answers.max()), [fitted]), depth=2)
+    if split == "test":
+        warn(*about_overlap(questions_of(rows.prompts), [fitted]), depth=2)
+    return rows
+
+
+def about_slots(rows: Activations) -> Iterator[str]:
+    """Unless every rotation is shown, a probe can beat chance by learning where answers stand."""
+    if not (known := rows.answers >= 0).any():
+        return
+    rows = rows.select(known.tolist())
+    guess = commonest_slot(rows.answers, rows.n_answers, rows.option_logits.shape[1])
+    right, chance = is_right(guess, rows.answers), rows.n_answers.double().reciprocal()
+    # Three standard errors, because the best of several slots is above chance by luck alone.
+    if (right - chance).mean() > max(0.02, 3 * standard_error(right - chance, rows.clusters)):
+        yield (
+            f"The right answer's slot is unbalanced: always picking the commonest scores "
+            f"{right.mean():.0%}, where chance is {chance.mean():.0%}, and a probe can learn that "
+            "from noise. Compare with that figure, or show every rotation."
+        )

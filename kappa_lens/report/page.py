@@ -1,0 +1,99 @@
+"""The HTML report, and its short form for notebooks."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import jinja2
+import pandas as pd
+
+from kappa_lens import figures
+from kappa_lens.figures._export import drawing_script, figure_data
+from kappa_lens.report import formats
+
+# Each point is an SVG node: beyond this many a page is slow and the plot is a blot.
+_MAX_PROMPTS = 1500
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("kappa_lens.report"),
+    autoescape=True,
+    undefined=jinja2.ChainableUndefined,
+    finalize=lambda value: formats.UNKNOWN if value is None else value,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+for _name in ("percent", "number", "points", "gain", "interval", "spread", "duration", "settings"):
+    _TEMPLATES.filters[_name] = getattr(formats, _name)
+
+
+def render_page(
+    results: dict[str, Any], coordinates: pd.DataFrame | None, doubt: pd.DataFrame | None = None
+) -> str:
+    """The whole report as one HTML document that needs no network."""
+    results = formats.plain(results)
+    plots = _result_plots(results) | _coordinate_plots(coordinates)
+    if doubt is not None and results.get("doubt"):
+        plots["doubt"] = figures.doubt(doubt)
+    stages = coordinates["stage"] if coordinates is not None and len(coordinates) else []
+    sampled = any(count > _MAX_PROMPTS for count in Counter(stages).values())
+    return _TEMPLATES.get_template("page.html").render(
+        results=results,
+        edit=results.get("edit") or "kappa",
+        plots={name: figure_data(figure) for name, figure in plots.items()},
+        drawing_script=drawing_script() if plots else "",
+        sample_size=_MAX_PROMPTS if sampled else None,
+    )
+
+
+def render_reproduction(results: dict[str, Any], tables: dict[str, pd.DataFrame]) -> str:
+    """The claims, then a figure and a table for each experiment."""
+    plots = {name: figure_data(figures.experiment(name, table)) for name, table in tables.items()}
+    return _TEMPLATES.get_template("reproduction.html").render(
+        results=formats.plain(results),
+        tables={name: formats.plain(table.to_dict("records")) for name, table in tables.items()},
+        plots=plots,
+        drawing_script=drawing_script() if plots else "",
+    )
+
+
+def render_summary(results: dict[str, Any]) -> str:
+    """The verdict, methods and warnings as a fragment that takes its notebook's colours."""
+    template, edit = _TEMPLATES.get_template("summary.html"), results.get("edit") or "kappa"
+    return template.render(results=formats.plain(results), edit=edit)
+
+
+def _result_plots(results: dict[str, Any]) -> dict[str, Any]:
+    layers, methods, sweep = (pd.DataFrame(results.get(k)) for k in ("layers", "methods", "sweep"))
+    base: dict = next((m for m in results.get("methods") or [] if m["name"] == "base"), {})
+    flat = {"model_accuracy": base.get("accuracy"), "chance": results.get("chance")}
+    layers = layers.assign(**{name: value for name, value in flat.items() if name not in layers})
+    wanted: list[tuple[Callable[[pd.DataFrame], Any], pd.DataFrame, list[str]]] = [
+        (figures.accuracy, layers, ["knowledge_accuracy"]),
+        (figures.gap, layers, ["agr", "kld"]),
+        (figures.geometry, layers, ["mean_angle", "cka"]),
+        (figures.methods, methods, ["gain", "gain_low", "gain_high"]),
+        (figures.label_curve, pd.DataFrame(results.get("label_curve")), ["accuracy"]),
+    ]
+    edits = sweep.reindex(columns=["method", "n_layers", "alpha", "beta"]).dropna()
+    edits = edits[edits["method"].astype(str).str.fullmatch(r"kappa-\d+")].drop_duplicates()
+    if len(edits):
+        wanted.append((figures.layer_sweep, sweep, ["first_layer"]))
+    # With one strength for each number of layers, the heat maps would add nothing.
+    if edits["n_layers"].duplicated().any():
+        wanted.append((figures.strength_sweep, sweep, ["accuracy"]))
+    return {
+        draw.__name__: draw(frame)
+        for draw, frame, columns in wanted
+        if set(columns) <= set(frame) and frame[columns].notna().any(axis=None)
+    }
+
+
+def _coordinate_plots(coordinates: pd.DataFrame | None) -> dict[str, Any]:
+    """A figure a stage, so that the page can stack them on a phone."""
+    if coordinates is None or coordinates.empty:
+        return {}
+    # One seed picks the same prompts in both stages.
+    return {
+        stage: figures.coordinates(rows.sample(min(len(rows), _MAX_PROMPTS), random_state=0))
+        for stage, rows in coordinates.groupby("stage", observed=True)
+    }

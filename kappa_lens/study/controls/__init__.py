@@ -1,0 +1,1 @@
+"""The controls: what else could explain a gain, and what an edit harms."""

@@ -1,0 +1,142 @@
+"""What a reader should know before trusting a study's numbers."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from kappa_lens.data.checks import content_warnings, some_of
+from kappa_lens.data.origin import about_options
+from kappa_lens.data.prompts import Prompt, questions_of
+from kappa_lens.data.questions import Question
+from kappa_lens.data.splits import FEW_TESTED
+from kappa_lens.edits.kappa import PAPER_THRESHOLD, paper_first_layer
+from kappa_lens.edits.portable import PortableKappa
+from kappa_lens.engine import found_in
+from kappa_lens.maths.intervals import FEW_CLUSTERS
+from kappa_lens.probing.activations import Activations
+from kappa_lens.probing.gap import about_slots
+from kappa_lens.probing.probes import Probes
+from kappa_lens.study.config import LAYER_COUNTS, Plan
+from kappa_lens.study.runner import Fold
+from kappa_lens.study.scores import Scores
+
+ONLY_OWN = (
+    "Your hooks may rely on your own prompts, so the portable edit was fitted without the general "
+    "set, and may lower accuracy on other questions."
+)
+
+
+def about_folds(
+    plan: Plan, folds: Sequence[Fold], scores: Scores, may_fold: bool = False
+) -> Iterator[str]:
+    yield from content_warnings(plan.questions)
+    yield from _about_test(scores.rows, plan.prompt_format.symbols, may_fold)
+    yield from about_slots(scores.rows)
+    yield from _about_precision(scores.rows)
+    yield from about_overflow(scores, folds[0].tested)
+    yield from _about_layers(folds[0].probes, LAYER_COUNTS)
+    yield from _about_answers(plan.questions, plan.has_labels)
+    notes = [*plan.notes]
+    if isinstance(portable := folds[0].edits.get("kappa-portable"), PortableKappa):
+        notes += about_finding(portable, scores.rows.prompts)
+    for fold in folds:
+        most = int(fold.activations.split("test").n_options.max())
+        notes += [*about_options(most, [fold.probes.origin]), *fold.notes]
+    yield from dict.fromkeys([*notes, *folds[-1].activations.warnings])
+
+
+def about_overflow(scores: Scores, names: Iterable[str]) -> Iterator[str]:
+    for name in filter(scores.overflows, names):
+        yield (
+            f"Under {name} the model gave NaN or infinite logits on {scores.overflows(name)} of "
+            f"{len(scores.rows)} prompts, so it has no score; use float32 or bfloat16 in place of "
+            "float16, or a weaker edit."
+        )
+
+
+def about_finding(edit: PortableKappa, prompts: Sequence[Prompt]) -> Iterator[str]:
+    """A study knows where its options are, but an edit that is left on must find them."""
+    missed, reasons, edit = {}, Counter[str](), replace(edit, avoids=())
+    for prompt in prompts:
+        found = found_in(edit, prompt)
+        if isinstance(found, str) or found.ends != prompt.option_ends:
+            missed[id(prompt.question)] = prompt.question
+            reasons[found if isinstance(found, str) else "It finds other ends to the options."] += 1
+    if missed:
+        yield (
+            f"Portable KAPPA stands back, or misreads the options, in {some_of([*missed.values()])}"
+            f", and is scored so. {reasons.most_common(1)[0][0]}"
+        )
+
+
+def _about_answers(questions: Sequence[Question], has_labels: bool) -> Iterator[str]:
+    if unanswered := sum(question.answer is None for question in questions):
+        yield (
+            f"{unanswered} of {len(questions)} questions have no answer. Accuracies cover only "
+            "test questions that have one."
+        )
+    if not has_labels:
+        yield (
+            "The knowledge probe and every setting come from label-free guesses. CAA, "
+            "recalibration and the controls need answers, so they were left out."
+        )
+
+
+def _about_test(test: Activations, symbols: Sequence[str], may_fold: bool) -> Iterator[str]:
+    advice = "add questions" + (", or test them all with --folds 5 (folds=5)" if may_fold else "")
+    n_questions = len(questions_of(test.prompts))
+    if (n_clusters := len(set(test.clusters))) < FEW_CLUSTERS:
+        yield (
+            f"Too few questions: only {n_clusters} independent questions or groups were tested. "
+            f"The intervals are widened for that, and are rough; {advice}."
+        )
+    elif n_questions < FEW_TESTED:
+        yield (
+            f"Only {n_questions} questions were tested, so small differences cannot be seen; "
+            f"{advice}."
+        )
+    picks = test.option_logits.argmax(-1).bincount()
+    if (share := picks.max().item() / len(test)) >= 0.8:
+        yield (
+            f"The model picks {symbols[int(picks.argmax())]} on {share:.0%} of prompts, so its "
+            "accuracy mostly reflects a bias towards that symbol."
+        )
+    if test.option_mass is not None and (mass := test.option_mass.mean().item()) < 0.5:
+        yield (
+            f"The model puts only {mass:.0%} of its probability on the option tokens, so they may "
+            "not be its real answer; try another answer prefix or an instruction-tuned model."
+        )
+
+
+def _about_precision(test: Activations) -> Iterator[str]:
+    if (dtype := test.origin["dtype"]) in ("bfloat16", "float16"):
+        top = test.option_logits.topk(2).values
+        step = top[:, 0].abs().log2().floor().exp2() * torch.finfo(getattr(torch, dtype)).eps
+        close = (top[:, 0] - top[:, 1] <= step).double().mean().item()
+        yield (
+            f"The model ran in {dtype}. On {close:.0%} of test prompts its two likeliest options "
+            "lie within one rounding step, so float32 may choose otherwise."
+        )
+
+
+def about_side_effects(text_kl: float) -> Iterator[str]:
+    if text_kl > 1:
+        yield (
+            "Applied to every token of ordinary text, the edit distorts it badly (KL "
+            f"{text_kl:.1f} nats a token); use it in prompts like the study's, and without start=."
+        )
+
+
+def _about_layers(probes: Probes, counts: Sequence[int]) -> Iterator[str]:
+    depth = len(probes.validation)
+    uses_rule = probes.recipe == "paper" and "published_layers" not in probes.origin
+    for count in counts:
+        if count > depth:
+            yield f"The model has only {depth} layers, so kappa-{count} edits all of them."
+        elif uses_rule and not paper_first_layer(probes, count)[1]:
+            yield (
+                f"For kappa-{count}, no layers pass the paper's rule of {PAPER_THRESHOLD:.0%} "
+                "prediction accuracy, so those with the best knowledge accuracy were taken."
+            )

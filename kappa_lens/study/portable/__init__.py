@@ -1,0 +1,1 @@
+"""Fit portable KAPPA."""

@@ -1,0 +1,109 @@
+"""Portable KAPPA alone, without a study."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from kappa_lens.data.prompts import Prompt, PromptFormat, questions_of
+from kappa_lens.data.questions import Question
+from kappa_lens.edits.portable import PortableKappa
+from kappa_lens.engine import Engine
+from kappa_lens.study.config import Plan, checked_layers, checked_numbers
+from kappa_lens.study.diagnostics import ONLY_OWN, about_finding
+from kappa_lens.study.portable.fitter import PortableFitter
+from kappa_lens.study.portable.in_stream import ALPHAS, moved_in_stream
+from kappa_lens.study.portable.option_reader import OptionTokens, reading_layers
+from kappa_lens.study.portable.weighing import GENERAL, gain_record
+from kappa_lens.study.selection import choose_weight, trials_of
+from kappa_lens.utils.adapters import Hook
+from kappa_lens.utils.errors import KappaLensError, warn
+from kappa_lens.utils.memory import DEFAULT_MEMORY
+
+_ENOUGH_PROMPTS = 256  # of a set's training split; past that, more rotations add little
+
+
+def fit_portable(
+    model: Any,
+    questions: Iterable[Question] | None = None,
+    *more_questions: Iterable[Question],
+    prompt_format: PromptFormat | None = None,
+    layers: Sequence[int] | None = None,
+    alphas: Sequence[float] | None = None,
+    fwd_hooks: Sequence[Hook] = (),
+    seed: int = 0,
+    cache: bool = True,
+    memory: float = DEFAULT_MEMORY,
+    progress: bool = True,
+) -> PortableKappa:
+    """An edit that can be left on, fitted on the built-in general set and on any sets of yours.
+
+    Each of your sets is split as a study would split it, and its test questions are left for
+    `evaluate`. With `layers`, the edit writes to the residual stream after the best of those, in
+    place of choosing among the labels. `alphas` are the reader's weights to try, in place of
+    fitting one. The other arguments are `run_study`'s.
+    """
+    sources = [source for source in (questions, *more_questions) if source is not None]
+    plans = [Plan.of(source, prompt_format=prompt_format, seed=seed) for source in sources]
+    resources: dict[str, Any] = {"cache": cache, "memory": memory, "progress": progress}
+    engine = Engine(model, prompt_format, options=True, fwd_hooks=fwd_hooks, **resources)
+    layers = checked_layers(layers, engine.model.n_layers)
+    if min(strengths := checked_numbers("alphas", alphas) or [], default=1) <= 0:
+        raise KappaLensError(f"alphas is {alphas}; give a list of numbers above 0.")
+
+    read_at = [n for n in reading_layers(engine.model.n_layers) if not layers or n <= layers[0]]
+    users = [question for plan in plans for question in plan.questions]
+    fitter = PortableFitter(engine, read_at or layers[:1], users)
+    shown = [fitter.read(_prompts(engine, plan)) for plan in plans]
+    sets = {
+        name: (rows.split("train"), rows.split("validation"))
+        for name, rows in zip(_names(plans), shown, strict=True)
+    }
+    with_general = not (plans and engine.model.user_points)  # hooks may rely on the user's prompts
+    edit = fitter.fit(sets, () if layers else strengths, with_general)
+    if layers:
+        if not sets and (rows := fitter.general):
+            sets = {GENERAL: (rows.split("train"), rows.split("validation"))}
+        edit = _best_in_stream(engine, edit, layers, strengths or ALPHAS, sets)
+
+    notes = [note for plan in plans for note in plan.notes] + engine.notes
+    notes += [] if with_general else [ONLY_OWN]
+    for rows in shown:
+        notes += [*engine.prompter.notes(rows.prompts), *about_finding(edit, rows.prompts)]
+    if not edit.layers:
+        notes.append("No edit helped on validation, so this one is empty.")
+    warn(*dict.fromkeys(notes))
+    return edit
+
+
+def _prompts(engine: Engine, plan: Plan) -> Sequence[Prompt]:
+    used = [question for question in plan.questions if question.split != "test"]
+    rotations = math.ceil(_ENOUGH_PROMPTS / sum(question.split == "train" for question in used))
+    return engine.reasoned([p for p in engine.prompter.prompts(used) if p.rotation < rotations])
+
+
+def _names(plans: Sequence[Plan]) -> list[str]:
+    names = [plan.name for plan in plans]
+    return [name if names.count(name) == 1 else f"{name} {n}" for n, name in enumerate(names, 1)]
+
+
+def _best_in_stream(
+    engine: Engine,
+    edit: PortableKappa,
+    layers: Sequence[int],
+    alphas: Sequence[float],
+    sets: Mapping[str, tuple[OptionTokens, OptionTokens]],
+) -> PortableKappa:
+    """A write must go through the later layers, so each setting is tried on the model."""
+    questions = [q for train, _ in sets.values() for q in questions_of(train.prompts)]
+    moved = moved_in_stream(engine, edit, layers, questions)
+    candidates = [replace(moved[0], alpha=0.0)]
+    candidates += [replace(each, alpha=float(alpha)) for each in moved for alpha in alphas]
+    prompts = [prompt for _, validation in sets.values() for prompt in validation.prompts]
+    outcomes = engine.steer(prompts, candidates, "Tuning", paired=False)
+    rows = engine.collect(prompts)
+    trials = trials_of(candidates, rows, iter(outcomes))
+    best = choose_weight(trials, rows.clusters)
+    assert isinstance(best.candidate, PortableKappa)
+    record = {" and ".join(sets): gain_record(best.correct - trials[0].correct, rows)}
+    return replace(best.candidate, validation=record if best.candidate.layers else {})

@@ -1,0 +1,1 @@
+"""Put a study's finding in plain words."""

@@ -1,0 +1,1 @@
+"""Plumbing: errors, files, memory, devices, processes and the kinds of model."""

@@ -1,0 +1,86 @@
+"""A user's model is borrowed for one pass, by one thread, and handed back as it was."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch.nn import Module
+from torch.utils.hooks import RemovableHandle
+
+from kappa_lens.utils.errors import KappaLensError
+
+# These wire up hooks and patches for themselves, some at a model's first call.
+_LIBRARIES = ("transformers.", "transformer_lens.model_bridge.")
+WATCHERS = "kappa_lens.edits.hooks.watching"  # whose hooks change nothing
+_LOCKS: WeakKeyDictionary[Any, threading.RLock] = WeakKeyDictionary()
+
+
+def lock_of(model: Any) -> threading.RLock:
+    """Held for each of our passes, and while we attach or remove an edit."""
+    return _LOCKS.setdefault(model, threading.RLock())
+
+
+def attachments(modules: Sequence[Module]) -> list[Any]:
+    """What tells one set of hooks and patched methods from another."""
+    patches = [vars(module)["forward"] for module in modules if "forward" in vars(module)]
+    # By where it was written, since `functools.wraps` copies `__module__`.
+    homes = [getattr(patch, "__globals__", {}).get("__name__", "") for patch in patches]
+    users = [p for p, home in zip(patches, homes, strict=True) if not home.startswith(_LIBRARIES)]
+    return [key for _, key in _hooks(modules)] + users
+
+
+def _hooks(modules: Sequence[Module]) -> Iterator[tuple[dict[int, Any], int]]:
+    for module in modules:
+        for table in (module._forward_hooks, module._forward_pre_hooks):
+            for key, function in list(table.items()) if table else ():
+                home = getattr(function, "__module__", None) or ""
+                if not home.startswith((*_LIBRARIES, WATCHERS)):
+                    yield table, key
+
+
+class TemporaryPatches:
+    """The changes that one pass makes. Ending it twice is safe, since Ctrl-C may cut it short."""
+
+    def __init__(self) -> None:
+        self.undo: list[Callable[[], Any]] = []
+        self._thread, self._was_shared = threading.get_ident(), False
+        self._first_hook = RemovableHandle.next_id
+
+    def set(self, attributes: dict[str, Any], name: str, value: Any) -> None:
+        """Pass `vars(module)`: the Bridge would hand `setattr` on to the module that it wraps."""
+        if name in attributes:
+            self.undo.append(partial(attributes.__setitem__, name, attributes[name]))
+        else:
+            self.undo.append(partial(attributes.pop, name, None))
+        attributes[name] = value
+
+    def hold(self, handle: RemovableHandle) -> None:
+        self.undo.append(handle.remove)
+
+    def watch(self, modules: Iterable[Module]) -> None:
+        """Another thread's pass would meet our hooks, and ours its hooks, so both are refused."""
+        for module in modules:
+            self.hold(module.register_forward_pre_hook(self.require_alone, prepend=True))
+
+    def require_alone(self, *_: Any) -> None:
+        if self._was_shared or threading.get_ident() != self._thread:
+            self._was_shared = True
+            raise KappaLensError(
+                "Another thread ran this model while kappa_lens was running it; let one finish "
+                "first, or give each thread a model of its own."
+            )
+
+    def end(self) -> None:
+        for step in reversed(self.undo):
+            step()
+
+    def remove_new_hooks(self, modules: Sequence[Module]) -> None:
+        """Ctrl-C can land between TransformerLens's adding a hook and its noting that it has."""
+        for table, key in _hooks(modules):
+            if key >= self._first_hook:
+                del table[key]
+        for module in modules:
+            if handles := vars(module).get("fwd_hooks"):
+                handles[:] = [handle for handle in handles if handle.hook.id < self._first_hook]

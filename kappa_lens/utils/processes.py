@@ -1,0 +1,70 @@
+"""Share work among the processes that `accelerate launch` started. All of them get all results."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from kappa_lens.utils.errors import KappaLensError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def count() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
+
+
+def rank() -> int:
+    return int(os.environ["RANK"]) if count() > 1 else 0
+
+
+def local_rank() -> int:
+    """This process's place on its own machine."""
+    return int(os.environ["LOCAL_RANK"]) if count() > 1 else 0
+
+
+def gathered(value: Result) -> list[Result]:
+    """Every process's value. All of them must call this at the same point."""
+    if count() == 1:
+        return [value]
+    import torch
+    from accelerate import PartialState
+    from accelerate.utils import gather_object
+
+    # The others wait while the first fits the probes, and NCCL would give up after ten minutes.
+    state = PartialState(cpu=not torch.cuda.is_available(), timeout=timedelta(days=1))
+    if state.num_processes != count():
+        raise KappaLensError("The processes cannot reach each other; use `accelerate launch`.")
+    return gather_object([value])
+
+
+def turns(items: Sequence[Item]) -> Iterator[list[Item]]:
+    """In each round, this process's item, or none if they have run out."""
+    for start in range(0, len(items), count()):
+        yield list(items[start + rank() : start + rank() + 1])
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """Around the work before `pooled`, so that one process's error is raised in all."""
+    try:
+        yield
+    except Exception as error:
+        gathered(f"Process {rank()} failed: {error}")
+        raise
+
+
+def pooled(results: list[Result]) -> list[Result]:
+    parts: list[Any] = gathered(results)
+    if failures := [part for part in parts if isinstance(part, str)]:
+        raise KappaLensError(failures[0])
+    return [result for part in parts for result in part]
+
+
+def on_first(work: Callable[[], Result]) -> Result:
+    """The first process does it for all."""
+    with failing_together():
+        results = [work()] if rank() == 0 else []
+    return pooled(results)[0]
