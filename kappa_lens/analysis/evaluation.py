@@ -89,8 +89,8 @@ def evaluate(
             memory=memory,
             progress=progress,
         )
-        engine.option_token_layers = (general.read_layer,) if general else ()
         prompts = engine.prompts(chosen)
+        engine.prepare(prompts, option_layers=[general.read_layer] if general else [])
         steered = engine.steer(prompts, list(scored.values()), "Evaluating")
         outcomes = dict(zip(scored, steered, strict=True))
         rows = engine.collect(prompts, "Evaluating")

@@ -153,9 +153,7 @@ def fitted_format(parts: Iterable[Any]) -> PromptFormat:
 
 
 def format_of(origin: Mapping[str, Any]) -> PromptFormat:
-    if (recorded := origin.get("prompt_format")) is None:
-        return PromptFormat()
-    return PromptFormat(**{"continue_reply": False, **recorded})  # which release 1.0 did not
+    return PromptFormat(**origin.get("prompt_format", {}))
 
 
 @dataclass(frozen=True)

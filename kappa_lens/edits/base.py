@@ -14,6 +14,10 @@ from torch import Tensor
 from kappa_lens.edits.hooks.attaching import as_pairs, attached
 from kappa_lens.edits.hooks.edit_hooks import EditHooks, Log
 from kappa_lens.edits.hooks.places import Placing
+from kappa_lens.edits.steering import Counts as Counts
+from kappa_lens.edits.steering import Place as Place
+from kappa_lens.edits.steering import Residual as Residual
+from kappa_lens.edits.steering import State as State
 from kappa_lens.probing.activations import Activations
 from kappa_lens.probing.probes import Probes
 from kappa_lens.utils.adapters import Hook

@@ -11,8 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from kappa_lens.edits.base import Candidate, Edit, Rescoring, Training
-from kappa_lens.edits.steering import Counts, Residual, State
+from kappa_lens.edits.base import Candidate, Counts, Edit, Rescoring, Residual, State, Training
 from kappa_lens.maths.options import centered, masked, slot_mask
 from kappa_lens.maths.softmax import Examples, fit_softmax
 from kappa_lens.probing.activations import Activations, question_rows

@@ -12,8 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from kappa_lens.edits.base import Edit, Training
-from kappa_lens.edits.steering import Counts, Residual, State
+from kappa_lens.edits.base import Counts, Edit, Residual, State, Training
 from kappa_lens.maths.mlp import MlpProbe
 from kappa_lens.maths.options import centered, contrasts
 from kappa_lens.maths.softmax import LinearProbe
@@ -29,6 +28,7 @@ from kappa_lens.utils.devices import cached_on_device, to_device
 from kappa_lens.utils.display import ShowsFrame
 from kappa_lens.utils.errors import KappaLensError, require_kind
 from kappa_lens.utils.files import write_file
+from kappa_lens.utils.migrations import upgraded
 
 ALPHAS = (1.0, 3.0, 10.0, 30.0)
 BETAS = (0.0, 2.0, 6.0)
@@ -94,6 +94,7 @@ class Kappa(Edit, ShowsFrame):
     alpha: float
     beta: float
     origin: Mapping[str, Any] = field(default_factory=dict)
+    span: int = 1
 
     def __repr__(self) -> str:
         if not self.steps:
@@ -107,10 +108,6 @@ class Kappa(Edit, ShowsFrame):
     @property
     def reads(self) -> list[int]:  # type: ignore[override]
         return [reader.layer for reader in self.readers if reader.layer not in self.layers]
-
-    @property
-    def span(self) -> int:  # type: ignore[override]
-        return self.origin.get("span", 1)
 
     @property
     def settings(self) -> dict[str, Any]:  # type: ignore[override]
@@ -197,10 +194,11 @@ class Kappa(Edit, ShowsFrame):
     def load(cls, path: str | Path) -> "Kappa":
         """What `save` or `kappa-lens run` wrote, in this or any earlier release."""
         about, tensors = storage.read(path, "kappa")
+        about = upgraded("kappa", about)
         probe = partial(stored_probe, tensors)
         readers = [Reader(n, probe(f"{n}.knowledge")) for n in about["read_layers"]]
         steps = [Step(n, probe(f"{n}.prediction"), tensors[f"{n}.write"]) for n in about["layers"]]
-        return cls(readers, steps, about["alpha"], about["beta"], about["origin"])
+        return cls(readers, steps, about["alpha"], about["beta"], about["origin"], about["span"])
 
 
 def kappa_bytes(kappa: Kappa) -> bytes:
@@ -211,6 +209,7 @@ def kappa_bytes(kappa: Kappa) -> bytes:
     tensors |= {f"{step.layer}.write": step.write for step in kappa.steps}
     layers = {"layers": kappa.layers, "read_layers": [reader.layer for reader in kappa.readers]}
     about = layers | {"alpha": kappa.alpha, "beta": kappa.beta, "origin": kappa.origin}
+    about["span"] = kappa.span
     return storage.serialise("kappa", about, tensors)
 
 
@@ -241,7 +240,9 @@ def fit_kappa(
     if chosen and probes.recipe != "paper":
         read_layers = best_site(probes, end=chosen[0] + 1)
     readers = [Reader(layer, probes.knowledge[layer]) for layer in read_layers]
-    return Kappa(readers, steps, float(alpha), float(beta), probes.origin)
+    return Kappa(
+        readers, steps, float(alpha), float(beta), probes.origin, probes.origin.get("span", 1)
+    )
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from kappa_lens.edits.base import Edit, Training
-from kappa_lens.edits.steering import Counts, Residual, State
+from kappa_lens.edits.base import Counts, Edit, Residual, State, Training
 from kappa_lens.maths.softmax import standardiser
 from kappa_lens.probing.activations import Activations, question_rows
 from kappa_lens.utils import processes

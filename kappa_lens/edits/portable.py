@@ -9,7 +9,7 @@ the label logits for the prediction probe:
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +31,9 @@ from kappa_lens.utils import storage
 from kappa_lens.utils.devices import to_device
 from kappa_lens.utils.errors import KappaLensError
 from kappa_lens.utils.files import write_file
+from kappa_lens.utils.schema import Schema
 
 LIMIT = 0.49  # under half of the residual's norm, whatever the rounding
-_TENSORS = ("reader", "next_reader", "jacobian")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -179,17 +179,32 @@ class PortableKappa(Edit):
         return None
 
 
+LOCATOR_SCHEMA = Schema(
+    "locator", Locator, "vocabulary header padding symbols prefixes token_bytes"
+)
+PORTABLE_SCHEMA = Schema(
+    "portable",
+    PortableKappa,
+    "read_layer reader next_reader alpha model_weight avoids validation in_stream layer "
+    "alphabets jacobian limit origin",
+    locator="_locator",
+)
+_TENSORS = ("reader", "next_reader", "jacobian")
+
+
 def portable_bytes(edit: PortableKappa) -> bytes:
-    about = dict(vars(edit))
-    tensors = {name: tensor for name in _TENSORS if (tensor := about.pop(name)) is not None}
-    about["locator"] = asdict(about.pop("_locator"))
-    return storage.serialise("portable", about, tensors)
+    """Return the content of a saved edit's file."""
+    about = PORTABLE_SCHEMA.record(edit)
+    about["locator"] = LOCATOR_SCHEMA.record(about["locator"])
+    tensors = {name: about.pop(name) for name in _TENSORS}
+    present = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    return storage.serialise("portable", about, present)
 
 
 def load_edit(path: str | Path) -> Kappa | PortableKappa:
-    """Any edit that `save` or `kappa-lens run` wrote, in this or an earlier release."""
+    """Open any edit that `save` or `kappa-lens run` wrote, in this or an earlier release."""
     if storage.kind_of(path) != "portable":
         return Kappa.load(path)
     about, tensors = storage.read(path, "portable")
-    fields: dict[str, Any] = about | tensors
-    return PortableKappa(_locator=Locator(**fields.pop("locator")), **fields)
+    about["locator"] = LOCATOR_SCHEMA.build(about["locator"])
+    return PORTABLE_SCHEMA.build(about | {name: tensors.get(name) for name in _TENSORS})

@@ -1,15 +1,13 @@
 """What an edit is to the engine, the one way that it is applied, and what comes of it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from kappa_lens.data.prompts import Prompt
 from kappa_lens.edits.option_lists.locator import Locator
 from kappa_lens.edits.option_lists.transcript import Located, Transcript
 from kappa_lens.utils.errors import KappaLensError
@@ -113,30 +111,3 @@ def apply_edit(
     if checked and not shift.isfinite().all() and residual.isfinite().all():
         raise KappaLensError(f"{type(edit).__name__}.shift gave NaN or infinite values.")
     return residual + shift.expand_as(residual)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What the model does at each prompt's last token. Logits are NaN where it overflowed."""
-
-    option_logits: Float[Tensor, "prompt option"]
-    unedited_logits: Float[Tensor, "prompt option"]  # by the same path
-    option_mass: Float[Tensor, " prompt"]
-    top_is_option: Bool[Tensor, " prompt"]
-    edit_norms: Float[Tensor, "prompt edited_layer"]  # as shares of the residual's norm
-
-    @staticmethod
-    def stack(outcomes: Sequence["Outcome"]) -> dict[str, Tensor]:
-        """Each field as [prompt, outcome, ...]. Edits with fewer layers get zeros for norms."""
-        norms = pad_sequence([outcome.edit_norms.T for outcome in outcomes]).permute(2, 1, 0)
-        names = ("option_logits", "unedited_logits", "option_mass", "top_is_option")
-        stacked = {name: torch.stack([getattr(o, name) for o in outcomes], 1) for name in names}
-        return stacked | {"edit_norms": norms}
-
-    @classmethod
-    def unstack(cls, stacked: Mapping[str, Tensor]) -> list["Outcome"]:
-        count = stacked["option_mass"].shape[1]
-        return [cls(**{name: t[:, i] for name, t in stacked.items()}) for i in range(count)]
-
-
-FollowUp = Callable[[list[Outcome], Sequence[Prompt]], Sequence[Steering]]

@@ -17,6 +17,7 @@ from .lens import Lens as Lens
 from .load import load_model as load_model
 from .load import load_plain_model as load_plain_model
 from .model import Model as Model
+from .replay.outcome import Outcome as Outcome
 from .replay.patching import MODEL as MODEL
 from .replay.patching import PROBE as PROBE
 from .replay.patching import Donors as Donors

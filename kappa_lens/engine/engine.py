@@ -16,7 +16,7 @@ from kappa_lens.data.prompter import Prompter
 from kappa_lens.data.prompts import Prompt, PromptFormat
 from kappa_lens.data.questions import Question
 from kappa_lens.edits.option_lists.locator import Locator
-from kappa_lens.edits.steering import FollowUp, Outcome, Place, Steering, require_within
+from kappa_lens.edits.steering import Place, Steering, require_within
 from kappa_lens.engine import generation
 from kappa_lens.engine.batches.batch import Batch
 from kappa_lens.engine.batches.loop import BatchLoop
@@ -37,6 +37,7 @@ from kappa_lens.engine.cache.identity import model_fingerprint, runs_foreign_cod
 from kappa_lens.engine.cache.results import Results, distinct_keys
 from kappa_lens.engine.cache.shards import Shards, Values
 from kappa_lens.engine.model import Model
+from kappa_lens.engine.replay.outcome import FollowUp, Outcome
 from kappa_lens.engine.replay.replaying import Replayer
 from kappa_lens.engine.untrained import untrained_twin
 from kappa_lens.maths.options import masked
@@ -61,6 +62,7 @@ class _Prepared:
     runner: Runner
     blank: Activations
     positions: dict[int, int]  # the token to read, by each prompt's `id`
+    option_layers: tuple[int, ...]
     results: dict[Hashable, Results] = field(default_factory=dict)
 
 
@@ -72,7 +74,6 @@ class Engine:
 
     Attributes:
         notes: Where it could not work in the usual way.
-        option_token_layers: Where every pass also reads what `at_options` will be asked for.
     """
 
     def __init__(
@@ -97,7 +98,6 @@ class Engine:
         self.prompter = Prompter(model.tokenizer, prompt_format, context, prepend_bos, options)
         self.uses_cache, self.progress = cache and fast and not cache_is_off(), progress
         self.notes: list[str] = []
-        self.option_token_layers: tuple[int, ...] = ()
         self._hook_point, self._position = hook_point.removeprefix("hook_"), position
         if options and self._hook_point != "resid_post":
             raise KappaLensError("The options are read at resid_post; leave hook_point as it is.")
@@ -108,7 +108,7 @@ class Engine:
         """The same model and resources, with those changes to the prompt format."""
         other = copy.copy(self)
         other.prompter = replace(self.prompter, format=replace(self.prompter.format, **changes))
-        other._homes, other.option_token_layers = {}, ()
+        other._homes = {}
         return other
 
     def untrained(self, seed: int) -> "Engine":
@@ -135,10 +135,16 @@ class Engine:
             for prompt, thought in zip(prompts, thoughts, strict=True)
         ]
 
-    def prepare(self, prompts: Sequence[Prompt], expected: Sequence[Steering] = ()) -> None:
+    def prepare(
+        self,
+        prompts: Sequence[Prompt],
+        expected: Sequence[Steering] = (),
+        option_layers: Sequence[int] = (),
+    ) -> None:
         """Let later calls take these prompts in parts, and keep batches for edits like `expected`.
 
-        Prompts that a call takes whole need no preparing.
+        Every pass then also reads what `at_options` will be asked for at `option_layers`. Prompts
+        that a call takes whole need no preparing.
         """
         positions = {id(prompt): token_at(self._position, prompt) for prompt in prompts}
         names = [hook_name(self._hook_point, layer) for layer in range(self.model.n_layers)]
@@ -147,6 +153,7 @@ class Engine:
             self._runner(prompts, names, earliest, expected),
             blank_activations(self.model, self.prompter, prompts, self._hook_point, self._position),
             positions,
+            tuple(option_layers),
         )
         self._homes |= {id(prompt): (prepared, row) for row, prompt in enumerate(prompts)}
 
@@ -222,7 +229,8 @@ class Engine:
         self, prompts: Sequence[Prompt], layers: Sequence[int], description: str
     ) -> dict[str, Any]:
         """`read_option_tokens` of each prompt. Unless prepared, they get a pass of their own."""
-        if id(prompts[0]) in self._homes and tuple(layers) == self.option_token_layers:
+        home = self._homes.get(id(prompts[0]))
+        if home and tuple(layers) == home[0].option_layers:
             prepared, rows = self._find(prompts)
             prepared.runner.fill(rows, self._collecting(prepared), description)
             values = self._option_tokens(prepared).values
@@ -399,13 +407,13 @@ class Engine:
         if self.prompter.finds_options:
             results = self._results(prepared, ("options", *about), lambda p: p.option_ends)
             readouts[results] = lambda batch: read_options(batch, stop)
-        if self.option_token_layers and stop is None:
-            reader = partial(read_option_tokens, layers=self.option_token_layers)
+        if prepared.option_layers and stop is None:
+            reader = partial(read_option_tokens, layers=prepared.option_layers)
             readouts[self._option_tokens(prepared)] = reader
         return readouts
 
     def _option_tokens(self, prepared: _Prepared) -> Results:
-        about = "option tokens", self.option_token_layers, prepared.blank.option_logits.shape[1]
+        about = "option tokens", prepared.option_layers, prepared.blank.option_logits.shape[1]
         return self._results(prepared, about, lambda prompt: prompt.option_ends)
 
     def _results(

@@ -13,9 +13,8 @@ from kappa_lens.data.origin import count_seen
 from kappa_lens.data.prompts import PromptFormat, questions_of
 from kappa_lens.data.sampling import sample_questions
 from kappa_lens.data.splits import clusters
-from kappa_lens.edits.base import Edit
+from kappa_lens.edits.base import Counts, Edit, Residual, State
 from kappa_lens.edits.kappa import Kappa
-from kappa_lens.edits.steering import Counts, Residual, State
 from kappa_lens.experiments._subject import Row, Subject, Subjects, measures, tabulate, unchanged
 from kappa_lens.maths.intervals import paired_interval
 from kappa_lens.probing.probes import RECIPES

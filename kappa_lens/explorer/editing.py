@@ -47,7 +47,7 @@ class Refitter:
         if isinstance(edit, Kappa):
             stop = min(layer + max(len(edit.layers), 1), self.engine.model.n_layers)
             moved = fit_kappa(probes, layers=range(layer, stop), alpha=alpha, beta=edit.beta)
-            return moved if alpha else no_edit(probes)
+            return replace(moved, span=edit.span) if alpha else no_edit(probes)
         if layer == edit.last_layer:
             return replace(
                 edit, alpha=alpha, validation={} if alpha != edit.alpha else edit.validation

@@ -27,6 +27,7 @@ from kappa_lens.utils.display import ShowsFrame
 from kappa_lens.utils.errors import KappaLensError, require_kind
 from kappa_lens.utils.files import write_file
 from kappa_lens.utils.progress import progress_bar
+from kappa_lens.utils.schema import Schema
 
 RECIPES = ("paper", "default")
 _FEATURES_A_FIT = 2**22  # values; layers are fitted together up to this, which bounds memory
@@ -100,8 +101,14 @@ class Probes(ShowsFrame):
         """What `save` wrote, in this or any earlier release."""
         about, tensors = storage.read(path, "probes")
         knowledge, prediction = (stored_probe(tensors, n) for n in ("knowledge", "prediction"))
-        validation = pd.DataFrame(about.pop("validation"))
-        return cls(knowledge, prediction, validation, **about, option=tensors.get("option"))
+        about["validation"] = pd.DataFrame(about["validation"])
+        probes = {"knowledge": knowledge, "prediction": prediction, "option": tensors.get("option")}
+        return PROBES_SCHEMA.build(about | probes)
+
+
+PROBES_SCHEMA = Schema(
+    "probes", Probes, "knowledge prediction validation recipe hook_point origin option"
+)
 
 
 def probe_tensors(probes: Mapping[str, LinearProbe | MlpProbe]) -> dict[str, Tensor]:
@@ -129,9 +136,8 @@ def best_site(probes: Probes, end: float = math.inf) -> list[int]:
 
 
 def temperatures(probes: Probes) -> Float[Tensor, " site"]:
-    """What KLD divides the knowledge logits by. Probes from release 1.0 have none."""
-    column = probes.validation.get("knowledge_temperature", [1.0] * len(probes.validation))
-    return torch.tensor(list(column))
+    """What KLD divides the knowledge logits by."""
+    return torch.tensor(list(probes.validation["knowledge_temperature"]))
 
 
 def best_temperature(probes: Probes) -> float:

@@ -18,6 +18,7 @@ from kappa_lens.report.latex import render_latex
 from kappa_lens.report.page import render_page, render_summary
 from kappa_lens.report.terminal import render_table
 from kappa_lens.study import archive
+from kappa_lens.utils.schema import Schema
 from kappa_lens.utils.text import say
 
 RESULTS_FORMAT = 1
@@ -147,9 +148,14 @@ class Study:
 
     def save(self, path: str | Path) -> None:
         """One safetensors file with everything, the activations included."""
-        archive.save(path, **vars(self))
+        archive.save(path, _SCHEMA.record(self))
 
     @classmethod
     def load(cls, path: str | Path) -> "Study":
         """What `save` wrote, in this or any earlier release."""
-        return cls(**archive.load(path))
+        return _SCHEMA.build(archive.load(path))
+
+
+_SCHEMA = Schema(
+    "study", Study, "results predictions coordinates doubt probes edits activations general"
+)

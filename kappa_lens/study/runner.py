@@ -13,11 +13,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from kappa_lens.data.prompts import Prompt, questions_of
-from kappa_lens.edits.base import Candidate, Edit, Method, Rescoring, Training
+from kappa_lens.edits.base import Candidate, Edit, Method, Place, Rescoring, Training
 from kappa_lens.edits.baselines import BASELINES, caa_layers
 from kappa_lens.edits.kappa import KappaSweep
 from kappa_lens.edits.loreft import train_loreft
-from kappa_lens.edits.steering import Place
 from kappa_lens.engine import Engine, mean_jacobian
 from kappa_lens.probing.activations import Activations, without_options
 from kappa_lens.probing.probes import Probes, fit_probes, with_option_probe
@@ -85,9 +84,7 @@ class StudyRunner:
         if "caa" in plan.baselines:
             expected += [Place([n], engine.prompter.reply_length) for n in caa_layers(depth)]
         self.fitter = PortableFitter(engine, reading_layers(depth), plan.questions)
-        if plan.reads_options:
-            engine.option_token_layers = tuple(self.fitter.layers)
-        engine.prepare(self.prompts, expected)
+        engine.prepare(self.prompts, expected, self.fitter.layers if plan.reads_options else ())
         self.baselines: dict[str, Method] = {
             name: partial(BASELINES[name], engine=engine) for name in plan.baselines
         }

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kappa_lens.edits.base import Candidate, Edit, Method, Rescoring, Training
 from kappa_lens.edits.kappa import KappaSweep, no_edit
-from kappa_lens.edits.steering import Outcome
+from kappa_lens.engine import Outcome
 from kappa_lens.maths.intervals import mean_bands, standard_error
 from kappa_lens.maths.options import agreement, divergence, has_choice, is_right, masked
 from kappa_lens.probing.activations import Activations

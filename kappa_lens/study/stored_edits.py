@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kappa_lens.edits.base import Edit
-from kappa_lens.edits.steering import Counts, Residual, State
+from kappa_lens.edits.base import Counts, Edit, Residual, State
 from kappa_lens.utils.errors import KappaLensError
 
 

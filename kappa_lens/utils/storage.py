@@ -15,11 +15,11 @@ from kappa_lens import __version__
 from kappa_lens.utils.activation_store import ActivationStore
 from kappa_lens.utils.errors import KappaLensError
 from kappa_lens.utils.fingerprint import raw_bytes
+from kappa_lens.utils.migrations import checksum_covers_shapes
 
 Tensors = Mapping[str, Tensor | ActivationStore]
 
-FORMATS = {"kappa": 2, "portable": 2, "probes": 1, "study": 3, "table": 2, "shard": 2}
-_FIRST_RELEASE = ("kappa", "study", "table", "shard")
+FORMATS = {"kappa": 3, "portable": 2, "probes": 1, "study": 3, "table": 2, "shard": 2}
 _DTYPES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
     **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"},
@@ -74,7 +74,7 @@ def _checksum(kind: str, version: int, description: str, tensors: Tensors) -> st
     digest = xxhash.xxh3_128(description.encode())
     for name in sorted(tensors):
         digest.update(name.encode())
-        if version > 1 or kind not in _FIRST_RELEASE:  # whose formats left these out
+        if checksum_covers_shapes(kind, version):
             digest.update(f"{tensors[name].dtype}{list(tensors[name].shape)}".encode())
         for piece in _contents(tensors[name]):
             digest.update(piece)

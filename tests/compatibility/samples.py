@@ -45,9 +45,6 @@ def write_samples(folder):
             study.edits[name].save(folder / f"{name}.safetensors")
         _portable(model, study, folder)
         _reproduce(folder)
-        with patch.dict(os.environ, KAPPA_LENS_CACHE="cache", KAPPA_LENS_NO_CACHE="0"):
-            kl.collect(model, QUESTIONS[:1], progress=False)
-        shutil.copy(next(Path("cache").rglob("*.safetensors")), folder / "shard.safetensors")
     for page in folder.rglob("report.html"):  # megabytes of plotly.js, and never read back
         page.unlink()
     return folder
@@ -68,7 +65,6 @@ def _reproduce(folder):
     out = folder / "reproduction"
     flags = ["--model", "tiny", "--data", "quiz.json", "--max-new-tokens", "2", "--out", str(out)]
     assert main(["reproduce", *flags]) == 0
-    shutil.copy(next(out.glob("parts/*/gap.safetensors")), folder / "table.safetensors")
     shutil.rmtree(out / "parts")
 
 

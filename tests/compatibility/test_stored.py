@@ -1,8 +1,7 @@
 """Files that each release wrote still open, whole, and mean what they meant."""
 
 import json
-import shutil
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 import pandas as pd
@@ -16,9 +15,8 @@ from torch.testing import assert_close
 
 import kappa_lens as kl
 from kappa_lens.data.origin import select_split
-from kappa_lens.engine.cache.shards import Shards
-from kappa_lens.experiments._parts import Parts
 from kappa_lens.experiments._reproduction import REPRODUCTION_FORMAT
+from kappa_lens.study.archive import SCHEMAS
 from kappa_lens.study.result import RESULTS_FORMAT
 from kappa_lens.utils import storage
 
@@ -27,8 +25,6 @@ OPENERS = {
     "kappa": kl.Kappa.load,
     "study": kl.Study.load,
     "probes": kl.Probes.load,
-    "table": lambda path: storage.read(path, "table"),
-    "shard": lambda path: storage.read(path, "shard"),
 }
 
 
@@ -54,8 +50,30 @@ def metadata(path):
 def test_every_current_format_has_a_sample():
     files = [metadata(path) for folder in RELEASES for path in folder.glob("*.safetensors")]
     files += [read_json(path) for folder in RELEASES for path in folder.rglob("*.json")]
-    current = storage.FORMATS | {"results": RESULTS_FORMAT, "reproduction": REPRODUCTION_FORMAT}
+    current = {kind: storage.FORMATS[kind] for kind in ("kappa", "portable", "probes", "study")}
+    current |= {"results": RESULTS_FORMAT, "reproduction": REPRODUCTION_FORMAT}
     assert set(current.items()) <= {(file["kind"], int(file["format"])) for file in files}
+
+
+@pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: schema.kind)
+def test_a_schema_stores_every_field_of_its_class(schema):
+    left_out = {field.name for field in fields(schema.cls)} - set(schema.attributes.values())
+    assert left_out <= {"_device"}  # which is this machine's
+
+
+def test_probes_can_be_fitted_again_on_a_stored_study(stored):
+    refitted = kl.fit_probes(stored.activations, progress=False)
+    assert_close(refitted.prediction.weight, stored.probes.prediction.weight, atol=0.05, rtol=0.05)
+
+
+def test_an_edit_keeps_the_span_that_format_2_held_in_its_origin(kappa, tmp_path, monkeypatch):
+    kappa.save(path := tmp_path / "edit")
+    about, tensors = storage.read(path, "kappa")
+    del about["span"]
+    about["origin"]["span"] = 5
+    monkeypatch.setitem(storage.FORMATS, "kappa", 2)
+    path.write_bytes(storage.serialise("kappa", about, tensors))
+    assert kl.load_edit(path).span == 5
 
 
 def test_a_study_writes_the_files_that_it_wrote_then(release, stored, tmp_path):
@@ -136,20 +154,6 @@ def test_result_files_still_draw(release):
         assert kl.figures.experiment(name, pd.read_csv(release / f"reproduction/{name}.csv")).data
 
 
-def test_a_reproductions_part_is_not_computed_again(release, tmp_path):
-    (tmp_path / "parts/key").mkdir(parents=True)
-    shutil.copy(release / "table.safetensors", tmp_path / "parts/key/gap.safetensors")
-    (row,) = Parts(tmp_path, "key").rows("gap", pytest.fail)
-    assert row["gap"] == pytest.approx(pd.read_csv(release / "reproduction/gap.csv")["gap"][0])
-
-
-def test_a_shard_of_the_cache_holds_its_prompts(release, stored, tmp_path):
-    shutil.copy(release / "shard.safetensors", tmp_path)
-    keys = storage.describe(release / "shard.safetensors", "shard")["keys"]
-    ((rows, values),) = Shards(tmp_path, []).find({key: row for row, key in enumerate(keys)})
-    assert_close(values["residuals"], stored.activations.residuals[rows], atol=1e-4, rtol=0)
-
-
 @pytest.mark.parametrize("release", RELEASES[1:], ids=lambda folder: folder.name)
 def test_its_saved_probes_are_its_studys(release):
     study, probes = kl.Study.load(release / "study.safetensors"), release / "probes.safetensors"
@@ -180,8 +184,6 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("kind", OPENERS)
 def test_a_damaged_file_is_refused(release, kind, damage, tmp_path):
-    if (kind, damage) == ("table", "one bit"):
-        pytest.skip("a table has no tensors, so the bit would land anywhere in its header")
     release = RELEASES[-1] if kind == "probes" else release
     name = "kappa-3" if kind == "kappa" else kind
     (path := tmp_path / "file").write_bytes(

@@ -76,7 +76,7 @@ def test_the_last_tokens_change_is_added_from_the_header_on(llama, truthful, tmp
     hooks = [(f"blocks.{layer}.hook_resid_post", by_hand) for layer in edit.layers]
     expected = tiny.last_logits(llama, prompt.tokens, hooks)[list(prompt.option_ids)]
     assert_close(tiny.option_logits(llama, prompt, edit), expected, atol=2e-5, rtol=0)
-    at_last = replace(edit, origin={**edit.origin, "span": 1})
+    at_last = replace(edit, span=1)
     assert (tiny.option_logits(llama, prompt, at_last) - expected).abs().max() > 2e-4
 
     masses = [

@@ -16,6 +16,7 @@ def test_a_whole_run_is_as_recorded(name, model_folder, tmp_path):
     found, recorded = record(name, model_folder, tmp_path), json.loads(GOLDEN.read_text())[name]
     assert found["passes"] <= recorded["passes"]
     assert found["tokens"] <= recorded["tokens"]
+    assert found["numbers"].pop("verdicts", None) == recorded["numbers"].pop("verdicts", None)
     pairs = [
         (key, now, pytest.approx(then, rel=0.02, abs=0.002, nan_ok=True))
         for key, numbers in recorded["numbers"].items()

@@ -9,7 +9,7 @@ import torch
 
 import kappa_lens as kl
 from kappa_lens.edits.kappa import KappaSweep, paper_first_layer
-from kappa_lens.edits.steering import Outcome
+from kappa_lens.engine.replay.outcome import Outcome
 from kappa_lens.study.config import Plan
 from kappa_lens.study.controls.robustness import Robustness
 from kappa_lens.study.joining import joined

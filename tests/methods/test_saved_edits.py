@@ -31,7 +31,7 @@ def test_the_file_says_where_it_came_from(path):
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata()
     about = json.loads(metadata["description"])
-    assert (metadata["format"], metadata["version"]) == ("2", kl.__version__)
+    assert (metadata["format"], metadata["version"]) == ("3", kl.__version__)
     assert (about["layers"], about["alpha"], about["beta"]) == ([1, 2], 3, 1)
     assert about["origin"]["model"].endswith("tiny")
     assert about["origin"]["prompt_format"]["answer_prefix"] == "Answer: ("

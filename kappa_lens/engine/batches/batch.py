@@ -17,18 +17,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from kappa_lens.data.prompts import Prompt
-from kappa_lens.edits.steering import (
-    FollowUp,
-    Outcome,
-    Place,
-    ReadsOptions,
-    State,
-    Steering,
-    apply_edit,
-    visited,
-)
+from kappa_lens.edits.steering import Place, ReadsOptions, State, Steering, apply_edit, visited
 from kappa_lens.engine.model import Model
 from kappa_lens.engine.replay.accumulator import ReplayAccumulator, first_outcome
+from kappa_lens.engine.replay.outcome import FollowUp, Outcome
 from kappa_lens.engine.replay.reading import Reading
 from kappa_lens.maths.options import padded_ids
 from kappa_lens.probing.activations import hook_name

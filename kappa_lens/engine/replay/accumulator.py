@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from kappa_lens.edits.steering import Outcome
+from kappa_lens.engine.replay.outcome import Outcome
 from kappa_lens.maths.options import masked
 from kappa_lens.utils.devices import downloaded, to_device
 

@@ -14,8 +14,7 @@ from kappa_lens.data import general
 from kappa_lens.data.prompts import Prompt
 from kappa_lens.data.questions import Question
 from kappa_lens.edits.base import Edit
-from kappa_lens.edits.steering import Outcome
-from kappa_lens.engine import Engine
+from kappa_lens.engine import Engine, Outcome
 from kappa_lens.maths.intervals import paired_interval
 from kappa_lens.maths.options import is_right
 from kappa_lens.utils.errors import KappaLensError

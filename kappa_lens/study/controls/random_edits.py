@@ -8,8 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from kappa_lens.data.prompts import Prompt
-from kappa_lens.edits.base import Candidate, Edit
-from kappa_lens.edits.steering import Counts, Outcome, Residual, State, Steering
+from kappa_lens.edits.base import Candidate, Counts, Edit, Residual, State
+from kappa_lens.engine import Outcome
 from kappa_lens.utils.devices import to_device
 from kappa_lens.utils.fingerprint import fingerprint
 
@@ -31,7 +31,7 @@ class RandomEdits:
         place = [edit is original for edit in edits].index(True)
         return cls(place, edits[place].layers, edits[place].span, seed)
 
-    def __call__(self, outcomes: list[Outcome], prompts: Sequence[Prompt]) -> list[Steering]:
+    def __call__(self, outcomes: list[Outcome], prompts: Sequence[Prompt]) -> list[Edit]:
         # Seeded by prompt, so that neither batching nor resuming changes a direction.
         keys = [fingerprint(self.seed, str(prompt.tokens)) for prompt in prompts]
         # Where the original overflowed, so will they.
@@ -41,15 +41,13 @@ class RandomEdits:
 
 
 @dataclass(frozen=True)
-class _RandomEdit:
+class _RandomEdit(Edit):
     """A fresh direction for each prompt and layer."""
 
     layers: Sequence[int]
     norms: Float[Tensor, "prompt edited_layer"]
     seeds: Sequence[tuple[str, int]]
-    span: int
-    reads: Sequence[int] = ()
-    _is_tokenwise = False
+    span: int = 1
 
     def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
         seeds = (int(fingerprint(seed, layer)[:15], 16) for seed in self.seeds)
