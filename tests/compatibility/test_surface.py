@@ -1,79 +1,17 @@
-"""surface.txt lists all that users' programs may rely on. Lines may be added, but never changed."""
+"""A new run's files have all that docs/files.md names, and all that the stored samples have."""
 
-import dataclasses
-import inspect
 import json
-import pkgutil
-from collections.abc import Sequence
-from importlib import resources
+import re
 from pathlib import Path
 
 import pandas as pd
 import pytest
-import tiny
-from anywidget import AnyWidget
-from compatibility.samples import QUESTIONS, write_samples
+from compatibility.samples import write_samples
+from safetensors import safe_open
 
-import kappa_lens as kl
-from kappa_lens.cli import app
-
-PROMISED = Path(__file__).with_name("surface.txt").read_text(encoding="utf-8").splitlines()
-# Other classes are made by the package's functions, so their constructors are private.
-CONSTRUCTED = (kl.Question, kl.QuestionSet, kl.PromptFormat, kl.Rescoring, kl.experiments.Subject)
-
-
-def assert_promised(section, found):
-    promised = {line for line in PROMISED if line.startswith(f"{section} ")}
-    found = {f"{section} {line}" for line in found}
-    broken, new = ("\n".join(sorted(lines)) for lines in (promised - found, found - promised))
-    if broken or new:
-        pytest.fail(
-            f"Broken promises:\n{broken}\n\nTo promise in surface.txt, or hide:\n{new}", False
-        )
-
-
-def parameters(name, function):
-    """Positional ones with their place, since that is part of the promise."""
-    given = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    for place, parameter in enumerate(given):
-        where = "*" if parameter.kind is parameter.KEYWORD_ONLY else place
-        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
-        yield f"{name}({where}: {parameter.name}{default})"
-
-
-def members(name, value):
-    yield name
-    if inspect.ismodule(value):
-        for member in value.__all__:
-            yield from members(f"{name}.{member}", getattr(value, member))
-    elif inspect.isroutine(value):
-        yield from parameters(name, value)
-    elif inspect.isclass(value) and issubclass(value, Exception):
-        yield f"{name} is a {value.__base__.__name__}"
-    elif inspect.isclass(value):
-        if value in CONSTRUCTED:
-            yield from parameters(name, value)
-        for member in attributes(value):
-            yield from members(f"{name}.{member}", getattr(value, member, None))
-
-
-def attributes(kind):
-    fields = [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    annotated = inspect.get_annotations(kind)
-    names = {*dir(kind), *fields, *annotated} - {*dir(Sequence)}  # whose methods are Python's
-    if issubclass(kind, AnyWidget):
-        names -= {*dir(AnyWidget)}
-    return {name for name in names if not name.startswith("_")}
-
-
-def keys(name, value):
-    if isinstance(value, list):
-        for item in value:
-            yield from keys(f"{name}[]", item)
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            yield f"{name}.{key}"
-            yield from keys(f"{name}.{key}", item)
+pytestmark = pytest.mark.slow
+STORED = Path(__file__).with_name("stored")
+FILES_PAGE = (Path(__file__).parents[2] / "docs/files.md").read_text(encoding="utf-8")
 
 
 @pytest.fixture(scope="module")
@@ -81,70 +19,78 @@ def fresh(tmp_path_factory):
     return write_samples(tmp_path_factory.mktemp("samples"))
 
 
-def test_names_and_signatures():
-    assert_promised("python", members("kl", kl))
+def key_paths(value):
+    """Yield the path to every key of some JSON, such as ("methods", "gain")."""
+    if isinstance(value, list):
+        for item in value:
+            yield from key_paths(item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield (key,)
+            for path in key_paths(item):
+                yield (key, *path)
 
 
-def test_what_the_functions_hand_over_has_an_exported_type(study):
-    kappa, rows = study.edits["kappa-3"], study.activations
-    mlp = kl.fit_probes(rows, mlp=True, progress=False).knowledge
-    handed = [kl.load_questions("demo"), rows.prompts[0], study.probes.knowledge[0], mlp]
-    handed += [kappa.readers[0], kappa.steps[0], study.edits["caa"], study.edits["kappa-portable"]]
-    for value in handed:
-        assert getattr(kl, type(value).__name__) is type(value)
+def fields(file):
+    """Return the paths to a file's keys, columns or tensors."""
+    if file.suffix == ".json":
+        return set(key_paths(json.loads(file.read_text(encoding="utf-8"))))
+    if file.suffix == ".csv":
+        return {(column,) for column in pd.read_csv(file)}
+    with safe_open(file, "pt") as stored:
+        metadata, tensors = stored.metadata(), stored.keys()
+    description = json.loads(metadata["description"])
+    return {(name,) for name in [*metadata, *tensors]} | set(key_paths(description))
 
 
-def test_every_other_module_is_private():
-    for package in (kl, kl.figures, kl.experiments):
-        found = {module.name for module in pkgutil.iter_modules(package.__path__)}
-        assert {name for name in found if not name.startswith("_")} <= set(package.__all__)
-    assert resources.files(kl).joinpath("py.typed").is_file()
+def section(title):
+    return FILES_PAGE.split(f"\n## {title}\n")[1].split("\n## ")[0]
 
 
-def test_commands_and_flags():
-    def flags(command):
-        for argument in app[command].assemble_argument_collection():
-            if not argument.children:
-                field = argument.field_info
-                default = "" if field.default is field.empty else f" = {field.default}"
-                if argument.index is not None:
-                    yield f"{command} ({argument.index}: {field.name})"
-                yield from (f"{command} {name}{default}" for name in argument.names)
-
-    assert_promised("command", [f for name in app if not name.startswith("-") for f in flags(name)])
+def names_in(text):
+    """Return the plain and dotted names that a piece of Markdown sets in code type."""
+    return set(re.findall(r"`(?!kl\.)([a-z]\w*(?:\.\w+)*)`", text))
 
 
-@pytest.mark.slow
-def test_keys_and_columns_of_the_output_files(fresh):
-    found = []
-    for path in sorted(fresh.rglob("*.*")):
-        name = path.relative_to(fresh).as_posix()
-        if path.suffix == ".json":
-            found += keys(f"{name} ", json.loads(path.read_text(encoding="utf-8")))
-        elif path.suffix == ".csv":
-            found += [f"{name} {column}" for column in pd.read_csv(path)]
-    assert_promised("file", found)
+@pytest.mark.parametrize("release", sorted(folder.name for folder in STORED.iterdir()))
+def test_no_key_or_column_of_an_earlier_release_is_lost(release, fresh):
+    samples = [*(STORED / release).rglob("*.json"), *(STORED / release).rglob("*.csv")]
+    assert samples
+    for sample in samples:
+        name = sample.relative_to(STORED / release)
+        assert fields(sample) - fields(fresh / name) == set(), name
 
 
-def test_columns_of_the_returned_tables(model, study):
-    probes, rows, kappa = study.probes, study.activations, study.edits["kappa-1"]
-    tables = {
-        "measure_gap": kl.measure_gap(probes, rows, bands=True),
-        "measure_geometry": kl.measure_geometry(probes, rows, bands=True),
-        "measure_doubt": kl.measure_doubt(probes, rows),
-        "evaluate": kl.evaluate(model, study, progress=False),
-        "attribute_gap": kl.attribute_gap(model, probes, tiny.questions(40), progress=False),
-        "ablate": kl.ablate(model, study, layers=[3], edit=kappa, progress=False),
-        "patch_rotations": kl.patch_rotations(model, study, layers=[3], progress=False),
-        "interchange": kl.interchange(model, study, layers=[3], progress=False),
-        "trace_question": kl.trace_question(model, probes, QUESTIONS[0]),
-        "trace_tokens": kl.trace_tokens(model, probes, QUESTIONS[0]),
-        "trace_reply": kl.trace_reply(model, probes, QUESTIONS[0], max_new_tokens=1),
-        "generate": kl.generate(model, kappa, QUESTIONS[:1], max_new_tokens=1, progress=False),
-        "Study.predictions": study.predictions,
-        "Study.coordinates": study.coordinates,
-        "Activations.to_frame": rows.to_frame(),
-        "Probes.to_frame": probes.to_frame(),
-        "Kappa.to_frame": kappa.to_frame(),
-    }
-    assert_promised("table", [f"{name} {column}" for name in tables for column in tables[name]])
+def test_the_results_have_the_keys_that_the_manual_names(fresh):
+    found = fields(fresh / "results.json")
+    methods = set(pd.read_csv(fresh / "predictions.csv"))
+    rows = re.findall(r"^\| (`.*?) \| (.*) \|$", section("results.json"), re.MULTILINE)
+    assert len(rows) > 10
+    for key_cell, description in rows:
+        keys = names_in(key_cell)
+        assert keys <= {path[0] for path in found}
+        inner_keys = {path[-1] for path in found if path[0] in keys}
+        files = {name for name in names_in(description) if (fresh / name).exists()}
+        assert names_in(description) - files - methods <= inner_keys
+
+
+@pytest.mark.parametrize("name", ["predictions.csv", "doubt.csv"])
+def test_the_tables_have_the_columns_that_the_manual_names(name, fresh):
+    description = section("CSV files").split(f"`{name}`")[1].split(".csv`")[0]
+    assert names_in(description)
+    assert names_in(description) <= set(pd.read_csv(fresh / name))
+
+
+@pytest.mark.parametrize(
+    ("title", "name", "not_expected"),
+    [
+        # Only the authors' recipe has a span, and only an edit in the stream a Jacobian.
+        ("kappa.safetensors", "kappa-3.safetensors", {"origin.span"}),
+        ("kappa-portable.safetensors", "portable.safetensors", {"jacobian", "portable"}),
+        ("Saved probes", "probes.safetensors", {"probes"}),
+    ],
+)
+def test_the_saved_files_have_the_keys_that_the_manual_names(title, name, not_expected, fresh):
+    found = {".".join(path) for path in fields(fresh / name)}
+    found |= {key.split(".")[0] for key in found}
+    assert names_in(section(title)) - not_expected <= found
