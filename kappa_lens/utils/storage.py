@@ -1,4 +1,4 @@
-"""Stored files: safetensors with a kind, a format version, a description and a checksum."""
+"""Write and read safetensors files with a kind, a format, a description and a checksum."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
+import safetensors.torch
 import torch
 import xxhash
 from torch import Tensor
@@ -20,72 +21,95 @@ from kappa_lens.utils.migrations import checksum_covers_shapes
 Tensors = Mapping[str, Tensor | ActivationStore]
 
 FORMATS = {"kappa": 3, "portable": 2, "probes": 1, "study": 3, "table": 2, "shard": 2}
-_DTYPES = {
-    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
-    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"},
-    **{torch.uint8: "U8", torch.bool: "BOOL"},
+_OPENERS = {
+    "kappa": "kl.load_edit",
+    "portable": "kl.load_edit",
+    "probes": "kl.Probes.load",
+    "study": "kl.Study.load",
 }
-_OPENERS = {"kappa": "kl.load_edit", "portable": "kl.load_edit"}
-_OPENERS |= {"probes": "kl.Probes.load", "study": "kl.Study.load"}
 
 
-def serialise(kind: str, description: dict[str, Any], tensors: Tensors) -> bytes:
-    return b"".join(pieces(kind, description, tensors))
+def serialise(kind: str, description: dict[str, Any], tensors: Mapping[str, Tensor]) -> bytes:
+    """Return the bytes of a file that holds these tensors."""
+    # The library refuses views, and tensors that share memory.
+    copies = {
+        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+    return safetensors.torch.save(copies, _metadata(kind, description, copies))
 
 
 def pieces(kind: str, description: dict[str, Any], tensors: Tensors) -> Iterator[Any]:
-    """The file, a few megabytes at a time. The library's own writer needs it all in memory.
+    """Yield the same file as `serialise`, a few megabytes at a time.
 
-    The description goes in the header, which safetensors limits to 100 MB.
+    The library takes only whole tensors, and a study's activations may be larger than memory.
     """
-    text = to_json(description)
-    header: dict[str, Any] = {
-        "__metadata__": {
-            "kind": kind,
-            "format": str(FORMATS[kind]),
-            "version": __version__,
-            "description": text,
-            "checksum": _checksum(kind, FORMATS[kind], text, tensors),
-        }
-    }
+    header: dict[str, Any] = {"__metadata__": _metadata(kind, description, tensors)}
     # The widest values first, so that every tensor is aligned.
-    ordered, start = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize), 0
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
+    start = 0
     for name, tensor in ordered:
         end = start + tensor.shape.numel() * tensor.dtype.itemsize
-        shape = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape)}
-        header[name], start = shape | {"data_offsets": [start, end]}, end
+        header[name] = {
+            "dtype": _dtype_name(tensor.dtype),
+            "shape": list(tensor.shape),
+            "data_offsets": [start, end],
+        }
+        start = end
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
     yield len(encoded).to_bytes(8, "little") + encoded
     for _, tensor in ordered:
-        yield from _contents(tensor)
+        yield from _byte_chunks(tensor)
 
 
-def _contents(tensor: Tensor | ActivationStore) -> Iterator[memoryview]:
-    return map(raw_bytes, tensor.chunks() if isinstance(tensor, ActivationStore) else [tensor])
+def _metadata(kind: str, description: dict[str, Any], tensors: Tensors) -> dict[str, str]:
+    """Return the header's metadata, which safetensors limits to 100 MB."""
+    text = to_json(description)
+    return {
+        "kind": kind,
+        "format": str(FORMATS[kind]),
+        "version": __version__,
+        "description": text,
+        "checksum": _checksum(kind, FORMATS[kind], text, tensors),
+    }
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    """Ask safetensors for its name for a dtype, such as "BF16"."""
+    sample = safetensors.torch.save({"sample": torch.empty(1, dtype=dtype)})
+    _, entry = safetensors.deserialize(sample)[0]
+    return entry["dtype"]
+
+
+def _byte_chunks(tensor: Tensor | ActivationStore) -> Iterator[memoryview]:
+    chunks = tensor.chunks() if isinstance(tensor, ActivationStore) else [tensor]
+    return map(raw_bytes, chunks)
 
 
 def to_json(value: Any) -> str:
-    return json.dumps(value, default=_plain)
+    """Write a value as JSON, with arrays as lists and any other unknown type as text."""
+    return json.dumps(value, default=_json_fallback)
+
+
+def _json_fallback(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _checksum(kind: str, version: int, description: str, tensors: Tensors) -> str:
-    """Part of the format: safetensors itself notices a cut file, but not a changed value."""
+    """Hash a file's contents. safetensors itself notices a cut file, but not a changed value."""
     digest = xxhash.xxh3_128(description.encode())
     for name in sorted(tensors):
         digest.update(name.encode())
         if checksum_covers_shapes(kind, version):
             digest.update(f"{tensors[name].dtype}{list(tensors[name].shape)}".encode())
-        for piece in _contents(tensors[name]):
-            digest.update(piece)
+        for chunk in _byte_chunks(tensors[name]):
+            digest.update(chunk)
     return digest.hexdigest()
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
 def read(path: str | Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return a file's description and tensors, after checking its kind and its checksum."""
     with _opened(path, kind) as file:
         # Copied out of the mapped file, which may later be replaced or cut short.
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
@@ -97,7 +121,7 @@ def read(path: str | Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]
 
 
 def kind_of(path: str | Path) -> str | None:
-    """None for a file that cannot be opened; `read` says why."""
+    """Return the kind that a file declares, or None if it has none or cannot be opened."""
     try:
         with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
             return (file.metadata() or {}).get("kind")
@@ -106,14 +130,16 @@ def kind_of(path: str | Path) -> str | None:
 
 
 def describe(path: str | Path, kind: str) -> dict[str, Any]:
-    """The description alone, unchecked."""
+    """Return a file's description, without reading its tensors or testing its checksum."""
     with _opened(path, kind) as file:
         return json.loads(file.metadata()["description"])
 
 
 @contextmanager
 def _opened(path: str | Path, kind: str) -> Iterator[Any]:
-    if not (path := Path(path).expanduser()).exists():
+    """Open a file of this kind, and explain any failure to read it."""
+    path = Path(path).expanduser()
+    if not path.exists():
         raise KappaLensError(f"There is no file {path}; name one that `save` wrote.")
     try:
         with safetensors.safe_open(path, "pt") as file:

@@ -2,7 +2,10 @@
 
 import copy
 import errno
+import re
+import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 import tiny
@@ -13,7 +16,9 @@ import kappa_lens as kl
 from kappa_lens.engine import load
 from kappa_lens.engine.batches.batch import Reuse
 from kappa_lens.engine.model import Model
+from kappa_lens.utils import storage
 from kappa_lens.utils.activation_store import ActivationStore
+from kappa_lens.utils.files import write_file
 from kappa_lens.utils.memory import Budget
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
@@ -37,6 +42,37 @@ def test_a_stack_on_disk_reads_like_a_tensor(shape):
     part = stack.select([8, 0, 1, 5]).only(slice(1, None)).select([0, 2, 3])
     assert part.layer(-1).equal(values[[8, 1, 5], 2])
     assert copy.deepcopy(part).whole().equal(values[[8, 1, 5], 1:])
+    assert stack.select([]).layer(0).shape == (0, *shape[2:])
+    stack.layer(0).zero_()
+    assert stack.whole().equal(values)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_store_on_disk_is_read_and_saved_without_becoming_resident(tmp_path):
+    def peak_mib():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    store = ActivationStore.zeros((1024, 32, 2048), Budget(0))  # 256 MiB
+    Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
+    before = peak_mib()
+    for rows in torch.arange(1024).split(16):
+        store[rows.tolist()] = torch.ones(16, 32, 2048)
+    assert all(store.layer(layer).eq(1).all() for layer in range(32))
+    write_file(tmp_path / "study", storage.pieces("study", {}, {"residuals": store}))
+    assert peak_mib() - before < 128
+    (tmp_path / "study").unlink()
+
+
+def test_a_disk_that_fills_after_the_store_was_made_is_an_error():
+    resource = pytest.importorskip("resource")
+    store = ActivationStore.zeros((8, 2, 1024), Budget(0))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        with pytest.raises(kl.KappaLensError, match="fit neither the memory budget nor"):
+            store[[7]] = torch.ones(1, 2, 1024)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_a_budget_is_given_back_when_its_holder_goes():

@@ -5,7 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens.utils import activation_store
+from kappa_lens.utils import activation_store, storage
+from kappa_lens.utils.files import write_file
 
 
 @pytest.mark.parametrize(
@@ -37,7 +38,7 @@ def test_loaded_probes_make_the_same_edit_and_know_their_training_questions(mode
 def test_saving_a_study_holds_only_a_few_rows_at_a_time(study, tmp_path, monkeypatch):
     sizes, whole = [], activation_store.ActivationStore.whole
     with monkeypatch.context() as patch:
-        patch.setattr(activation_store, "_VALUES_A_CHUNK", 1024)
+        patch.setattr(activation_store, "_VALUES_PER_CHUNK", 1024)
         patch.setattr(
             activation_store.ActivationStore,
             "whole",
@@ -48,3 +49,18 @@ def test_saving_a_study_holds_only_a_few_rows_at_a_time(study, tmp_path, monkeyp
     loaded = kl.Study.load(tmp_path / "study").activations
     assert torch.equal(loaded.residuals, study.activations.residuals)
     assert_close(loaded.option_layer(3), study.activations.option_layer(3), atol=0, rtol=0)
+
+
+def test_the_streamed_file_holds_what_the_librarys_writer_stores(tmp_path):
+    values = torch.arange(15.0).view(3, 5)
+    kinds = [torch.bool, torch.bfloat16, torch.float64, torch.uint16, torch.complex64]
+    tensors = {str(dtype): values.to(dtype) for dtype in kinds}
+    tensors |= {"whole": values, "view": values.T, "scalar": values[0, 1], "empty": values[:0]}
+    write_file(tmp_path / "library", storage.serialise("study", {"seed": 1}, tensors))
+    write_file(tmp_path / "streamed", storage.pieces("study", {"seed": 1}, tensors))
+    for name in ("library", "streamed"):
+        description, found = storage.read(tmp_path / name, "study")
+        assert description == {"seed": 1}
+        assert found.keys() == tensors.keys()
+        for key, tensor in tensors.items():
+            assert (found[key].dtype, found[key].tolist()) == (tensor.dtype, tensor.tolist())
