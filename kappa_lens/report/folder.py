@@ -1,13 +1,13 @@
-"""The folder of results. It holds one run, keeps the runs before it, and touches nothing else."""
+"""Write a run into its folder, keep the runs before it, and touch no other file."""
 
 import json
+import os
 import re
 import shutil
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from filelock import FileLock
 
 from kappa_lens.utils import processes, storage
 from kappa_lens.utils.errors import KappaLensError
-from kappa_lens.utils.files import replace_files
 
 NAMES = (
     "report.html",
@@ -26,67 +25,128 @@ NAMES = (
     "kappa-portable.safetensors",
 )
 EXPERIMENTS = (
-    *("main", "portable", "gap", "geometry", "correlation", "strength", "layers"),
-    *("data_efficiency", "transfer", "formats", "generation"),
+    "main",
+    "portable",
+    "gap",
+    "geometry",
+    "correlation",
+    "strength",
+    "layers",
+    "data_efficiency",
+    "transfer",
+    "formats",
+    "generation",
 )
 EARLIER = "earlier"
 _EVERY_NAME = (*NAMES, *(f"{name}.csv" for name in EXPERIMENTS))
+_STAGING_PREFIX = ".kappa-lens-staging-"
 _UNFINISHED = (
     b"These results are incomplete, because the run was stopped while it wrote them. "
     b"Repeat the command.\n"
 )
-# How each text file that we write begins, in every release.
-_BEGINNINGS = {
+# How each table that we write begins, in every release.
+_HEADERS = {
     "predictions.csv": b"id,rotation,text,answer,base,",
     "doubt.csv": b"id,rotation,doubt,",
     **{f"{name}.csv": b"model,data," for name in EXPERIMENTS},
 }
-_FREE_ANSWERS = b"id,question,judge,base_text,"  # which `kappa-lens generate` puts in any file
-_EDITED_AFTER = 2  # seconds after the other files, by which a report shows a user's changes
+_FREE_ANSWERS_HEADER = b"id,question,judge,base_text,"  # from `kappa-lens generate`, under any name
+_REPORT_MARK = b'href="data:,">\n<title>KAPPA'
+# A report that is newer than its run's other files by this many seconds has a user's changes.
+_EDITED_AFTER = 2
 
 
 def check_writable(folder: Path, names: Iterable[str] = NAMES) -> None:
-    """Raise now if `names` could not be written into `folder`. Leaves nothing behind."""
-    if processes.rank() == 0:
-        with _output_folder(folder), tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-            _require_ours(folder, names)
+    """Raise now if `names` could not be written into `folder`, and leave nothing behind."""
+    if processes.rank() > 0:
+        return
+    with _output_folder(folder), _locked(folder):
+        _require_replaceable(folder, list(names))
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             file.write(b"0")
 
 
 def write_files(folder: Path, contents: Mapping[str, str | bytes]) -> Path | None:
-    """Replace the folder's run, and return where that is kept, unless it was the same.
+    """Replace the run in `folder`. If that was a different one, keep it and return where.
 
-    Name the report first: should this be killed, it says that the folder is not whole.
+    Name the report first: should this be killed, that file says that the folder is incomplete.
     """
+    if processes.rank() > 0:
+        return None
     # A lone surrogate in a source file must not cost a study its results.
-    encoded = {
+    new = {
         name: text.encode(errors="backslashreplace") if isinstance(text, str) else text
         for name, text in contents.items()
     }
-    if processes.rank() > 0:
-        return None
     with _output_folder(folder), _locked(folder):
-        _require_ours(folder, encoded)
+        _require_replaceable(folder, list(new))
         earlier = [folder / name for name in _EVERY_NAME if _is_ours(folder / name)]
-        kept = None if not earlier or _is_same_run(earlier, encoded) else _new_folder(earlier)
+        if not earlier or _is_same_run(earlier, new):
+            _replace_run(folder, earlier, new)
+            return None
+
+        kept = _make_folder_for(earlier)
         try:
-            for path in earlier if kept else ():
-                shutil.copy2(path, str(kept))
-            new = {folder / name: content for name, content in encoded.items()}
-            replace_files(new | {path: None for path in earlier if path not in new}, _UNFINISHED)
+            # Copied, so that a kill at any moment leaves the earlier run whole in one place.
+            for path in earlier:
+                shutil.copy2(path, kept)
+            _replace_run(folder, earlier, new)
         except BaseException:
-            if kept and all(map(Path.exists, earlier)):  # they are back in their place
+            if all(path.exists() for path in earlier):  # they are back in their place
                 shutil.rmtree(kept)
                 with suppress(OSError):
                     kept.parent.rmdir()
             raise
-    return kept
+        return kept
+
+
+def _replace_run(folder: Path, earlier: list[Path], new: Mapping[str, bytes]) -> None:
+    """Swap the earlier files for the new ones, so that the folder never holds some of each.
+
+    An error or Ctrl-C puts the earlier files back. The report leaves first and arrives last, and
+    in between a notice takes its place.
+    """
+    for abandoned in folder.glob(f"{_STAGING_PREFIX}*"):  # by a run that was killed
+        shutil.rmtree(abandoned, ignore_errors=True)
+
+    report, *others = dict.fromkeys([*new, *(path.name for path in earlier)])
+    with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=folder) as staging:
+        drafts = {name: Path(staging, f"new-{name}") for name in new}
+        backups = {path.name: Path(staging, f"old-{path.name}") for path in earlier}
+        for name, content in new.items():
+            drafts[name].write_bytes(content)
+        try:
+            if report in backups:
+                (folder / report).replace(backups[report])
+            (folder / report).write_bytes(_UNFINISHED)
+            for name in others:
+                if name in backups:
+                    (folder / name).replace(backups[name])
+            for name in reversed(drafts):
+                drafts[name].replace(folder / name)
+        except BaseException:
+            _roll_back(folder, drafts, backups)
+            raise
+
+
+def _roll_back(folder: Path, drafts: Mapping[str, Path], backups: Mapping[str, Path]) -> None:
+    """Remove the new files that have arrived, and then restore the earlier ones, report last."""
+    report, *others = drafts
+    for name in others:
+        if not drafts[name].exists():
+            (folder / name).unlink(missing_ok=True)
+    for name in reversed(list(backups)):
+        if backups[name].exists():
+            backups[name].replace(folder / name)
+    if report not in backups:
+        (folder / report).unlink(missing_ok=True)
 
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """The lock lies in the folder, so that runs on other machines see it too."""
-    with FileLock(path := folder / ".kappa-lens.lock"):
+    """Lock the folder with a file inside it, which runs on other machines see too."""
+    path = folder / ".kappa-lens.lock"
+    with FileLock(path):
         try:
             yield
         finally:
@@ -94,62 +154,96 @@ def _locked(folder: Path) -> Iterator[None]:
                 path.unlink()
 
 
-def _require_ours(folder: Path, names: Iterable[str]) -> None:
-    for path in (folder / name for name in names):
+def _require_replaceable(folder: Path, names: list[str]) -> None:
+    """Raise an OSError if writing `names` would destroy a file of the user's, or part of a run."""
+    is_whole_run = "report.html" in names and "results.json" in names
+    for name in names:
+        path = folder / name
         if path.is_dir():
-            raise IsADirectoryError(f"{path.name} there is a folder")
-        if (path.exists() or path.is_symlink()) and not _is_ours(path):
-            raise FileExistsError(f"{path.name} there is not a file that kappa_lens wrote")
+            raise IsADirectoryError(f"{name} there is a folder")
+        if not os.path.lexists(path):
+            continue
+        if not _is_ours(path):
+            raise FileExistsError(f"{name} there is not a file that kappa_lens wrote")
+        if not is_whole_run and not _head(path).startswith(_FREE_ANSWERS_HEADER):
+            raise FileExistsError(f"{name} there is part of an earlier run's results")
+    if is_whole_run and os.path.lexists(folder / EARLIER) and not (folder / EARLIER).is_dir():
+        raise NotADirectoryError(f"{EARLIER} there is a file")
 
 
 def _is_ours(path: Path) -> bool:
+    """Say whether kappa_lens wrote this file, judging by its content."""
     if not path.is_file():
         return False
+    head = _head(path)
+    if head.startswith(_FREE_ANSWERS_HEADER):
+        return True
     if path.suffix == ".safetensors":
         return storage.kind_of(path) in ("kappa", "portable")
     if path.suffix == ".json":
         return _results_in(path.read_bytes()).get("kind") in ("results", "reproduction")
-    with path.open("rb") as file:
-        head = file.read(512)
     if path.suffix == ".html":
-        return head == _UNFINISHED or b'href="data:,">\n<title>KAPPA' in head
-    if head.startswith(_FREE_ANSWERS):
-        return True
-    # Anyone may keep a table that begins "model,data", so it counts only beside our report.
-    return head.startswith(_BEGINNINGS.get(path.name, _FREE_ANSWERS)) and any(
-        _is_ours(path.with_name(name)) for name in ("report.html", "results.json")
-    )
+        return head == _UNFINISHED or _REPORT_MARK in head
+    return path.name in _HEADERS and head.startswith(_HEADERS[path.name]) and _is_of_the_run(path)
+
+
+def _is_of_the_run(table: Path) -> bool:
+    """Say whether the run beside a table wrote it. A user's own may have the same header."""
+    results_path = table.with_name("results.json")
+    if not _is_ours(results_path):
+        return _is_ours(table.with_name("report.html"))
+    results = _results_in(results_path.read_bytes())
+    if results.get("kind") == "reproduction":
+        return table.stem in results.get("experiments", ())
+    return table.name in NAMES
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(512)
 
 
 def _results_in(content: bytes) -> dict[str, Any]:
-    """Without the times, which differ between runs of one study. Empty for any other file."""
+    """Parse results.json without its times, which vary between runs. Other files give {}."""
     try:
-        return {k: v for k, v in json.loads(content).items() if k not in ("seconds", "timings")}
-    except (ValueError, AttributeError):
+        results = json.loads(content)
+    except ValueError:
         return {}
+    if not isinstance(results, dict):
+        return {}
+    return {key: value for key, value in results.items() if key not in ("seconds", "timings")}
 
 
 def _is_same_run(earlier: list[Path], new: Mapping[str, bytes]) -> bool:
+    """Say whether replacing the earlier files would lose nothing."""
     if {path.name for path in earlier} != set(new):
         return False
+    # The report shows the run's time, so its content cannot be compared.
     report, *others = earlier
     if report.stat().st_mtime > max(path.stat().st_mtime for path in others) + _EDITED_AFTER:
         return False
-    return all(_gist(p, p.read_bytes()) == _gist(p, new[p.name]) for p in others)
+    return all(
+        _comparable(path, path.read_bytes()) == _comparable(path, new[path.name]) for path in others
+    )
 
 
-def _gist(path: Path, content: bytes) -> Any:
-    """What is the same between two runs of one study."""
-    if path.suffix == ".safetensors":  # whose tensors may come in any order
+def _comparable(path: Path, content: bytes) -> Any:
+    """Return the part of a file that is the same in every run of one study."""
+    if path.suffix == ".safetensors":  # whose metadata may come in any order
         return re.findall(rb'"checksum":"\w+"', content)[:1]
-    return _results_in(content) if path.suffix == ".json" else content
+    if path.suffix == ".json":
+        return _results_in(content)
+    return content
 
 
-def _new_folder(earlier: list[Path]) -> Path:
-    """Named after the time at which those files were written."""
+def _make_folder_for(earlier: list[Path]) -> Path:
+    """Make a new folder under earlier/, named after the time at which these files were written."""
     written = time.strftime("%Y-%m-%d-%H%M%S", time.localtime(earlier[0].stat().st_mtime))
-    names = (f"{written}-{n}" if n > 1 else written for n in count(1))
-    kept = next(path for name in names if not (path := earlier[0].parent / EARLIER / name).exists())
+    kept = earlier[0].parent / EARLIER / written
+    number = 1
+    while kept.exists():
+        number += 1
+        kept = kept.with_name(f"{written}-{number}")
     kept.mkdir(parents=True)
     return kept
 

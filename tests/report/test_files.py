@@ -17,17 +17,17 @@ from command import main
 
 import kappa_lens as kl
 from kappa_lens import KappaLensError
-from kappa_lens.report.folder import write_files
+from kappa_lens.report.folder import check_writable, write_files
+from kappa_lens.utils.files import write_file
 
 NAMES = {"report.html", "results.json", "predictions.csv", "doubt.csv", "kappa.safetensors"}
+STORED = Path(__file__).parents[1] / "compatibility/stored"
 
 
 @pytest.fixture(scope="module")
 def write():
     """Writes a stored study's files, with other results or another table of doubt."""
-    study = kl.Study.load(
-        Path(__file__).parents[1] / "compatibility/stored/1.0.0/study.safetensors"
-    )
+    study = kl.Study.load(STORED / "1.0.0/study.safetensors")
     plain = {"doubt": None, "layers": [], "sweep": []}  # figures would only take time
 
     def write_report(folder, results=None, **parts):
@@ -164,7 +164,8 @@ def test_a_kill_at_any_rename_leaves_one_study_and_says_if_it_is_not_whole(
             assert b"results are incomplete" in found.pop("report.html")
             assert any(all(found[name] == study[name] for name in found) for study in (old, new))
     write_another(moments[-2])
-    assert set(contents(moments[-2])) == NAMES
+    assert {path.name for path in moments[-2].iterdir()} == NAMES | {"earlier"}
+    assert all(visible(kept(moment)[0]) == old for moment in moments)
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, PermissionError])
@@ -185,6 +186,7 @@ def test_ctrl_c_or_a_locked_file_at_any_rename_leaves_the_earlier_study(
         with pytest.raises((KeyboardInterrupt, KappaLensError)):
             write_another(tmp_path)
         assert contents(tmp_path) == earlier
+        assert {path.name for path in tmp_path.iterdir()} == NAMES
 
 
 def kept(folder):
@@ -211,7 +213,7 @@ def test_a_report_that_the_user_changed_is_kept(write, tmp_path):
 
 
 def test_files_that_a_new_study_lacks_go_with_the_old_one(write, tmp_path):
-    stored = Path(__file__).parents[1] / "compatibility/stored/1.1.0"
+    stored = STORED / "1.1.0"
     shutil.copytree(stored / "reproduction", tmp_path, dirs_exist_ok=True)
     shutil.copy(stored / "kappa-portable.safetensors", tmp_path)
     earlier = contents(tmp_path)
@@ -231,11 +233,62 @@ def test_a_file_of_the_users_is_refused_before_any_work(write, tmp_path, capsys,
     assert contents(tmp_path) == {name: mine.encode()}
 
 
+@pytest.mark.parametrize("release", sorted(folder.name for folder in STORED.iterdir()))
+@pytest.mark.parametrize("part", [".", "reproduction"])
+def test_every_releases_results_are_recognised_and_kept(write, tmp_path, release, part):
+    for path in (STORED / release / part).iterdir():
+        if path.suffix in (".csv", ".json") or path.name == "kappa.safetensors":
+            shutil.copy(path, tmp_path)
+    earlier = contents(tmp_path)
+    write(tmp_path, {"model": "another"})
+    assert list(map(contents, kept(tmp_path))) == [earlier]
+
+
+def test_a_users_table_with_our_header_stays_where_it_is(write, write_another, tmp_path, capsys):
+    write(tmp_path)
+    (tmp_path / "gap.csv").write_bytes(mine := b"model,data,gap\nmine,quiz,0.2\n")
+    write_another(tmp_path)
+    assert contents(tmp_path)["gap.csv"] == mine
+    assert main(["reproduce", "--out", str(tmp_path), "--data", "absent.csv"]) == 1
+    assert "gap.csv there is not a file that kappa_lens wrote" in capsys.readouterr().err
+
+
+def test_a_file_in_the_place_of_the_earlier_runs_is_refused_before_any_work(tmp_path, capsys):
+    (tmp_path / "earlier").write_text("mine")
+    check(tmp_path)
+    assert "earlier there is a file" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", sorted(NAMES))
+def test_free_answers_do_not_replace_a_part_of_a_study(write, tmp_path, capsys, name):
+    write(tmp_path)
+    earlier = contents(tmp_path)
+    flags = ["--kappa", str(STORED / "1.0.0/kappa-3.safetensors"), "--out", str(tmp_path / name)]
+    assert main(["generate", "--ask", "Why?", "--model", str(tmp_path), *flags]) == 1
+    assert f"{name} there is part of an earlier run's results" in capsys.readouterr().err
+    assert contents(tmp_path) == earlier
+
+
+def test_two_writers_of_one_file_both_succeed_and_only_old_drafts_go(tmp_path):
+    path, abandoned = tmp_path / "study", tmp_path / f".study.{'0' * 16}.tmp"
+    abandoned.touch()
+    os.utime(abandoned, (0, 0))
+
+    def overtaken():
+        yield b"the slower "
+        write_file(path, b"the faster one")
+        yield b"one"
+
+    write_file(path, overtaken())
+    assert contents(tmp_path) == {"study": b"the slower one"}
+
+
 def test_runs_that_finish_together_each_leave_one_whole_study(tmp_path):
     def finish(number):
         results = json.dumps({"kind": "results", "number": number})
         page = f'href="data:,">\n<title>KAPPA {number}'
         table = f"id,rotation,doubt,{number}"
+        check_writable(tmp_path)
         write_files(tmp_path, {"report.html": page, "results.json": results, "doubt.csv": table})
 
     with ThreadPoolExecutor(4) as pool:
