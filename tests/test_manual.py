@@ -6,8 +6,9 @@ import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from functools import partial
-from importlib import resources
+from importlib import metadata, resources
 from operator import attrgetter
 from pathlib import Path
 
@@ -16,6 +17,8 @@ import pytest
 import tiny
 import torch
 from cyclopts import CycloptsError
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import kappa_lens as kl
 from kappa_lens.cli import app
@@ -263,6 +266,27 @@ def test_what_the_functions_hand_over_has_an_exported_type(study):
 
 def test_the_package_is_marked_as_typed():
     assert resources.files(kl).joinpath("py.typed").is_file()
+
+
+def test_every_library_that_the_package_imports_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras = project["optional-dependencies"]
+    # An error tells the user to install peft where an adapter needs it.
+    lines = [*project["dependencies"], *extras["harness"], *extras["images"], "peft"]
+    declared = {canonicalize_name(Requirement(line).name) for line in lines}
+
+    imported = set()
+    for path in ROOT.glob("kappa_lens/**/*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.level == 0:
+                imported.add(node.module.partition(".")[0])
+    libraries = imported - sys.stdlib_module_names - {"kappa_lens"}
+    assert "traitlets" in libraries
+    distributions = metadata.packages_distributions()
+    for library in libraries:
+        assert declared & set(map(canonicalize_name, distributions[library])), library
 
 
 def test_the_api_page_lists_every_export():

@@ -2,7 +2,7 @@
 
 import subprocess
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import torch
 
-from kappa_lens.engine.checkpoints import QUANTISED, Checkpoint, full_name
+from kappa_lens.engine.checkpoints import QUANTISED, Checkpoint, full_name, require_hub_access
 from kappa_lens.engine.kernels import bfloat16_speedup
 from kappa_lens.utils import processes
 from kappa_lens.utils.devices import is_out_of_memory
@@ -18,7 +18,7 @@ from kappa_lens.utils.errors import KappaLensError, warn
 from kappa_lens.utils.text import one_line
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_WORTH_THE_PRECISION = 1.5
+_LEAST_BFLOAT16_SPEEDUP = 1.5
 
 
 def load_model(
@@ -28,24 +28,33 @@ def load_model(
     device: str | torch.device | Mapping[str, int | str] | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
-    """A Hugging Face model name or a local folder, as a `TransformerBridge` with raw weights.
+    """Load a model from the Hugging Face hub or a folder, as a `TransformerBridge`.
 
-    TransformerLens's aliases, such as "gpt2-small", and its own toy models load too. The default
-    device is CUDA if there is one (this process's own, under `accelerate launch`), and else the
-    CPU. "auto" splits the model over all GPUs, and a dict is a
-    `device_map`. `dtype="auto"` takes bfloat16 where it measures much faster, and warns; "8bit"
-    and "4bit" quantise with bitsandbytes. A LoRA adapter is loaded onto its base model.
+    Its weights are not processed. A LoRA adapter is loaded onto its base model.
+
+    Args:
+        name: A name on the hub, a folder, or one of TransformerLens's aliases and toy models,
+            such as "gpt2-small" and "gelu-1l".
+        dtype: "float32", "bfloat16" or "float16". "auto" takes bfloat16 where it measures much
+            faster, and warns. "8bit" and "4bit" quantise with bitsandbytes.
+        device: By default CUDA if there is one (this process's own, under `accelerate launch`),
+            and otherwise the CPU. "auto" splits the model over all GPUs, and a dict is a
+            `device_map`.
+        trust_remote_code: Whether to run code that comes with the model.
     """
     name = full_name(name)
-    checkpoint, precision, place = _settled(name, dtype, device)
+    checkpoint, precision, single_device = _resolve(name, dtype, device)
     from transformer_lens.model_bridge import TransformerBridge
 
-    placement = {"device_map": device} if place is None else {"device": place}
-    with _loading(name, dtype), _text_only():
-        if _is_lens_toy(name):  # which is no Hugging Face model
+    base = checkpoint.base
+    placement = {"device_map": device} if single_device is None else {"device": single_device}
+    with _explained_failures(name, base, dtype), _without_weights_bar(), _text_only():
+        if _is_toy_model(name):  # which is no Hugging Face model, so it has no class to replace
+            if checkpoint.bits:
+                raise KappaLensError(f"{name} cannot be quantised; give dtype float32 or bfloat16.")
             return TransformerBridge.boot_transformers(name, dtype=precision, **placement).eval()
         model = TransformerBridge.boot_transformers(
-            full_name(checkpoint.base),
+            base,
             dtype=precision,
             trust_remote_code=trust_remote_code,
             model_class=checkpoint,
@@ -59,16 +68,21 @@ def load_model(
 def load_plain_model(
     name: str, dtype: str, device: str | None, trust_remote_code: bool
 ) -> tuple[Any, Any]:
-    """The Hugging Face model itself, and its tokenizer."""
+    """Load the Hugging Face model itself and its tokenizer, without TransformerLens around it."""
     name = full_name(name)
-    checkpoint, precision, place = _settled(name, dtype, device)
+    checkpoint, precision, single_device = _resolve(name, dtype, device)
     from transformers import AutoConfig, AutoTokenizer
 
-    base, trust = checkpoint.base, {"trust_remote_code": trust_remote_code}
-    with _loading(name, dtype), _text_only():
-        settings = {"config": AutoConfig.from_pretrained(base, **trust), "dtype": precision}
-        model = checkpoint.from_pretrained(base, device_map=place or device, **settings, **trust)
-        tokenizer = AutoTokenizer.from_pretrained(base, **trust)
+    base = checkpoint.base
+    with _explained_failures(name, base, dtype), _without_weights_bar(), _text_only():
+        model = checkpoint.from_pretrained(
+            base,
+            config=AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code),
+            dtype=precision,
+            device_map=single_device or device,
+            trust_remote_code=trust_remote_code,
+        )
+        tokenizer = AutoTokenizer.from_pretrained(base, trust_remote_code=trust_remote_code)
     if checkpoint.adapter:
         model.config.name_or_path = name
     if tokenizer.bos_token is None:  # as TransformerLens does, so that the prompts are the same
@@ -76,72 +90,92 @@ def load_plain_model(
     return model, tokenizer
 
 
-def _is_lens_toy(name: str) -> bool:
-    """Such as gelu-1l. Only TransformerLens 4 loads those as a Bridge."""
-    with suppress(ImportError):
-        from transformer_lens.model_bridge.sources.tl_legacy import TL_LEGACY_MODEL_NAMES
+def _resolve(
+    name: str, dtype: str | torch.dtype, device: Any
+) -> tuple[Checkpoint, torch.dtype, str | None]:
+    """Check the arguments, and return the weights, the dtype and the device.
 
-        return name in TL_LEGACY_MODEL_NAMES
-    return False
+    The device is None for a model that is to be split over several.
+    """
+    dtype_name = str(dtype).removeprefix("torch.")
+    known = [*DTYPES, "auto", *QUANTISED]
+    if dtype_name not in known:
+        raise KappaLensError(f"Unknown dtype {dtype!r}; use one of {', '.join(known)}.")
+
+    if device is None or (device == "cuda" and torch.cuda.is_available()):
+        device = best_device()
+    is_split = device == "auto" or isinstance(device, Mapping)
+    single_device = None if is_split else _require_device(device)
+
+    bits = dtype_name if dtype_name in QUANTISED else None
+    checkpoint = Checkpoint.named(name, bits, single_device or device)
+    if bits:
+        precision = torch.bfloat16
+    elif dtype_name == "auto":
+        precision = _faster_dtype(single_device or best_device())
+    else:
+        precision = DTYPES[dtype_name]
+    return checkpoint, precision, single_device
+
+
+def _is_toy_model(name: str) -> bool:
+    """Say whether this is one of TransformerLens's own models, such as gelu-1l."""
+    try:
+        from transformer_lens.model_bridge.sources.tl_legacy import TL_LEGACY_MODEL_NAMES
+    except ImportError:  # TransformerLens 3 does not load them as a Bridge
+        return False
+    return name in TL_LEGACY_MODEL_NAMES
 
 
 @contextmanager
 def _text_only() -> Iterator[None]:
-    """Keeps the libraries from what a model needs only for images, and from Mistral's own format.
+    """Keep the libraries from requiring or installing torchvision, and from Mistral's own format.
 
-    TransformerLens has no switch for any of these, and the calling code moves between versions.
+    TransformerLens has no switch for any of these.
     """
     from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapter
     from transformers import AutoTokenizer
 
-    call = subprocess.check_call
-    check = getattr(ArchitectureAdapter, "_check_required_libraries", None)
+    check_call = subprocess.check_call
+    check_libraries = ArchitectureAdapter._check_required_libraries
 
     def without_installs(command: Any, *arguments: Any, **settings: Any) -> int:
         if "pip" in command and "install" in command:  # torchvision, which may replace PyTorch
             raise PermissionError("kappa_lens reads only text, and installs nothing for images")
-        return call(command, *arguments, **settings)
+        return check_call(command, *arguments, **settings)
 
     def without_torchvision(adapter: Any) -> None:
-        if check and adapter.required_libraries != ["torchvision"]:
-            check(adapter)
+        if adapter.required_libraries != ["torchvision"]:
+            check_libraries(adapter)
 
     # With mistral-common installed, tekken.json would give a tokenizer with no chat template.
     with_template = partial(AutoTokenizer.from_pretrained, mistral_format=False)
     with (
         patch.object(subprocess, "check_call", without_installs),
-        patch.object(
-            ArchitectureAdapter, "_check_required_libraries", without_torchvision, create=True
-        ),
+        patch.object(ArchitectureAdapter, "_check_required_libraries", without_torchvision),
         patch.object(AutoTokenizer, "from_pretrained", with_template),
     ):
         yield
 
 
-def _settled(
-    name: str, dtype: str | torch.dtype, device: Any
-) -> tuple[Checkpoint, torch.dtype, str | None]:
-    """The checked weights, dtype and device, which is None for a model that is to be split."""
-    wanted, known = str(dtype).removeprefix("torch."), (*DTYPES, "auto", *QUANTISED)
-    if wanted not in known:
-        raise KappaLensError(f"Unknown dtype {dtype!r}; use one of {', '.join(known)}.")
-    split = device == "auto" or isinstance(device, Mapping)
-    if device is None or (device == "cuda" and torch.cuda.is_available()):
-        device = best_device()
-    place = None if split else _usable(device)
-    checkpoint = Checkpoint.named(name, wanted if wanted in QUANTISED else None, place or device)
-    if wanted == "auto":
-        return checkpoint, _faster_dtype(place or best_device()), place
-    return checkpoint, DTYPES.get(wanted, torch.bfloat16), place
+@contextmanager
+def _without_weights_bar() -> Iterator[None]:
+    """Hide transformers' progress bar for reading the weights. Downloads keep theirs."""
+    from transformers.utils.logging import set_tqdm_hook
+
+    def hidden(make_bar: Any, arguments: tuple, settings: dict[str, Any]) -> Any:
+        return make_bar(*arguments, **settings | {"disable": True})
+
+    earlier = set_tqdm_hook(hidden)
+    try:
+        yield
+    finally:
+        set_tqdm_hook(earlier)
 
 
 @contextmanager
-def _loading(name: str, dtype: str | torch.dtype) -> Iterator[None]:
-    from transformers.utils import logging
-
-    # Downloads keep their bars; the one for reading the weights, new in transformers 5, is clutter.
-    set_tqdm_hook: Any = getattr(logging, "set_tqdm_hook", lambda hook: None)
-    earlier = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+def _explained_failures(name: str, base: str, dtype: str | torch.dtype) -> Iterator[None]:
+    """Turn any failure to load into an error that names the cause and the fix."""
     try:
         yield
     except KappaLensError:
@@ -154,17 +188,19 @@ def _loading(name: str, dtype: str | torch.dtype) -> Iterator[None]:
                 f"Memory ran out while loading {name!r}; give dtype {smaller}, or device auto to "
                 "split it over several GPUs."
             ) from error
+        if isinstance(error, OSError):  # transformers calls a file absent if it cannot fetch it
+            require_hub_access(base)
         raise KappaLensError(
             f"Could not load the model {name!r} ({one_line(error)}); it must be a causal "
             "language model that TransformerLens supports, with its weights and tokenizer, and "
             "fit on its devices."
         ) from error
-    finally:
-        set_tqdm_hook(earlier)
 
 
 def _faster_dtype(device: str) -> torch.dtype:
-    if (speedup := min(processes.gathered(bfloat16_speedup(device)))) < _WORTH_THE_PRECISION:
+    """Choose bfloat16 if it measures much faster in every process, and otherwise float32."""
+    speedup = min(processes.gathered(bfloat16_speedup(device)))
+    if speedup < _LEAST_BFLOAT16_SPEEDUP:
         return torch.float32
     warn(
         f"Using bfloat16, which multiplies {speedup:.1f}× as fast here but is less precise.",
@@ -174,7 +210,10 @@ def _faster_dtype(device: str) -> torch.dtype:
 
 
 def best_device() -> str:
-    """TransformerLens's choice. It passes over Apple's GPU, which can give wrong results."""
+    """Return the default device, which is TransformerLens's choice.
+
+    That passes over Apple's GPU, which can give wrong results.
+    """
     if torch.cuda.is_available() and processes.count() > 1:
         return f"cuda:{processes.local_rank()}"
     from transformer_lens.utilities.devices import get_device
@@ -182,7 +221,7 @@ def best_device() -> str:
     return str(get_device())
 
 
-def _usable(device: str | torch.device) -> str:
+def _require_device(device: str | torch.device) -> str:
     try:
         torch.empty(1, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:

@@ -1,5 +1,6 @@
 """Checkpoints as people bring them: multimodal, in Mistral's format, quantised, or an adapter."""
 
+import importlib.metadata
 import json
 import shutil
 from pathlib import Path
@@ -155,6 +156,17 @@ def test_lack_of_memory_at_load_names_a_smaller_dtype(model_folder, monkeypatch,
     def full(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr(checkpoints, "_with_all_weights", full)
+    monkeypatch.setattr(checkpoints, "_load_all_weights", full)
     with pytest.raises(kl.KappaLensError, match=f"Memory ran out.*dtype {advice}"):
         kl.load_model(model_folder, dtype=dtype)
+
+
+def test_an_old_bitsandbytes_is_refused_with_the_version_to_install(model_folder, monkeypatch):
+    version = importlib.metadata.version
+    monkeypatch.setattr(
+        importlib.metadata,
+        "version",
+        lambda name: "0.47.0" if name == "bitsandbytes" else version(name),
+    )
+    with pytest.raises(kl.KappaLensError, match=r"pip install 'bitsandbytes>=0\.48'"):
+        kl.load_model(model_folder, dtype="8bit")
