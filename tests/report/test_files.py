@@ -19,6 +19,7 @@ import kappa_lens as kl
 from kappa_lens import KappaLensError
 from kappa_lens.report.folder import check_writable, write_files
 from kappa_lens.utils.files import write_file
+from kappa_lens.utils.text import public_name, without_folders
 
 NAMES = {"report.html", "results.json", "predictions.csv", "doubt.csv", "kappa.safetensors"}
 STORED = Path(__file__).parents[1] / "compatibility/stored"
@@ -298,3 +299,14 @@ def test_runs_that_finish_together_each_leave_one_whole_study(tmp_path):
         for folder in (tmp_path, *kept(tmp_path))
     ]
     assert sorted(int(number) for (number,) in numbers) == list(range(10, 40))
+
+
+def test_a_folder_named_snapshots_is_not_taken_for_the_hubs_cache():
+    assert public_name("/home/ann/snapshots/step-100") == "./step-100"
+
+
+def test_no_kind_of_path_survives_in_a_recorded_failure(tmp_path):
+    (spaced := tmp_path / "Ann Smith" / "my runs").mkdir(parents=True)
+    for path in (spaced / "best", "../../ann/best", r"C:\Users\ann\best", "C:/Users/ann/best"):
+        message = f"{path} on org/model failed: no {str(path)!r}"
+        assert without_folders(message) == "./best on org/model failed: no './best'"
