@@ -1,4 +1,4 @@
-"""`kappa-lens cache`."""
+"""Define the command `kappa-lens cache`."""
 
 from typing import Literal
 
@@ -13,7 +13,9 @@ def cache(action: Literal["show", "clear"] = "show", /, *, model: str | None = N
         action: Clearing loses nothing but time.
         model: Only this model's activations.
     """
-    chosen = [entry for entry in entries() if model is None or entry.name == short_name(model)]
+    chosen = entries()
+    if model is not None:
+        chosen = [entry for entry in chosen if entry.name == short_name(model)]
     if model and not chosen:
         raise KappaLensError(f"Nothing is cached for {model!r}; `kappa-lens cache` lists what is.")
     print(f"Cache: {cache_folder()}")

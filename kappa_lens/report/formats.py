@@ -1,4 +1,4 @@
-"""How numbers and settings are written, the same on the page and in the terminal."""
+"""Format numbers and settings, alike for the page and the terminal."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ UNKNOWN = "-"
 
 
 def plain(value: Any) -> Any:
-    """`value` in JSON's own types, with None for anything missing or not finite."""
+    """Convert a value to JSON's own types, with None for anything missing or not finite."""
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -33,14 +33,17 @@ def number(value: float | None, spec: str = ".2f") -> str:
 
 
 def points(share: float | None) -> str:
+    """Format a difference of shares as signed percentage points."""
     return f"{100 * share:+z.1f}" if isinstance(share, int | float) else UNKNOWN
 
 
 def gain(row: Mapping[str, Any]) -> str:
+    """Format a method's gain, which is blank for the unedited model."""
     return "" if row.get("name") == "base" else points(row.get("gain"))
 
 
 def interval(row: Mapping[str, Any]) -> str:
+    """Format the interval of a method's gain, which is blank if it has none."""
     low, high = row.get("gain_low"), row.get("gain_high")
     if row.get("name") == "base" or low is None or high is None:
         return ""
@@ -48,11 +51,12 @@ def interval(row: Mapping[str, Any]) -> str:
 
 
 def spread(row: Mapping[str, Any]) -> tuple[str, str, str]:
-    """A method's accuracy over seeds, its range, and the range of its layer if it has one."""
-    mean, deviation = row["accuracy_mean"], points(row["accuracy_std"]).lstrip("+")
-    layers = dict.fromkeys(str(n) for n in (row["layer_min"], row["layer_max"]) if n is not None)
-    reach = f"{percent(row['accuracy_min'])} to {percent(row['accuracy_max'])}"
-    return f"{percent(mean)} ± {deviation}", reach, "–".join(layers)
+    """Format a method's mean accuracy over seeds, its range, and the range of its layer."""
+    deviation = points(row["accuracy_std"]).lstrip("+")
+    mean = f"{percent(row['accuracy_mean'])} ± {deviation}"
+    accuracies = f"{percent(row['accuracy_min'])} to {percent(row['accuracy_max'])}"
+    layers = [str(row[end]) for end in ("layer_min", "layer_max") if row[end] is not None]
+    return mean, accuracies, "–".join(dict.fromkeys(layers))
 
 
 def duration(seconds: float | None) -> str:
@@ -63,7 +67,7 @@ def duration(seconds: float | None) -> str:
 
 
 def settings(method: Mapping[str, Any]) -> str:
-    """Say "layers 21–23, α 5, β 0", with no line break between a name and its value."""
+    """Format settings as "layers 21–23, α 5, β 0", with no line break after a name."""
     given = method.get("settings") or {}
     names = {"alpha": "α", "beta": "β"}
     if isinstance(given.get("layers"), list) and len(given["layers"]) == 1:
@@ -78,7 +82,7 @@ def settings(method: Mapping[str, Any]) -> str:
 def _setting(value: Any) -> str:
     if not isinstance(value, list):
         return f"{value:.3g}" if isinstance(value, float) else str(value)
-    whole = len(value) > 2 and all(isinstance(item, int) for item in value)
-    if whole and value == list(range(value[0], value[-1] + 1)):
+    may_be_range = len(value) > 2 and all(isinstance(item, int) for item in value)
+    if may_be_range and value == list(range(value[0], value[-1] + 1)):
         return f"{value[0]}–{value[-1]}"
     return "/".join(map(_setting, value)) or "none"

@@ -1,4 +1,4 @@
-"""The cache folder: downloaded benchmarks, and one entry for each model that has run."""
+"""Find, list and trim the cache, which holds activations and downloaded benchmarks."""
 
 import os
 import re
@@ -21,16 +21,18 @@ _DEFAULT_GIB = 20.0
 
 
 def cache_folder() -> Path:
+    """Return KAPPA_LENS_CACHE, or else the platform's cache folder for this package."""
     chosen = os.environ.get("KAPPA_LENS_CACHE") or platformdirs.user_cache_dir("kappa_lens")
     return Path(chosen).expanduser()
 
 
 def cache_is_off() -> bool:
+    """Say whether KAPPA_LENS_NO_CACHE is set."""
     return os.environ.get("KAPPA_LENS_NO_CACHE", "") not in ("", "0")
 
 
 def cache_limit() -> float:
-    """The most bytes of activations to keep."""
+    """Return how many bytes of activations the cache may keep."""
     given = os.environ.get("KAPPA_LENS_CACHE_GIB") or _DEFAULT_GIB
     with suppress(ValueError):
         if float(given) >= 0:
@@ -39,39 +41,50 @@ def cache_limit() -> float:
 
 
 def trim_cache(limit: float) -> None:
-    """Drop the least recently used activations until the rest fit. Reading a file touches it."""
-    found = []
-    for entry in (entry for entry in entries() if entry.dtype):
-        for path in entry.folder.glob("*/*.safetensors"):
-            with suppress(FileNotFoundError):  # another run may drop it meanwhile
-                if _SHARD.fullmatch(path.name):
-                    found.append((path.stat().st_mtime_ns, path.stat().st_size, path))
-    excess = sum(size for _, size, _ in found) - limit
-    for _, size, path in sorted(found):
+    """Drop the least recently used activations until the rest fit in `limit` bytes."""
+    shards = _shard_files()
+    excess = sum(status.st_size for status in shards.values()) - limit
+    # Reading a shard updates its time of modification.
+    for path in sorted(shards, key=lambda path: (shards[path].st_mtime_ns, path)):
         if excess <= 0:
             break
-        excess -= size
+        excess -= shards[path].st_size
         with suppress(OSError):
             path.unlink()
             path.parent.rmdir()  # these two only if they are empty
             path.parent.parent.rmdir()
 
 
+def _shard_files() -> dict[Path, os.stat_result]:
+    found = {}
+    for entry in _entries_of("activations"):
+        for path in entry.folder.glob("*/*.safetensors"):
+            if _SHARD.fullmatch(path.name):
+                with suppress(FileNotFoundError):  # another run may drop it meanwhile
+                    found[path] = path.stat()
+    return found
+
+
 def short_name(model: str) -> str:
+    """Return the last part of a model's name, made safe for a folder's name."""
     return re.sub(r"[^\w.-]", "_", Path(model).name, flags=re.ASCII)[:80]
 
 
 def model_folder(model: str, dtype: str, fingerprint: str) -> Path:
+    """Return the folder for one model's activations."""
     return cache_folder() / "activations" / f"{short_name(model)}.{dtype}.{fingerprint}"
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One model's activations, or one downloaded benchmark, which has no `dtype`."""
+
     folder: Path
     name: str
     dtype: str
 
     def size(self) -> int:
+        """Return the size in bytes."""
         total = 0
         for path in self.folder.rglob("*"):
             with suppress(FileNotFoundError):  # another run may rename it meanwhile
@@ -88,9 +101,15 @@ class Entry:
 
 
 def entries() -> list[Entry]:
-    return [
-        Entry(folder, **{"name": kind, "dtype": ""} | found.groupdict())
-        for kind, pattern in _ENTRIES.items()
-        for folder in sorted((cache_folder() / kind).glob("*/"))
-        if (found := pattern.fullmatch(folder.name))
-    ]
+    """List what the cache holds."""
+    return [entry for kind in _ENTRIES for entry in _entries_of(kind)]
+
+
+def _entries_of(kind: str) -> list[Entry]:
+    found = []
+    for folder in sorted((cache_folder() / kind).glob("*/")):
+        match = _ENTRIES[kind].fullmatch(folder.name)
+        if match:
+            parts = match.groupdict()
+            found.append(Entry(folder, parts.get("name", kind), parts.get("dtype", "")))
+    return found

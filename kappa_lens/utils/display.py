@@ -1,4 +1,4 @@
-"""How results show themselves in Jupyter."""
+"""Show results as tables in Jupyter."""
 
 from abc import ABC, abstractmethod
 from html import escape
@@ -7,6 +7,8 @@ import pandas as pd
 
 
 class ShowsFrame(ABC):
+    """A base class whose instances appear in Jupyter as their `repr` above their `to_frame()`."""
+
     @abstractmethod
     def to_frame(self) -> pd.DataFrame: ...
 

@@ -1,4 +1,4 @@
-"""A digest of values by their content, which is the same in every process."""
+"""Hash values by their content, with the same result in every process."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -9,32 +9,36 @@ import xxhash
 from torch import Tensor
 from torch.nn.functional import pad
 
-_BLOCK, _WORDS_AT_ONCE = 2**14, 2**23
+_BLOCK = 2**14  # 32-bit words that share one checksum
+_WORDS_AT_ONCE = 2**23
 
 
 class OpaqueError(Exception):
-    """The value holds a user's code, or weights that are not in memory, so it has no digest."""
+    """Raised for a value without a digest: a user's code, or weights that are not in memory."""
 
 
 def fingerprint(*values: Any) -> str:
-    """Of numbers, text, tensors, containers of them, and objects of this package's classes."""
+    """Hash numbers, text, tensors, containers of them, and objects of this package's classes."""
     digest = xxhash.xxh3_128()
     _feed(digest, values)
     return digest.hexdigest()
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
+    """Return a tensor's bytes, without a copy if it is contiguous and on the CPU."""
     flat = tensor.detach().cpu().contiguous().view(-1)
+    # A tensor of one element counts as contiguous at any stride, but its bytes need a stride of 1.
     return flat.as_strided(flat.shape, [1]).view(torch.uint8).numpy().data
 
 
 def _checksums(tensor: Tensor) -> Tensor:
-    """A few numbers that stand for it, so that a model's weights need not leave the GPU.
+    """Reduce a tensor to a few numbers, so that a model's weights need not leave the GPU.
 
     Each sums a block's 32-bit words times random 64-bit keys. A change to the block goes unseen
     with a chance of at most 2⁻³².
     """
-    keys, sums = _keys(tensor.device), []
+    keys = _keys(tensor.device)
+    sums = []
     for part in tensor.detach().reshape(-1).view(torch.uint8).split(4 * _WORDS_AT_ONCE):
         blocks = pad(part, (0, -len(part) % (4 * _BLOCK))).view(torch.int32)
         sums.append((blocks.view(-1, _BLOCK) * keys).sum(-1))

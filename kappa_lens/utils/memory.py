@@ -1,4 +1,4 @@
-"""A limit on the memory that grows with the number of questions."""
+"""Limit the memory that grows with the number of questions."""
 
 import math
 import weakref
@@ -14,6 +14,8 @@ DEFAULT_MEMORY = 1.0
 
 
 class Budget:
+    """An allowance of memory: `total` bytes, of which `room` are still free."""
+
     def __init__(self, gib: float = DEFAULT_MEMORY) -> None:
         if not isinstance(gib, Real) or not 0 <= gib < math.inf:
             raise KappaLensError(f"The memory budget is {gib!r}; give a number of GiB, 0 or more.")
@@ -21,7 +23,7 @@ class Budget:
         self.room: int = self.total
 
     def admit(self, owner: object, size: int) -> bool:
-        """Whether `size` bytes fit. If so, they stay taken for as long as `owner` lives."""
+        """Reserve `size` bytes for as long as `owner` lives, and say whether they fitted."""
         if size > self.room:
             return False
         self.room -= size
@@ -33,5 +35,5 @@ class Budget:
 
 
 def spare_memory() -> float:
-    """Half of the free memory, in GiB: experiments return to the same prompts many times."""
+    """Return this process's share of half of the free memory, in GiB."""
     return psutil.virtual_memory().available / GIB / 2 / processes.count()

@@ -13,20 +13,22 @@ Result = TypeVar("Result")
 
 
 def count() -> int:
+    """Return the number of processes."""
     return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
 
 
 def rank() -> int:
+    """Return this process's index among all of them."""
     return int(os.environ["RANK"]) if count() > 1 else 0
 
 
 def local_rank() -> int:
-    """This process's place on its own machine."""
+    """Return this process's index on its own machine."""
     return int(os.environ["LOCAL_RANK"]) if count() > 1 else 0
 
 
 def gathered(value: Result) -> list[Result]:
-    """Every process's value. All of them must call this at the same point."""
+    """Return every process's value. All of them must call this at the same point."""
     if count() == 1:
         return [value]
     import torch
@@ -41,14 +43,14 @@ def gathered(value: Result) -> list[Result]:
 
 
 def turns(items: Sequence[Item]) -> Iterator[list[Item]]:
-    """In each round, this process's item, or none if they have run out."""
+    """Yield this process's item for each round, in a list that is empty if none is left."""
     for start in range(0, len(items), count()):
         yield list(items[start + rank() : start + rank() + 1])
 
 
 @contextmanager
 def failing_together() -> Iterator[None]:
-    """Around the work before `pooled`, so that one process's error is raised in all."""
+    """Pass an error in this block on to the other processes, which raise it from `pooled`."""
     try:
         yield
     except Exception as error:
@@ -57,14 +59,16 @@ def failing_together() -> Iterator[None]:
 
 
 def pooled(results: list[Result]) -> list[Result]:
+    """Join every process's results into one list, or raise if any process failed."""
     parts: list[Any] = gathered(results)
-    if failures := [part for part in parts if isinstance(part, str)]:
-        raise KappaLensError(failures[0])
+    for part in parts:
+        if isinstance(part, str):  # the message from `failing_together`
+            raise KappaLensError(part)
     return [result for part in parts for result in part]
 
 
 def on_first(work: Callable[[], Result]) -> Result:
-    """The first process does it for all."""
+    """Do the work in the first process alone, and return its result in all."""
     with failing_together():
         results = [work()] if rank() == 0 else []
     return pooled(results)[0]
