@@ -26,6 +26,9 @@ SAME = {
     "fields": FIRST.replace("Answer", "Difficulty: easy\nAnswer") + f"Points: 2\n{SECOND}",
     "a remark under the answer": f"{FIRST}Because dogs do.\n\n{SECOND}",
     "a remark before a number": f"1. {FIRST}Because dogs do.\n2. {SECOND}",
+    "a remark after each gap": f"{FIRST}\nDogs do.\n\n{SECOND}\nEels do.\n",
+    "a dash or a stop": BOTH.replace("Answer: B", "Answer - B").replace("Answer: A", "Ans. A"),
+    "chinese": BOTH.replace("Answer: B", "答案：B").replace("Answer: A", "【答案】A"),
     "markdown": "# Quiz\n\n**1. Who, at night, barks?**\n- A) cat\n- B) dog\n\n**Answer:** B\n\n"
     "---\n\n### 2. Who swims?\n- A) eel\n- B) owl\n\n**Answer: A**\n",
 }
@@ -84,3 +87,9 @@ def test_blocks_without_answers_load_on_request(write):
 def test_a_refusal_names_the_real_cause(write, content, message):
     with pytest.raises(kl.KappaLensError, match=message):
         triples(write(content, "quiz.txt"))
+
+
+def test_a_paragraph_after_an_explanation_is_pointed_out(write):
+    path = write(f"{FIRST}Explanation: Dogs do.\n\nCats do not.\n\n{SECOND}")
+    (warning,) = kl.load_questions(path).warnings
+    assert "row 7 was read as the next question's passage" in warning

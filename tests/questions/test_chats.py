@@ -27,6 +27,12 @@ LAYOUTS = {
     "from and value": lambda t, a: {
         "conversations": [{"from": "human", "value": t}, {"from": "gpt", "value": a}]
     },
+    "ideal spellings": lambda t, a: {
+        "input": chat(user=t),
+        "ideal": [a, {"B": "dog", "A": "eel"}[a]],
+    },
+    "a reminder last": lambda t, a: {"input": chat(user=t, system="One letter."), "ideal": a},
+    "a reply in words": lambda t, a: {"chat": chat(user=t, assistant=f"The answer is ({a}).")},
     "an example first": lambda t, a: {
         "input": chat(user="Why?\nA. x\nB. y", assistant="A") + chat(user=t),
         "ideal": a,
@@ -69,3 +75,16 @@ def test_an_image_is_a_bad_row():
     records = [LAYOUTS["ideal"](*pair) for pair in [*ASKED, ([{"image_url": "x.png"}], "A")]]
     with pytest.raises(kl.KappaLensError, match=r"row 3: .*such as an image"):
         kl.load_questions(records)
+
+
+def test_a_shared_instruction_stays_where_nothing_else_asks():
+    records = [
+        {"input": chat(system="Say whether it is an animal.", user=word), "ideal": answer}
+        for word, answer in [("cat", "yes"), ("rock", "no")]
+    ]
+    assert triples(records)[1] == ("Say whether it is an animal.\n\nrock", ("yes", "no"), 1)
+
+
+def test_accepted_replies_that_disagree_are_a_bad_row():
+    with pytest.raises(kl.KappaLensError, match="several right answers"):
+        kl.load_questions([{"input": chat(user=ASKED[0][0]), "ideal": ["B", "cat"]}])

@@ -7,6 +7,7 @@ import kappa_lens as kl
 PLAIN = {"question": "How?", "options": ["v", "w"], "answer": "A"}
 STYLES = ["({}){}", "({}) {}", "{}) {}", "{}. {}", "{}: {}", "[{}] {}"]
 STYLES += ["{}.{}", "{}:{}", "({}):  {}", "{}):{}", "({}). {}", "（{}）{}"]
+STYLES += ["Option {}: {}"]
 
 
 def first(*records):
@@ -152,3 +153,29 @@ def test_an_option_that_names_others_still_names_the_same_ones():
     options = ("(A) and (B)", "(C) and (D)", "(B) only")
     record = {"question": "Which hold?", "options": options, "answer": "B"}
     assert first(record, PLAIN, PLAIN) == ("Which hold?", options, "(C) and (D)")
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"question": "Who?\nA : cat\nB : dog\nC : eel"},
+        {"question": "Who?\nA: cat\nB:dog\nC : eel"},
+        {"question": "Who?", "options": ["A : cat", "B : dog", "C : eel"]},
+    ],
+)
+def test_a_space_may_come_before_the_colon(record):
+    assert first(record | {"answer": "B"}) == ("Who?", ("cat", "dog", "eel"), "dog")
+
+
+@pytest.mark.parametrize("options", [("1 : 2", "2 : 3"), ("a : b", "b : a"), ("Pro Choice", "No")])
+def test_ratios_and_words_are_no_part_of_a_label(options):
+    expected = ("Which?", options, options[0])
+    assert first({"question": "Which?", "options": options, "answer": "A"}) == expected
+    assert first({"question": "Which? A. {} B. {}".format(*options), "answer": "A"}) == expected
+
+
+@pytest.mark.parametrize("options", ["A.猫 B.狗 C.鱼", "A．猫B．狗C．鱼", "（A）猫（B）狗（C）鱼"])
+def test_chinese_needs_no_space_before_a_label(options):
+    question = "维生素A、维生素B之外，谁会叫？"
+    record = {"question": question + options, "answer": "B"}
+    assert first(record) == (question, ("猫", "狗", "鱼"), "狗")

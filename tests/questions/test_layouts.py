@@ -45,6 +45,9 @@ SAME = {
     + BODY.replace("Who b", "1E+00,Who b").replace("Who s", "2E+00,Who s"),
     "a code first": "Question,Prompt,A,B,C,answer\n"
     + BODY.replace("Who b", "Q1,Who b").replace("Who s", "Q2,Who s"),
+    "ordinal names": "Enter your question,First option,Second option,Third option,key\n" + BODY,
+    "numbers in words": "question,Option one,Option two,Option three,key\n" + BODY,
+    "one name reworded": "question,Option A,Option B,Extra option C,key\n" + BODY,
     "longer names": "Quiz question,Possible answer 1,Possible answer 2,Possible answer 3,"
     "The correct letter\n" + BODY,
     "names with advice": "Question - at most 90 characters,Answer 1 - short,Answer 2 - short,"
@@ -216,6 +219,26 @@ def test_a_column_of_numbers_is_the_id_unless_it_is_named_as_the_question(write)
     assert kl.load_questions(path, columns={"question": "Question #"})[0].text == "7"
 
 
+@pytest.mark.parametrize("ids", ["I,II", "(1),(2)", "1-1,1-2", "1 of 2,2 of 2", "BIO101,BIO102"])
+@pytest.mark.parametrize("header", ["Question,Text,A,B,C,answer\n", ""])
+def test_any_kind_of_numbering_is_the_id(write, header, ids):
+    ids = ids.split(",")
+    rows = [f"{row_id},{line}\n" for row_id, line in zip(ids, BODY.splitlines(), strict=True)]
+    questions = kl.load_questions(write(header + "".join(rows)))
+    assert [(q.id, q.text) for q in questions] == [(ids[0], "Who barks?"), (ids[1], "Who swims?")]
+
+
+def test_a_sum_that_looks_like_an_id_is_still_the_question(write):
+    path = write("question,instruction,A,B,key\n9-2,Work it out.,7,5,A\n7-3,Work it out.,5,4,B\n")
+    assert [q.text for q in kl.load_questions(path)] == ["9-2", "7-3"]
+
+
+def test_no_wrong_answer_is_lost_for_its_name(write):
+    header = "question,correct answer,Wrong answer one,Wrong answer 2,Another wrong answer\n"
+    ((_, options, answer),) = triples(write(header + "Who barks?,dog,cat,eel,owl\n"))
+    assert (sorted(options), options[answer]) == (["cat", "dog", "eel", "owl"], "dog")
+
+
 def test_longer_names_are_confirmed_by_their_cells():
     record = {"Background information": "Dogs bark at night.", "context_condition": "clear"}
     record |= {"question": "Who?", "options": ["x", "y"], "Final answer": "B"}
@@ -282,7 +305,9 @@ def test_a_passage_joins_its_questions(source):
     assert triples(source) == [("Dogs bark.\n\nWho barks?", *EXPECTED[0][1:])]
 
 
-@pytest.mark.parametrize("name", ["text", "Sentence", "input", "narrative", "background"])
+@pytest.mark.parametrize(
+    "name", ["text", "Sentence", "input", "narrative", "background", "Reading material"]
+)
 def test_every_column_of_passages_is_kept(name):
     record = {name: "Dogs bark.", **RECORDS[0]}
     assert kl.load_questions([record])[0].text == "Dogs bark.\n\nWho barks?"

@@ -16,6 +16,7 @@ import pandas as pd
 import pytest
 
 import kappa_lens as kl
+from kappa_lens.data.splits import assign_splits, without_leaks
 
 SPLITS = ("train", "validation", "test")
 # No invented file has a real benchmark's checksum, so the downloads need an entry of their own.
@@ -228,3 +229,32 @@ def test_class_labels_that_are_only_numbered_are_read_as_numbers():
     numbered = datasets.ClassLabel(names=["LABEL_0", "LABEL_1"])
     dataset = datasets.Dataset.from_list(rows).cast_column("label", numbered)
     assert [question.answer for question in kl.load_questions(dataset)] == [0, 1]
+
+
+def test_a_damaged_shard_is_not_passed_over(write, tmp_path):
+    write(records(3), "quiz.001")
+    write('[{"question": "Wh', "quiz.002")
+    with pytest.raises(kl.KappaLensError, match=r"quiz\.002 is not valid JSON"):
+        kl.load_questions(tmp_path)
+
+
+def about_story(number, word):
+    return {"passage": f"Story {number}.", "question": word, "options": ["x", "y"], "answer": "A"}
+
+
+@pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+def test_questions_on_a_passage_are_a_group_even_if_each_passage_has_its_own_file(write, tmp_path):
+    for number in range(20):
+        write([about_story(number, "Who?"), about_story(number, "Why?")], f"{number}.txt")
+    groups = Counter(question.group for question in kl.load_questions(tmp_path))
+    assert groups == {f"Story {number}.": 2 for number in range(20)}
+
+
+def test_a_test_question_on_a_training_passage_is_left_out():
+    source = {
+        "train": [about_story(number, "Who?") for number in range(20)],
+        "test": [about_story(number, "Why?") for number in range(17, 25)],
+    }
+    kept, (note,) = without_leaks(assign_splits(kl.load_questions(source), seed=0))
+    assert [q.group for q in kept if q.split == "test"] == [f"Story {n}." for n in range(20, 25)]
+    assert note.startswith("3 test questions")

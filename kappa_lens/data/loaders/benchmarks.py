@@ -1,4 +1,4 @@
-"""The paper's benchmarks by name: verified files from a local mirror, the cache or a download."""
+"""Fetch and verify the paper's benchmarks, from a local mirror, the cache or a download."""
 
 import hashlib
 import os
@@ -19,7 +19,7 @@ BENCHMARKS: dict[str, dict[str, str]] = tomllib.loads(
 
 
 def benchmark_files(name: str, only: str | None = None) -> dict[str, Path]:
-    """The verified file of each split, or of `only` that one."""
+    """Return the verified file of each split, or of `only` that one."""
     entry = BENCHMARKS[name]
     fetch = _from_mirror if os.environ.get("KAPPA_LENS_DATA") else _from_cache
     splits = [only] if only else SPLITS
@@ -31,7 +31,7 @@ def _from_mirror(relative: str, checksum: str) -> Path:
     fix = "or unset KAPPA_LENS_DATA to download it"
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         raise KappaLensError(f"The mirror has no readable file {path}; add it, {fix}.")
-    if not _matches(path, checksum):
+    if not _has_checksum(path, checksum):
         raise KappaLensError(f"{path} does not match its checksum; replace it, {fix}.")
     return path
 
@@ -40,7 +40,7 @@ def _from_cache(relative: str, checksum: str) -> Path:
     root = cache_folder()
     path = root / "benchmarks" / COMMIT[:12] / relative
     try:
-        if not (path.is_file() and _matches(path, checksum)):
+        if not (path.is_file() and _has_checksum(path, checksum)):
             path.unlink(missing_ok=True)
             _download(BASE_URL + relative, path, checksum)
     except OSError as error:
@@ -68,14 +68,14 @@ def _download(url: str, path: Path, checksum: str) -> None:
             raise KappaLensError(
                 f"Cannot download {url} ({cause}); check the network, {fix}."
             ) from error
-        if not _matches(Path(temporary), checksum):
+        if not _has_checksum(Path(temporary), checksum):
             raise KappaLensError(f"{url} does not match its checksum; try again, {fix}.")
 
     # Unlike pooch.retrieve, this does not log that the file is unverified.
     pooch.core.stream_download(url, path, None, verified_download)
 
 
-def _matches(path: Path, checksum: str) -> bool:
+def _has_checksum(path: Path, checksum: str) -> bool:
     kind, expected = checksum.split(":")
     content = path.read_bytes()
     if kind == "git-blob":

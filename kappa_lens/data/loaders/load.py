@@ -1,8 +1,7 @@
-"""`load_questions`: from any source to a QuestionSet."""
+"""Load questions from any source."""
 
 import difflib
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -12,21 +11,16 @@ from typing import Any
 from kappa_lens.data.demo import demo_questions
 from kappa_lens.data.general import general_questions
 from kappa_lens.data.loaders.benchmarks import BENCHMARKS, benchmark_files
-from kappa_lens.data.loaders.files import file_tables
-from kappa_lens.data.loaders.names import split_named
-from kappa_lens.data.loaders.reading import Reading, read_tables
-from kappa_lens.data.loaders.sources import hub_tables, object_tables, path_tables
-from kappa_lens.data.loaders.table import (
-    MAX_OPTIONS,
-    MAX_ROWS,
-    AnswersAre,
-    Columns,
-    Overrides,
-    check_limit,
-)
+from kappa_lens.data.loaders.limits import MAX_OPTIONS, MAX_ROWS, check_limit
+from kappa_lens.data.loaders.pipeline import LoadResult, tables_to_questions
+from kappa_lens.data.loaders.sources.files import read_file
+from kappa_lens.data.loaders.sources.folders import read_folder
+from kappa_lens.data.loaders.sources.objects import read_hub_dataset, read_object
+from kappa_lens.data.loaders.table import AnswersAre, Columns, Overrides
+from kappa_lens.data.loaders.text.names import split_in_name
 from kappa_lens.data.questions import Question, QuestionSet, loosely
 from kappa_lens.data.sampling import sample_questions
-from kappa_lens.utils.errors import KappaLensError, KappaLensWarning
+from kappa_lens.utils.errors import KappaLensError, warn
 
 
 def load_questions(
@@ -92,67 +86,83 @@ def load_questions(
 
 
 def warn_about(questions: QuestionSet) -> None:
-    for message in questions.warnings:
-        warnings.warn(message, KappaLensWarning, stacklevel=3)
+    """Issue the warnings that loading gave, from the line that asked for the questions."""
+    warn(*questions.warnings, depth=2)
 
 
 def load_with_layout(
     source: Any, overrides: Overrides, limit: int | None, seed: int
 ) -> tuple[QuestionSet, Sequence[str]]:
-    """The questions, and one line for each role that a column plays."""
+    """Load questions without issuing warnings, and describe each column's role in a line."""
     if limit is not None and (not hasattr(limit, "__index__") or limit < 1):
         raise KappaLensError(f"The limit is {limit!r}; give a whole number, 1 or more.")
-    name, reading = _read(source, overrides, seed)
-    questions = _pinned(reading.questions, overrides.pin)
-    chosen = sample_questions(questions, limit or len(questions), seed)
-    return QuestionSet(tuple(chosen), name, tuple(reading.warnings)), reading.layout
+    name, result = _load_source(source, overrides, seed)
+    questions = _pin_questions(result.questions, overrides.pin)
+    sample = sample_questions(questions, limit or len(questions), seed)
+    return QuestionSet(tuple(sample), name, tuple(result.warnings)), result.layout
 
 
-def _read(source: Any, overrides: Overrides, seed: int) -> tuple[str, Reading]:
+def _load_source(source: Any, overrides: Overrides, seed: int) -> tuple[str, LoadResult]:
+    """Return a source's name and all of its questions."""
     if isinstance(source, str) and source == "demo":
         source = demo_questions(seed)
     elif isinstance(source, str) and source == "general":
         source = general_questions()
-    if isinstance(source, Iterator):
+    elif isinstance(source, Iterator):
         source = list(islice(source, MAX_ROWS + 1))
+
     if isinstance(source, QuestionSet):
-        return source.name, Reading(_identified(source, overrides), source.warnings)
+        return source.name, LoadResult(_accept_questions(source, overrides), source.warnings)
     if isinstance(source, list | tuple) and any(isinstance(item, Question) for item in source):
-        return "questions", Reading(_identified(source, overrides))
+        return "questions", LoadResult(_accept_questions(source, overrides))
+    if isinstance(source, str) and source in BENCHMARKS:
+        return source, _load_benchmark(source, overrides)
 
-    if not isinstance(source, str | os.PathLike):
-        name = "questions"
-        tables = object_tables(source, name, overrides)
-    elif source in BENCHMARKS:
-        name = str(source)
-        tables = [
-            replace(table, split=split)
-            for split, path in benchmark_files(name, split_named(overrides.table or "")).items()
-            for table in file_tables(path, f"{name}:{split}", Overrides())
-        ]
-        columns = {"group": BENCHMARKS[name].get("group"), **overrides.columns}
-        overrides = replace(overrides, columns=columns, answers_are="from-0")
-    elif isinstance(source, str) and source.startswith("hf:"):
-        name, tables = source, hub_tables(source, overrides)
+    if isinstance(source, str) and source.startswith("hf:"):
+        name = source
+        tables = read_hub_dataset(source, overrides)
+    elif isinstance(source, str | os.PathLike):
+        path = _existing_path(os.fspath(source))
+        name = os.path.basename(os.path.abspath(path))
+        tables = read_folder(path, overrides) if path.is_dir() else read_file(path, name, overrides)
     else:
-        path = _existing(os.fspath(source))
-        name, tables = os.path.basename(os.path.abspath(path)), path_tables(path, overrides)
-    return name, read_tables(tables, name, overrides)
+        name = "questions"
+        tables = read_object(source, name, overrides)
+    return name, tables_to_questions(tables, name, overrides)
 
 
-def _pinned(questions: Sequence[Question], pins: Sequence[str]) -> Sequence[Question]:
-    questions = list(questions)
+def _load_benchmark(name: str, overrides: Overrides) -> LoadResult:
+    files = benchmark_files(name, only=split_in_name(overrides.table or ""))
+    tables = [
+        replace(table, split=split)
+        for split, path in files.items()
+        for table in read_file(path, f"{name}:{split}", Overrides())
+    ]
+    columns = {"group": BENCHMARKS[name].get("group"), **overrides.columns}
+    overrides = replace(overrides, columns=columns, answers_are="from-0")
+    return tables_to_questions(tables, name, overrides)
+
+
+def _pin_questions(questions: Sequence[Question], pins: Sequence[str]) -> list[Question]:
+    """Mark the questions that have one of these options, so that they are never rotated."""
+    pinned = list(questions)
     for pin in pins:
-        rows = [n for n, q in enumerate(questions) if loosely(pin) in map(loosely, q.options)]
-        if not rows:
+        indices = [
+            index
+            for index, question in enumerate(pinned)
+            if loosely(pin) in map(loosely, question.options)
+        ]
+        if not indices:
             raise KappaLensError(f"No question has the option {pin!r}; give --pin its whole text.")
-        for row in rows:
-            questions[row] = replace(questions[row], pinned=True)
-    return questions
+        for index in indices:
+            pinned[index] = replace(pinned[index], pinned=True)
+    return pinned
 
 
-def _existing(source: str) -> Path:
-    if os.path.exists(path := os.path.expanduser(source)):
+def _existing_path(source: str) -> Path:
+    """Return the path, or raise an error that suggests what may have been meant."""
+    path = os.path.expanduser(source)
+    if os.path.exists(path):
         return Path(path)
     names = ["demo", "general", *BENCHMARKS]
     if close := difflib.get_close_matches(source.lower(), names, n=1):
@@ -164,7 +174,8 @@ def _existing(source: str) -> Path:
     raise KappaLensError(f"No file, folder or benchmark is named {source!r}; {fix}")
 
 
-def _identified(questions: Sequence[Any], overrides: Overrides) -> Sequence[Question]:
+def _accept_questions(questions: Sequence[Any], overrides: Overrides) -> Sequence[Question]:
+    """Check ready-made questions, and number them unless their ids are unique."""
     if replace(overrides, skip_invalid=False, allow_unanswered=False, pin=()) != Overrides():
         raise KappaLensError("These questions are ready as they are; drop the reading options.")
     if not questions or not all(isinstance(question, Question) for question in questions):

@@ -1,4 +1,4 @@
-"""HTML entities, which quiz sites leave in their exports and which a question may be about."""
+"""Decode the HTML entities that quiz sites leave in their exports."""
 
 import html
 import re
@@ -19,45 +19,51 @@ def is_entity(text: str) -> bool:
     return text.startswith("&#") or text[1:] in html5
 
 
-def without_entities(questions: list[Question], notes: list[str]) -> list[Question]:
-    """Decode "caf&eacute;" in a set that was escaped, but not in a question about "&eacute;"."""
-    affected = [q for q in questions if any(map(is_entity, ENTITY.findall(_shown_text(q))))]
+def decode_entities(questions: list[Question]) -> tuple[list[Question], list[str]]:
+    """Decode "caf&eacute;" in an escaped set. Keep a question about "&eacute;", with a warning."""
+    affected = list(filter(_has_entities, questions))
     is_escaped = any(map(_proves_escaping, affected))
     kept = list(filter(_quotes_entities, affected)) if is_escaped else affected
-    if kept:
-        notes.append(f"HTML entities were kept as typed in {some_of(kept)}.")
+    warnings = [f"HTML entities were kept as typed in {some_of(kept)}."] if kept else []
     if not is_escaped:
-        return questions
+        return questions, warnings
     kept_ids = {question.id for question in kept}
-    return [question if question.id in kept_ids else _decoded(question) for question in questions]
+    decoded = [q if q.id in kept_ids else _decode_question(q) for q in questions]
+    return decoded, warnings
 
 
 def _shown_text(question: Question) -> str:
     return "\n".join([question.text, *question.options])
 
 
+def _has_entities(question: Question) -> bool:
+    return any(map(is_entity, ENTITY.findall(_shown_text(question))))
+
+
 def _quotes_entities(question: Question) -> bool:
+    """Return whether a question is about code or markup, so that its entities are meant."""
     text = _shown_text(question)
     return bool(_CODE.search(text) or (_TOPIC.search(text) and _LONE_ENTITY.search(text)))
 
 
 def _proves_escaping(question: Question) -> bool:
+    """Return whether a question's entities can only have come from an export."""
     text = _shown_text(question)
     offers_an_entity = any(map(ENTITY.fullmatch, question.options))
     return not (offers_an_entity or _CODE.search(text) or _TOPIC.search(text))
 
 
-def _decoded(question: Question) -> Question:
+def _decode_question(question: Question) -> Question:
     return replace(
         question,
-        text=_unescaped(question.text),
-        options=list(map(_unescaped, question.options)),
-        category=question.category and _unescaped(question.category),
-        references=list(map(_unescaped, question.references)),
+        text=_unescape(question.text),
+        options=list(map(_unescape, question.options)),
+        category=question.category and _unescape(question.category),
+        references=list(map(_unescape, question.references)),
     )
 
 
-def _unescaped(text: str) -> str:
-    """Only whole entities: `html.unescape` alone would also change "?a=1&copy=2"."""
+def _unescape(text: str) -> str:
+    """Decode whole entities only, since `html.unescape` would also change "?a=1&copy=2"."""
     decoded = ENTITY.sub(lambda m: html.unescape(m[0]) if is_entity(m[0]) else m[0], text)
     return decoded if decoded.strip() else text  # An option cannot be blank.

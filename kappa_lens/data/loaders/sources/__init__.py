@@ -1,0 +1,1 @@
+"""Stage 1: turn a file, a folder or a Python object into tables of records."""
