@@ -122,11 +122,15 @@ def test_the_reply_begins_as_the_template_begins_one(model, show, start):
     assert bare.text.endswith("assistantAnswer: (")
 
 
-def test_an_edit_from_before_continued_replies_keeps_its_prompt(model, kappa, monkeypatch, runs):
+def test_an_edit_from_before_continued_replies_keeps_its_prompt(
+    model, kappa, monkeypatch, runs, tmp_path
+):
     monkeypatch.setattr(model.tokenizer, "chat_template", replying("<|turn|>", "<|begin|>"))
     recorded = dict(kappa.origin["prompt_format"])
     del recorded["continue_reply"]
-    old = replace(kappa, origin=kappa.origin | {"prompt_format": recorded})
+    path = tmp_path / "old.safetensors"
+    replace(kappa, origin=kappa.origin | {"prompt_format": recorded}).save(path)
+    old = kl.load_edit(path)
     for edit, ending in ((old, "<|turn|>Answer: ("), (kappa, "<|begin|>Answer: (")):
         runs.clear()
         kl.evaluate(model, edit, tiny.questions(4), split=None, progress=False)

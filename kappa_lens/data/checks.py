@@ -1,4 +1,4 @@
-"""Flaws of a question set that change how its results should be read."""
+"""Find the flaws of a question set that change how its results should be read."""
 
 import math
 import re
@@ -54,32 +54,32 @@ _REFERENCE = re.compile(
 
 
 def has_dependent_option(question: Question) -> bool:
-    """Whether an option would lose its meaning in another order."""
+    """Return whether any option would lose its meaning in another order."""
     # Anywhere but last, "None" is an answer like any other.
-    sums_up = loosely(question.options[-1]) in ("all", "none")
-    return sums_up or any(map(refers_to_other_options, question.options))
+    is_summary = loosely(question.options[-1]) in ("all", "none")
+    return is_summary or any(map(_refers_to_other_options, question.options))
 
 
-def refers_to_other_options(option: str) -> bool:
-    """Whether an option, such as "all of the above" or "A and C", depends on the others."""
+def _refers_to_other_options(option: str) -> bool:
+    """Return whether an option, such as "all of the above" or "A and C", depends on the others."""
     text = " ".join(option.split()).rstrip(".!。")
     is_formula = re.fullmatch(r"[a-h]( ?\+ ?[a-h])+", text) is not None
     return not is_formula and _REFERENCE.search(text) is not None
 
 
 def content_warnings(questions: Sequence[Question]) -> list[str]:
-    """One sentence for each flaw that rotating the options does not cure."""
+    """Warn of each flaw that rotating the options does not cure."""
     answered = [q for q in questions if q.answer is not None]
-    warnings = [*_duplicates(questions), *_favoured_length(answered)]
+    warnings = [*_duplicate_warnings(questions), *_length_bias_warnings(answered)]
     if repeats := [q for q in questions if len(set(q.options)) < len(q.options)]:
         warnings.append(f"The same option appears twice in {some_of(repeats)}.")
     return warnings
 
 
 def question_warnings(questions: Sequence[Question]) -> list[str]:
-    """Those, and the flaws in the options' order."""
+    """Warn of every flaw, including those in the options' order."""
     answered = [q for q in questions if q.answer is not None]
-    warnings = [*_favoured_place(answered), *content_warnings(questions)]
+    warnings = [*_position_bias_warnings(answered), *content_warnings(questions)]
     if dependent := [q for q in questions if has_dependent_option(q)]:
         warnings.append(
             f'Options refer to other options, like "all of the above", in {some_of(dependent)}.'
@@ -87,7 +87,7 @@ def question_warnings(questions: Sequence[Question]) -> list[str]:
     return warnings
 
 
-def _duplicates(questions: Sequence[Question]) -> list[str]:
+def _duplicate_warnings(questions: Sequence[Question]) -> list[str]:
     first_answers: dict[tuple[str, ...], str | None] = {}
     duplicates, conflicts = [], []
     for question in questions:
@@ -105,7 +105,7 @@ def _duplicates(questions: Sequence[Question]) -> list[str]:
     return warnings
 
 
-def _favoured_place(questions: Sequence[Question]) -> list[str]:
+def _position_bias_warnings(questions: Sequence[Question]) -> list[str]:
     places = Counter(q.answer for q in questions if q.answer is not None)
     if not _far_above_chance(max(places.values(), default=0), questions):
         return []
@@ -116,7 +116,7 @@ def _favoured_place(questions: Sequence[Question]) -> list[str]:
     return [f"The right answer is {where} in {count / len(questions):.0%} of questions."]
 
 
-def _favoured_length(questions: Sequence[Question]) -> list[str]:
+def _length_bias_warnings(questions: Sequence[Question]) -> list[str]:
     count = 0
     for question in questions:
         lengths = [len(option) for option in question.options]
@@ -132,7 +132,7 @@ def _favoured_length(questions: Sequence[Question]) -> list[str]:
 
 
 def _far_above_chance(count: int, questions: Sequence[Question]) -> bool:
-    """Ten points or more, so that it matters, and three standard errors, so that it is no luck."""
+    """Return whether a count beats chance by ten points, and by three standard errors."""
     if not questions:
         return False
     chance = _chance(questions)
@@ -145,6 +145,7 @@ def _chance(questions: Sequence[Question]) -> float:
 
 
 def some_of(questions: Sequence[Question]) -> str:
+    """Describe questions for a message, as in "3 questions (first: id q7)"."""
     first = questions[0]
     example = f"id {first.id}" if first.id is not None else repr(first.text[:40])
     if len(questions) == 1:

@@ -1,4 +1,4 @@
-"""The generated demo: "Which of these is a fruit?", from word lists of our own."""
+"""Generate the demo's questions, such as "Which of these is a fruit?", from word lists."""
 
 import random
 
@@ -35,7 +35,7 @@ _WORDS_PER_SPLIT = {"train": 14, "validation": 4, "test": 6}
 
 
 def demo_questions(seed: int = 0) -> QuestionSet:
-    """One three-option question a word. No word, right or wrong, appears in two splits."""
+    """Make a three-option question of each word. No word, right or wrong, is in two splits."""
     rng = random.Random(int(seed))
     unused = {kind: rng.sample(words.split(), len(words.split())) for kind, words in _WORDS.items()}
     questions = []
@@ -45,7 +45,8 @@ def demo_questions(seed: int = 0) -> QuestionSet:
             for word in words:
                 others = rng.sample([other for other in pool if other != kind], 2)
                 options = [rng.choice(pool[other]) for other in others]
-                options.insert(answer := rng.randrange(3), word)
+                answer = rng.randrange(3)
+                options.insert(answer, word)
                 text = rng.choice(_TEMPLATES).format(kind)
                 category = kind.split(maxsplit=1)[1]
                 questions.append(

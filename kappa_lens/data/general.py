@@ -1,4 +1,4 @@
-"""The built-in general set: short everyday questions, written by a language model.
+"""Load the built-in general set: short everyday questions, written by a language model.
 
 Each line of `general_set/` is a family of questions that share their options. Question i is
 answered by option i, so the options alone say nothing about the answer.
@@ -18,7 +18,7 @@ _NEGATED_SPLITS = ("validation", "test")
 
 @cache
 def general_questions() -> QuestionSet:
-    """A family stays in one split. `extra["hard"]` says whether it was written to be hard."""
+    """Load the set, with each family in one split. `extra["hard"]` marks the hard families."""
     questions = []
     for name in _FILES:
         lines = (files(__package__) / "general_set" / f"{name}.jsonl").read_text("utf-8")
@@ -44,7 +44,7 @@ def general_questions() -> QuestionSet:
 
 
 def is_negated(question: Question) -> bool:
-    """Whether it is one of this set's negated questions, which are never fitted on."""
+    """Return whether a question is one of this set's negated ones, which are never fitted on."""
     return str(question.group).startswith("general-negated-")
 
 

@@ -1,15 +1,12 @@
-"""From questions to one model's token ids: its chat template, and the options' tokens."""
+"""Turn questions into one model's token ids, and find the parts of a prompt among them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import cached_property, partial
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from typing import Any
 
-from jinja2 import TemplateError
-
+from kappa_lens.data.chat_template import MARKER, ChatTemplate
 from kappa_lens.data.checks import some_of
 from kappa_lens.data.prompts import (
     Prompt,
@@ -23,155 +20,281 @@ from kappa_lens.data.prompts import (
 from kappa_lens.data.questions import Question
 from kappa_lens.utils.errors import KappaLensError
 
-# Some chat templates print today's date, which would change every result daily.
-_TEMPLATE_DATE = datetime(2024, 7, 26)
-_THINK = "Let's think step by step."
-_MARK = "\U0010fffd"  # a private-use character, which shows where a template puts our text
-
-
-def _undated(template: str) -> str:
-    """With a `strftime_now` of our own, as a macro, since transformers passes on no functions."""
-    if "strftime_now" not in template:
-        return template
-    fields = {f"%{letter}": _TEMPLATE_DATE.strftime(f"%{letter}") for letter in "aAbBdFHIjmMpSTyY"}
-    day, month = str(_TEMPLATE_DATE.day), str(_TEMPLATE_DATE.month)
-    fields |= {"%e": day, "%-d": day, "%-m": month}
-    filled = "".join(f" | replace({code!r}, {value!r})" for code, value in fields.items())
-    return "{% macro strftime_now(format) %}{{ format" + filled + " }}{% endmacro %}" + template
-
-
-def _turn(role: str, content: str) -> dict[str, str]:
-    return {"role": role, "content": content}
+_REASONING_CUE = "Let's think step by step."
+# Its last option occurs in no template, so it shows where the user's turn ends.
+_SAMPLE_QUESTION = Question("?", ["0", "987"])
+_MOST_TOKENS_IN_CHARACTER = 8
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many tokens both begin with."""
-    pairs = zip(first, second, strict=False)
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    """Count the tokens that two sequences both begin with."""
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return index
+    return min(len(first), len(second))
 
 
 @dataclass(frozen=True)
 class Roles:
     """The positions of a prompt's parts, which together are all but its last token."""
 
-    question: range  # with all else that precedes the options
-    labels: Sequence[range]  # by slot, each with any line break after the option before it
+    question: range  # With all else that precedes the options.
+    labels: Sequence[range]  # By slot, each with any line break after the option before it.
     options: Sequence[range]
-    ending: range  # the end of the turn, any reasoning, and the answer prefix
+    ending: range  # The end of the turn, any reasoning, and the answer prefix.
 
 
 @dataclass(frozen=True)
 class Prompter:
-    """Turns questions into prompts for one model."""
+    """Turns questions into prompts for one model.
+
+    Attributes:
+        tokenizer: The model's tokenizer.
+        format: How the questions are shown.
+        context: The most tokens that the model takes.
+        prepend_bos: Whether text outside a chat template starts with the BOS token.
+        finds_options: Whether prompts get their `option_ends`.
+    """
 
     tokenizer: Any
     format: PromptFormat
     context: int
     prepend_bos: bool
-    finds_options: bool = False  # whether prompts get their `option_ends`
+    finds_options: bool = False
 
     def prompts(self, questions: Sequence[Question]) -> list[Prompt]:
-        """Every rotation of every question, by question and then by rotation."""
-        return [self.prompt(q, r) for q in questions for r in range(len(self.format._orders(q)))]
+        """Build every rotation of every question, by question and then by rotation."""
+        return [
+            self.prompt(question, rotation)
+            for question in questions
+            for rotation in range(len(self.format._orders(question)))
+        ]
 
     def prompt(
         self, question: Question, rotation: int = 0, thought: Sequence[int] | None = None
     ) -> Prompt:
-        """`thought` is what the model wrote after `before_reasoning`."""
-        if rotation not in range(len(orders := self.format._orders(question))):
+        """Build one prompt. `thought` is what the model wrote after `before_reasoning`."""
+        orders = self.format._orders(question)
+        if rotation not in range(len(orders)):
             raise KappaLensError(f"The rotation must lie in 0 to {len(orders) - 1}.")
         order = list(orders[rotation])
-        text = self._asking(question, order) + self._reasoning(thought) + self.format.answer_prefix
-        tokens, option_ids = self._encode(text, self.format.symbols[: len(question.options)])
+        text = self._render_question(question, order)
+        if thought is not None:
+            text += self._render_reasoning(thought)
+        text += self.format.answer_prefix
+        symbols = self.format.symbols[: len(question.options)]
+        tokens, option_ids = self._encode_with_labels(text, symbols)
         self._require_room(question.id, len(tokens) + 1)
-        ends = self._option_ends(question, order, tokens) if self.finds_options else ()
-        return Prompt(question, rotation, order, tokens, option_ids, text, ends)
+        return Prompt(
+            question=question,
+            rotation=rotation,
+            order=order,
+            tokens=tokens,
+            option_ids=option_ids,
+            text=text,
+            option_ends=self._option_ends(question, order, tokens) if self.finds_options else (),
+        )
 
     def can_show(self, question: Question) -> bool:
-        """Whether it fits the context, and each of its labels has a token of its own."""
+        """Return whether a question fits the context, and each label has a token of its own."""
         try:
-            return bool(self.prompt(question))
+            self.prompt(question)
         except KappaLensError:
             return False
-
-    def _option_ends(
-        self, question: Question, order: Sequence[int], tokens: Sequence[int]
-    ) -> tuple[int, ...]:
-        """The token at which each option is read."""
-        lengths = list(map(option_length, question.options))
-        return tuple(self._last_tokens(self._up_to_options(question, order, lengths), tokens))
-
-    def roles(self, prompt: Prompt) -> Roles:
-        question, order, last = prompt.question, prompt.order, len(prompt.tokens) - 1
-        labelled = self._up_to_options(question, order, [0] * len(order))
-        whole = self._up_to_options(question, order, [len(o.rstrip()) for o in question.options])
-        texts = [labelled[0].rpartition("\n")[0] + "\n"]
-        for label, option in zip(labelled, whole, strict=True):
-            texts += [label.rstrip(), option]  # the space belongs to the option's first token
-        stops = [min(end + 1, last) for end in self._last_tokens(texts, prompt.tokens)]
-        parts = [range(start, stop) for start, stop in pairwise([0, *stops, last])]
-        return Roles(parts[0], parts[1:-1:2], parts[2:-1:2], parts[-1])
-
-    def _up_to_options(
-        self, question: Question, order: Sequence[int], lengths: Sequence[int]
-    ) -> list[str]:
-        """For each slot, the prompt's text up to so many characters into its option."""
-        marked = [f"{o[:n]}{_MARK}{o[n:]}" for o, n in zip(question.options, lengths, strict=True)]
-        parts = self._asking(replace(question, options=marked), order).rsplit(_MARK, len(order))
-        return ["".join(parts[: slot + 1]) for slot in range(len(order))]
-
-    def _last_tokens(self, beginnings: list[str], tokens: Sequence[int]) -> list[int]:
-        """The token in which each of these beginnings of the prompt ends."""
-        ends = []
-        for encoded in self._encode_each(beginnings):
-            begun = [*self._start(), *encoded]
-            # Where they part, a token has joined the beginning's end to what follows it.
-            ends.append(min(shared_length(begun, tokens), len(begun) - 1, len(tokens) - 1))
-        return ends
+        return True
 
     def before_reasoning(self, prompt: Prompt) -> Prompt:
-        text = self._asking(prompt.question, prompt.order) + _THINK
-        tokens = self._start() + self.tokenizer.encode(text, add_special_tokens=False)
-        cue = len(self.tokenizer.encode(f"{_THINK}\n", add_special_tokens=False))
-        self._require_room(prompt.question.id, len(prompt.tokens) + cue + self.format.reasoning + 1)
-        return replace(prompt, tokens=tuple(tokens), text=text)
-
-    def _asking(self, question: Question, order: Sequence[int]) -> str:
-        options = [question.options[index] for index in order]
-        return self._opening(self.format._turns(self.format._request(question.text, options)))
-
-    def _reasoning(self, thought: Sequence[int] | None) -> str:
-        if thought is None:
-            return ""
-        text = self.tokenizer.decode(thought, skip_special_tokens=True)
-        # Once the model begins its answer, the rest is no longer reasoning.
-        if marker := self.format.answer_prefix.rstrip(" (["):
-            text = text.partition(marker)[0]
-        return f"{_THINK}{text.rstrip()}\n"
+        """Return the prompt that asks for a chain of thought, in place of the answer."""
+        text = self._render_question(prompt.question, prompt.order) + _REASONING_CUE
+        cue_length = len(self._encode(f"{_REASONING_CUE}\n"))
+        longest = len(prompt.tokens) + cue_length + self.format.reasoning + 1
+        self._require_room(prompt.question.id, longest)
+        return replace(prompt, tokens=tuple(self._start_tokens() + self._encode(text)), text=text)
 
     def open_prompt(self, name: str | None, request: str, reply_tokens: int) -> list[int]:
-        """A prompt for a free answer, with no options."""
+        """Encode a prompt for a free answer, with no options. Errors call it `name`."""
         # A last space belongs to the reply's first token, which the model writes.
-        text = self._opening([request]).rstrip(" ") + ("" if self.uses_chat else "Answer:")
-        tokens = self._start() + self.tokenizer.encode(text, add_special_tokens=False)
+        text = self._render_turns([request]).rstrip(" ")
+        if not self.uses_chat:
+            text += "Answer:"
+        tokens = self._start_tokens() + self._encode(text)
         self._require_room(name, len(tokens) + reply_tokens)
         return tokens
 
     def continuations(self, question: Question, pairs: Sequence[tuple[str, str]]) -> list[Prompt]:
-        """A prompt for each (request, reply), which follows "Answer:". They share their tokens.
+        """Build a prompt that scores the reply of each (request, reply), after "Answer:".
 
         Its `option_ids` are the reply's tokens, and its `tokens` end before the last of those.
         """
-        openings = {request: self._opening([request]) + "Answer:" for request, _ in pairs}
-        asked = dict(zip(openings, self._encode_each(list(openings.values())), strict=True))
+        openings = {request: self._render_turns([request]) + "Answer:" for request, _ in pairs}
+        encoded = self._encode_each(list(openings.values()))
+        opening_tokens = dict(zip(openings, encoded, strict=True))
         texts = [f"{openings[request]} {reply}" for request, reply in pairs]
-        order, prompts = list(range(len(question.options))), []
-        for number, (text, whole) in enumerate(zip(texts, self._encode_each(texts), strict=True)):
-            start = min(shared_length(asked[pairs[number][0]], whole), len(whole) - 1)
+        prompts = []
+        for index, whole in enumerate(self._encode_each(texts)):
+            request, _ = pairs[index]
+            reply_start = min(shared_length(opening_tokens[request], whole), len(whole) - 1)
             # As lm-evaluation-harness does, cut from the left what the context cannot hold.
-            tokens = (*self._start(), *whole[:-1])[-self.context :]
-            prompts.append(Prompt(question, number, order, tokens, tuple(whole[start:]), text))
+            tokens = (self._start_tokens() + whole[:-1])[-self.context :]
+            prompt = Prompt(
+                question=question,
+                rotation=index,
+                order=list(range(len(question.options))),
+                tokens=tuple(tokens),
+                option_ids=tuple(whole[reply_start:]),
+                text=texts[index],
+            )
+            prompts.append(prompt)
         return prompts
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Encode text outside any chat template, begun as `model.to_tokens` would begin it."""
+        return self._bos() + self._encode(text)
+
+    def notes(self, prompts: Sequence[Prompt]) -> Iterator[str]:
+        """Yield a warning for each way in which questions are not shown as usual."""
+        questions = questions_of(prompts)
+        if pinned := list(filter(is_pinned, questions)):
+            yield (
+                f"Options were not rotated in {some_of(pinned)}, because one refers to others "
+                "or is pinned."
+            )
+        if given_away := shown_as_examples(self.format, questions):
+            yield f"The prompt's examples give away the answer to {some_of(given_away)}."
+        if found := self._with_control_tokens(questions):
+            yield f"The tokenizer reads text in {some_of(found)} as the model's control tokens."
+
+    def roles(self, prompt: Prompt) -> Roles:
+        """Find the positions of a prompt's question, labels, options and ending."""
+        question, order = prompt.question, prompt.order
+        lengths = [len(option.rstrip()) for option in question.options]
+        before_options = self._text_up_to_options(question, order, [0] * len(order))
+        through_options = self._text_up_to_options(question, order, lengths)
+        prefixes = [before_options[0].rpartition("\n")[0] + "\n"]
+        for before, through in zip(before_options, through_options, strict=True):
+            prefixes += [before.rstrip(), through]  # The space belongs to the option's first token.
+        last = len(prompt.tokens) - 1
+        stops = [min(end + 1, last) for end in self._last_positions(prefixes, prompt.tokens)]
+        parts = [range(start, stop) for start, stop in pairwise([0, *stops, last])]
+        return Roles(
+            question=parts[0], labels=parts[1:-1:2], options=parts[2:-1:2], ending=parts[-1]
+        )
+
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """Decode each token. A character that takes several tokens goes with the last of them."""
+        decode = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
+        texts = []
+        # Each is decoded after the one before, since SentencePiece drops a lone token's space.
+        start, previous = 0, ""
+        for end in range(1, len(tokens) + 1):
+            text = decode(tokens[start:end])
+            may_go_on = end < len(tokens) and end - start < _MOST_TOKENS_IN_CHARACTER
+            if text.endswith("\ufffd") and may_go_on:
+                texts.append("")
+                continue
+            texts.append(text[len(previous) :])
+            start, previous = end - 1, decode(tokens[end - 1 : end])
+            if "\ufffd" in previous:
+                start, previous = end, ""
+        return texts
+
+    def scaffold(self) -> list[list[Any]]:
+        """List the id and the text of the tokens that label the options and announce the answer."""
+        options = [f"({symbol}) 0" for symbol in self.format.symbols]
+        tokens = self._encode("\n".join(["0", *options, self.format.answer_prefix]))
+        texts = dict(zip(tokens, self.pieces(tokens), strict=True))
+        return [[token, text] for token, text in texts.items()]
+
+    @property
+    def uses_chat(self) -> bool:
+        return self.format.chat and self._template.exists
+
+    @property
+    def reply_length(self) -> int:
+        """The number of a prompt's last tokens that follow the user's turn."""
+        sample = self.prompt(_SAMPLE_QUESTION)
+        request = _text_through(sample.text, _SAMPLE_QUESTION.options[-1])
+        request_length = len(self._start_tokens() + self._encode(request))
+        return max(1, len(sample.tokens) - request_length)
+
+    @property
+    def reply_header(self) -> list[int]:
+        """The tokens that the chat template, if any, puts between a user's turn and the reply."""
+        return self._encode(self._template.reply_header()) if self._template.exists else []
+
+    @property
+    def span_from_header(self) -> int:
+        """The number of a prompt's last tokens, from the one that ends the reply's header.
+
+        Without a chat template, it is `reply_length`.
+        """
+        sample = self.prompt(_SAMPLE_QUESTION)
+        header = self.tokenizer.decode(self.reply_header).rstrip() if self.uses_chat else ""
+        if not header or header not in sample.text:
+            return self.reply_length
+        (header_end,) = self._last_positions([_text_through(sample.text, header)], sample.tokens)
+        return len(sample.tokens) - header_end
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.format.continue_reply)
+
+    def _render_question(self, question: Question, order: Sequence[int]) -> str:
+        options = [question.options[index] for index in order]
+        request = self.format._request(question.text, options)
+        return self._render_turns(self.format._turns(request))
+
+    def _render_turns(self, turns: Sequence[str]) -> str:
+        """Return all the text before the model's reply."""
+        if self.uses_chat:
+            return self._template.render(turns, self.format.system)
+        return self.format._without_chat(turns)
+
+    def _render_reasoning(self, thought: Sequence[int]) -> str:
+        text = self.tokenizer.decode(thought, skip_special_tokens=True)
+        # Once the model begins its answer, the rest is no longer reasoning.
+        if answer_start := self.format.answer_prefix.rstrip(" (["):
+            text = text.partition(answer_start)[0]
+        return f"{_REASONING_CUE}{text.rstrip()}\n"
+
+    def _option_ends(
+        self, question: Question, order: Sequence[int], tokens: Sequence[int]
+    ) -> tuple[int, ...]:
+        """Return the position at which each option is read."""
+        lengths = list(map(option_length, question.options))
+        prefixes = self._text_up_to_options(question, order, lengths)
+        return tuple(self._last_positions(prefixes, tokens))
+
+    def _text_up_to_options(
+        self, question: Question, order: Sequence[int], lengths: Sequence[int]
+    ) -> list[str]:
+        """Return, for each slot, the prompt's text up to so many characters into its option."""
+        marked = [
+            f"{option[:length]}{MARKER}{option[length:]}"
+            for option, length in zip(question.options, lengths, strict=True)
+        ]
+        text = self._render_question(replace(question, options=marked), order)
+        parts = text.rsplit(MARKER, len(order))
+        return ["".join(parts[: slot + 1]) for slot in range(len(order))]
+
+    def _last_positions(self, prefixes: list[str], tokens: Sequence[int]) -> list[int]:
+        """Return the position of the token in which each prefix of a prompt's text ends."""
+        positions = []
+        for encoded in self._encode_each(prefixes):
+            prefix = self._start_tokens() + encoded
+            # Where they part, a token has joined the prefix's end to what follows it.
+            positions.append(min(shared_length(prefix, tokens), len(prefix) - 1, len(tokens) - 1))
+        return positions
+
+    def _with_control_tokens(self, questions: Sequence[Question]) -> list[Question]:
+        added = self.tokenizer.added_tokens_decoder.values()
+        controls = [token.content for token in added if token.special]
+        found = []
+        for question in questions:
+            text = "\n".join([question.text, *question.options])
+            if any(control in text for control in controls):
+                found.append(question)
+        return found
 
     def _require_room(self, name: str | None, tokens: int) -> None:
         if tokens > self.context:
@@ -181,140 +304,23 @@ class Prompter:
                 "capped it."
             )
 
-    def notes(self, prompts: Sequence[Prompt]) -> Iterator[str]:
-        """Where questions are not shown in the usual way."""
-        questions = questions_of(prompts)
-        if pinned := list(filter(is_pinned, questions)):
-            yield (
-                f"Options were not rotated in {some_of(pinned)}, because one refers to others "
-                "or is pinned."
-            )
-        if given_away := shown_as_examples(self.format, questions):
-            yield f"The prompt's examples give away the answer to {some_of(given_away)}."
-        controls = [t.content for t in self.tokenizer.added_tokens_decoder.values() if t.special]
-        texts = ((q, "\n".join([q.text, *q.options])) for q in questions)
-        if marked := [q for q, text in texts if any(token in text for token in controls)]:
-            yield f"The tokenizer reads text in {some_of(marked)} as the model's control tokens."
-
-    def pieces(self, tokens: Sequence[int]) -> list[str]:
-        """Each token's text. A character that takes several tokens goes with the last of them."""
-        decode = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
-        texts, start, shown = [], 0, ""
-        for end in range(1, len(tokens) + 1):
-            # With the token before, because SentencePiece drops a lone token's leading space.
-            text = decode(tokens[start:end])
-            if text.endswith("\ufffd") and end < len(tokens) and end - start < 8:
-                texts.append("")
-            else:
-                texts.append(text[len(shown) :])
-                start, shown = end - 1, decode(tokens[end - 1 : end])
-                if "\ufffd" in shown:
-                    start, shown = end, ""
-        return texts
-
-    def scaffold(self) -> list[list[Any]]:
-        """The id and text of the few tokens that label the options and announce the answer."""
-        listed = [f"({symbol}) 0" for symbol in self.format.symbols]
-        text = "\n".join(["0", *listed, self.format.answer_prefix])
-        tokens = self.tokenizer.encode(text, add_special_tokens=False)
-        return list(map(list, dict(zip(tokens, self.pieces(tokens), strict=True)).items()))
-
-    def encode_plain(self, text: str) -> list[int]:
-        """Text outside any chat template, begun as `model.to_tokens` would begin it."""
-        return self._bos() + self.tokenizer.encode(text, add_special_tokens=False)
-
-    @property
-    def reply_length(self) -> int:
-        """How many of a prompt's last tokens follow the user's turn."""
-        sample = self.prompt(Question("?", ["0", "987"]))
-        request = sample.text[: sample.text.rindex("987") + 3]
-        asked = self._start() + self.tokenizer.encode(request, add_special_tokens=False)
-        return max(1, len(sample.tokens) - len(asked))
-
-    @property
-    def span_from_header(self) -> int:
-        """A prompt's last tokens, from the one that ends the reply's header; without a template,
-        those of the reply.
-        """
-        sample = self.prompt(Question("?", ["0", "987"]))
-        header = self.tokenizer.decode(self.reply_header).rstrip() if self.uses_chat else ""
-        if not header or header not in sample.text:
-            return self.reply_length
-        opening = sample.text[: sample.text.rindex(header) + len(header)]
-        return len(sample.tokens) - self._last_tokens([opening], sample.tokens)[0]
-
-    @property
-    def reply_header(self) -> list[int]:
-        """What the chat template puts between a user's turn and the reply; empty without one."""
-        if not getattr(self.tokenizer, "chat_template", None):
-            return []
-        prompted = self._rendered([_turn("user", _MARK)], add_generation_prompt=True)
-        header = prompted.rpartition(_MARK)[2].partition("<think>")[0]
-        return self.tokenizer.encode(header, add_special_tokens=False)
-
-    @property
-    def uses_chat(self) -> bool:
-        return self.format.chat and bool(getattr(self.tokenizer, "chat_template", None))
-
     def _bos(self) -> list[int]:
         bos = self.tokenizer.bos_token_id
         return [bos] if self.prepend_bos and bos is not None else []
 
-    def _start(self) -> list[int]:
-        return [] if self.uses_chat else self._bos()  # a template brings its own
+    def _start_tokens(self) -> list[int]:
+        return [] if self.uses_chat else self._bos()  # A template brings its own.
 
-    def _opening(self, turns: Sequence[str]) -> str:
-        """Everything before the model's reply."""
-        if not self.uses_chat:
-            return self.format._without_chat(turns)
-        if not (system := self.format.system):
-            return self._in_template(turns, None)
-        with suppress(TemplateError):  # some templates reject a system role, and some ignore it
-            if _MARK in self._in_template(["?"], _MARK):
-                return self._in_template(turns, system)
-        return self._in_template([f"{system}\n\n{turns[0]}", *turns[1:]], None)
-
-    def _in_template(self, turns: Sequence[str], system: str | None) -> str:
-        messages = [_turn("system", system)] if system else []
-        messages += [_turn("assistant" if n % 2 else "user", turn) for n, turn in enumerate(turns)]
-        opening = self._rendered(messages, add_generation_prompt=True)
-        if opening.rstrip().endswith("<think>"):  # opened whatever `enable_thinking` says
-            return opening + "\n</think>\n\n"
-        return opening + self._reply_start
-
-    @cached_property
-    def _reply_start(self) -> str:
-        """What a written reply has before its text, and the generation prompt leaves to the model.
-
-        It is found on a trial exchange, since some templates drop the system prompt from a
-        conversation that ends in a reply.
-        """
-        if not self.format.continue_reply:
-            return ""
-        asked = [_turn("user", "?")]
-        prompted = self._rendered(asked, add_generation_prompt=True)
-        try:
-            written = self._rendered([*asked, _turn("assistant", _MARK)]).partition(_MARK)
-        except TemplateError:  # it takes no reply
-            return ""
-        continues = written[1] and written[0].startswith(prompted)
-        return written[0].removeprefix(prompted) if continues else ""
-
-    def _rendered(self, messages: list[dict[str, str]], **settings: Any) -> str:
-        return self.tokenizer.apply_chat_template(
-            messages,
-            tokenize=False,
-            enable_thinking=False,
-            date_string=_TEMPLATE_DATE.strftime("%d %b %Y"),
-            chat_template=_undated(self.tokenizer.get_chat_template()),
-            **settings,
-        )
+    def _encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
     def _encode_each(self, texts: list[str]) -> list[list[int]]:
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def _encode(self, text: str, symbols: Sequence[str]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The tokens that all the answered prompts share, and the one where each departs.
+    def _encode_with_labels(
+        self, text: str, symbols: Sequence[str]
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Return the tokens that all the answered prompts share, and the one where each departs.
 
         Encoding in context matters: "A" and " A" are different tokens, and a tokenizer may
         merge the symbol with the end of the prefix.
@@ -322,10 +328,15 @@ class Prompter:
         answered = self._encode_each([text + space_after(text) + symbol for symbol in symbols])
         for length, option_ids in enumerate(zip(*answered, strict=False)):
             if len(set(option_ids)) == len(symbols):
-                return (*self._start(), *answered[0][:length]), option_ids
+                return tuple(self._start_tokens() + answered[0][:length]), option_ids
             if len(set(option_ids)) > 1:
                 break
         raise KappaLensError(
             f"The option symbols {list(symbols)} do not each start with a token of their own after "
             f"{self.format.answer_prefix!r}; choose other symbols or another answer prefix."
         )
+
+
+def _text_through(text: str, end: str) -> str:
+    """Cut a text after the last occurrence of `end`."""
+    return text[: text.rindex(end) + len(end)]

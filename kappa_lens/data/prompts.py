@@ -1,4 +1,4 @@
-"""How a question is shown: its text, and the orders of its options."""
+"""Define how a question is shown: the prompt's text, and the orders of its options."""
 
 import random
 import string
@@ -61,11 +61,12 @@ class PromptFormat:
         self._turns("")  # fails if an example has more options than there are symbols
 
     def render(self, text: str, options: Sequence[str]) -> str:
-        """The prompt as a model without a chat template sees it."""
-        return self._without_chat(self._turns(self._request(text, options))) + self.answer_prefix
+        """Return the prompt as a model without a chat template sees it."""
+        turns = self._turns(self._request(text, options))
+        return self._without_chat(turns) + self.answer_prefix
 
     def _turns(self, request: str) -> list[str]:
-        """The user's and the model's, in turn, ending with `request`."""
+        """List each example's request and reply, and then `request`."""
         turns = []
         for example in self.examples:
             assert example.answer is not None
@@ -74,24 +75,29 @@ class PromptFormat:
         return [*turns, request]
 
     def _reply(self, symbol: str) -> str:
-        prefix, bracket = self.answer_prefix, {"(": ")", "[": "]"}.get(self.answer_prefix[-1:], "")
-        return prefix + space_after(prefix) + symbol + bracket
+        """Write the whole reply that chooses a symbol, such as "Answer: (B)"."""
+        prefix = self.answer_prefix
+        closing_bracket = {"(": ")", "[": "]"}.get(prefix[-1:], "")
+        return prefix + space_after(prefix) + symbol + closing_bracket
 
     def _without_chat(self, turns: Sequence[str]) -> str:
+        """Join the system prompt and the turns as plain text."""
         exchanges = ["\n".join(turns[start : start + 2]) for start in range(0, len(turns), 2)]
         return "\n\n".join(filter(None, [self.system, *exchanges])) + "\n"
 
     def _orders(self, question: Question) -> Sequence[tuple[int, ...]]:
-        # Options such as "all of the above" lose their meaning when moved.
+        """List the orders in which a question's options are shown."""
         return _option_orders(len(question.options), 1 if is_pinned(question) else self.orders)
 
     def _request(self, text: str, options: Sequence[str]) -> str:
+        """Write the user's turn: the instruction, the question and the labelled options."""
         if len(options) > len(self.symbols):
             raise KappaLensError(
                 f"A question has {len(options)} options but there are {len(self.symbols)} option "
                 "symbols; give more with --symbols or PromptFormat(symbols=)."
             )
-        choices = [f"({s}) {option}" for s, option in zip(self.symbols, options, strict=False)]
+        labelled = zip(self.symbols, options, strict=False)
+        choices = [f"({symbol}) {option}" for symbol, option in labelled]
         return "\n".join(filter(None, [self.instruction, text, "Choices:", *choices]))
 
 
@@ -104,14 +110,16 @@ class QuizFormat(PromptFormat):
     chat: bool = False
 
     def _request(self, text: str, options: Sequence[str]) -> str:
-        choices = [f"{s}. {option}" for s, option in zip(self.symbols, options, strict=False)]
+        labelled = zip(self.symbols, options, strict=False)
+        choices = [f"{symbol}. {option}" for symbol, option in labelled]
         return "\n".join([f"{self.instruction}{text}", *choices])
 
 
 def _checked_examples(given: Any) -> tuple[Question, ...]:
     examples = []
     for item in given if isinstance(given, Iterable) else [given]:
-        example = Question(**item) if isinstance(item, Mapping) else item  # as an origin holds it
+        # `format_record` stores an example as a mapping.
+        example = Question(**item) if isinstance(item, Mapping) else item
         if not isinstance(example, Question) or example.answer is None:
             raise KappaLensError("examples must be a list of kl.Question, each with its answer.")
         examples.append(example)
@@ -119,12 +127,12 @@ def _checked_examples(given: Any) -> tuple[Question, ...]:
 
 
 def space_after(text: str) -> str:
-    """What stands between a text and the label that follows it."""
+    """Return the space, if any, that goes between a text and the label after it."""
     return " " if text[-1:].isalnum() or text.endswith((":", ".", "?")) else ""
 
 
 def format_record(prompt_format: PromptFormat) -> dict[str, Any]:
-    """The format as an `origin` holds it."""
+    """Convert a format to the plain data that an `origin` holds. `format_of` reverses it."""
     examples = [
         {"text": example.text, "options": example.options, "answer": example.answer}
         for example in prompt_format.examples
@@ -133,26 +141,31 @@ def format_record(prompt_format: PromptFormat) -> dict[str, Any]:
 
 
 def shown_as_examples(prompt_format: PromptFormat, questions: Iterable[Question]) -> list[Question]:
-    """Those whose answer every prompt gives away."""
+    """List the questions that are also the format's examples, which give their answers away."""
     shown = set(map(content_key, prompt_format.examples))
     return [question for question in questions if shown and content_key(question) in shown]
 
 
 def with_answer_at(question: Question, slot: int) -> Question:
-    """Rotated to put its answer in that slot, counted round, unless it is pinned."""
+    """Rotate a question's answer into a slot, modulo its option count, unless it is pinned."""
     if question.answer is None or is_pinned(question):
         return question
-    options, count = question.options, len(question.options)
+    count = len(question.options)
     first = (question.answer - slot) % count
-    return replace(question, options=[*options[first:], *options[:first]], answer=slot % count)
+    options = [*question.options[first:], *question.options[:first]]
+    return replace(question, options=options, answer=slot % count)
 
 
 def fitted_format(parts: Iterable[Any]) -> PromptFormat:
-    """The format that probes or edits were fitted with."""
-    return format_of(next((p.origin for p in parts if "prompt_format" in p.origin), {}))
+    """Return the format that probes or edits were fitted with, or else the default."""
+    for part in parts:
+        if "prompt_format" in part.origin:
+            return format_of(part.origin)
+    return PromptFormat()
 
 
 def format_of(origin: Mapping[str, Any]) -> PromptFormat:
+    """Return the format that an `origin` records, or else the default."""
     return PromptFormat(**origin.get("prompt_format", {}))
 
 
@@ -179,19 +192,23 @@ class Prompt:
 
 
 def questions_of(prompts: Iterable[Prompt]) -> list[Question]:
-    """Each question once, however often it is shown."""
+    """List each question once, however often it is shown."""
     return [prompt.question for prompt in prompts if prompt.rotation == 0]
 
 
 def is_pinned(question: Question) -> bool:
+    """Return whether the options must keep their order, as with "all of the above"."""
     return question.pinned or has_dependent_option(question)
 
 
 @cache
 def _option_orders(n_options: int, count: int | None) -> list[tuple[int, ...]]:
+    """List every cyclic rotation, or `count` permutations. A single one is the given order."""
     given = tuple(range(n_options))
-    if count is None or count == 1:
-        return [given[r:] + given[:r] for r in range(count or n_options)]
+    if count is None:
+        return [given[shift:] + given[:shift] for shift in range(n_options)]
+    if count == 1:
+        return [given]
     rng = random.Random(42)  # with this seed and shuffle, the orders are the KAPPA paper's
     if n_options > 7:  # too many to list
         return [tuple(rng.sample(given, n_options)) for _ in range(count)]
@@ -201,5 +218,5 @@ def _option_orders(n_options: int, count: int | None) -> list[tuple[int, ...]]:
 
 
 def option_length(option: str) -> int:
-    """Up to where it is read: before a last stop, which some tokenizers join to the line break."""
+    """Count an option's characters before a last stop, which may share a token with a newline."""
     return len(option.rstrip(" \t\r\n.,;。")) or len(option.rstrip())

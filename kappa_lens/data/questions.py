@@ -1,4 +1,4 @@
-"""A question, and a named sequence of them."""
+"""Define `Question` and `QuestionSet`."""
 
 import operator
 from collections.abc import Mapping, Sequence
@@ -51,18 +51,22 @@ class Question:
 
 
 def content_key(question: Question) -> tuple[str, ...]:
-    """The same for duplicates, whatever their case, spacing, last stop and order of options."""
-    return loosely(question.text).rstrip(" .?:"), *sorted(map(loosely, question.options))
+    """Return a key that duplicates share, whatever their case, spacing and order of options."""
+    text = loosely(question.text).rstrip(" .?:")
+    options = sorted(map(loosely, question.options))
+    return (text, *options)
 
 
 def loosely(text: str) -> str:
+    """Normalise a text's case and spacing and drop its last stop, for comparing it."""
     return " ".join(text.casefold().split()).removesuffix(".")
 
 
 def _checked_options(options: Sequence[str]) -> tuple[str, ...]:
     if isinstance(options, str | Mapping | set) or not hasattr(options, "__iter__"):
         raise KappaLensError(f"The options are {options!r}; give a list of texts.")
-    for option in (checked := tuple(options)):
+    checked = tuple(options)
+    for option in checked:
         if not isinstance(option, str) or not option.strip():
             raise KappaLensError(f"An option is {option!r}; every option must be some text.")
     if len(checked) < 2:

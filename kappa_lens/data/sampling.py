@@ -1,4 +1,4 @@
-"""A seeded sample that keeps each split's share and the source's order."""
+"""Draw a seeded sample of questions."""
 
 import random
 from collections import defaultdict
@@ -8,6 +8,7 @@ from kappa_lens.data.questions import Question
 
 
 def sample_questions(questions: Sequence[Question], limit: int, seed: int) -> list[Question]:
+    """Sample `limit` questions, keeping each split's share and the source's order."""
     if limit >= len(questions):
         return list(questions)
     rows: dict[str | None, list[int]] = defaultdict(list)

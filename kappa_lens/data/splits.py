@@ -1,4 +1,4 @@
-"""Train, validation and test splits that keep groups and duplicates on one side."""
+"""Split questions into train, validation and test, keeping groups and duplicates together."""
 
 import random
 from collections import Counter
@@ -15,11 +15,12 @@ from kappa_lens.utils.errors import KappaLensError
 SHARES = {"train": 0.5, "validation": 0.2, "test": 0.3}
 FEW_TESTED = 100
 _FEWEST = {"train": 4, "validation": 2, "test": 2}
+_FOLD_SHARES = {"train": 0.75, "validation": 0.25}
 _CATEGORY_GROUPS = 10
 
 
 def with_ids(questions: Iterable[Question]) -> list[Question]:
-    """The questions, with their place in the list as the id of any that has none."""
+    """Check a list of questions, and give any that has no id its position as one."""
     questions = list(questions)
     if not questions:
         raise KappaLensError("There are no questions; load some with kl.load_questions.")
@@ -29,7 +30,7 @@ def with_ids(questions: Iterable[Question]) -> list[Question]:
 
 
 def clusters(questions: Sequence[Question]) -> list[int]:
-    """A number for each question, shared by the members of a group and by duplicates."""
+    """Number each question's cluster, which joins duplicates and the members of a group."""
     first: dict[Hashable, int] = {}
     links = [
         (index, first.setdefault(key, index))
@@ -37,18 +38,22 @@ def clusters(questions: Sequence[Question]) -> list[int]:
         for key in (content_key(question), question.group)
         if key is not None
     ]
-    graph = coo_array((np.ones(len(links)), tuple(np.array(links).T)), (len(questions),) * 2)
-    return connected_components(graph, directed=False)[1].tolist()
+    sources, targets = np.array(links).T
+    shape = (len(questions), len(questions))
+    graph = coo_array((np.ones(len(links)), (sources, targets)), shape=shape)
+    _, cluster_of = connected_components(graph, directed=False)
+    return cluster_of.tolist()
 
 
 def deal(cluster_of: Sequence[Hashable], shares: dict[str, float], seed: int) -> list[str]:
-    """Give each cluster to the part that is furthest below its share."""
+    """Assign the clusters, in random order, each to the part that is furthest below its share."""
     sizes = Counter(cluster_of)
     order = random.Random(int(seed)).sample(list(sizes), len(sizes))
     held = dict.fromkeys(shares, 0)
     part_of = {}
     for cluster in order:
-        part_of[cluster] = part = min(shares, key=lambda name: held[name] / shares[name])
+        part = min(shares, key=lambda name: held[name] / shares[name])
+        part_of[cluster] = part
         held[part] += sizes[cluster]
     return [part_of[cluster] for cluster in cluster_of]
 
@@ -61,26 +66,41 @@ def assign_splits(questions: Iterable[Question], seed: int) -> list[Question]:
     """
     questions = with_ids(questions)
     cluster_of = clusters(questions)
-    given = {c: q.split for c, q in zip(cluster_of, questions, strict=True) if q.split}
-    splits = [q.split or given.get(c) for c, q in zip(cluster_of, questions, strict=True)]
-    counts = Counter(splits)
-    missing = [name for name in SPLITS if name not in counts]
-    if None in counts:
-        source, parts = None, missing if "train" in missing else ["train", *missing]
-    elif missing:
-        source = "train" if "train" in counts else counts.most_common(1)[0][0]
-        parts = [str(source), *missing]
-    else:
-        return [replace(q, split=split) for q, split in zip(questions, splits, strict=True)]
-    free = [index for index, split in enumerate(splits) if split == source]
-    dealt = deal([cluster_of[i] for i in free], {p: SHARES[p] for p in SPLITS if p in parts}, seed)
-    for index, split in zip(free, dealt, strict=True):
-        splits[index] = split
+    given = {
+        cluster: question.split
+        for cluster, question in zip(cluster_of, questions, strict=True)
+        if question.split
+    }
+    splits = [
+        question.split or given.get(cluster)
+        for cluster, question in zip(cluster_of, questions, strict=True)
+    ]
+    source, targets = _split_to_cut(Counter(splits))
+    if targets:
+        indices = [index for index, split in enumerate(splits) if split == source]
+        shares = {name: SHARES[name] for name in SPLITS if name in targets}
+        dealt = deal([cluster_of[index] for index in indices], shares, seed)
+        for index, split in zip(indices, dealt, strict=True):
+            splits[index] = split
     return [replace(q, split=split) for q, split in zip(questions, splits, strict=True)]
 
 
+def _split_to_cut(counts: Counter[str | None]) -> tuple[str | None, set[str]]:
+    """Return the split to divide, which is None for unassigned questions, and what it becomes."""
+    missing = {name for name in SPLITS if name not in counts}
+    if None in counts:
+        return None, missing | {"train"}
+    if not missing:
+        return None, set()
+    source = "train" if "train" in counts else str(counts.most_common(1)[0][0])
+    return source, missing | {source}
+
+
 def cross_validation(questions: Sequence[Question], folds: int, seed: int) -> list[list[str]]:
-    """Each fold's split of every question: tested once, and tuned on a quarter of the rest."""
+    """Return every question's split in each fold.
+
+    Each question is tested once. In each fold, a quarter of the others are for validation.
+    """
     cluster_of = clusters(questions)
     if not 2 <= folds <= len(set(cluster_of)):
         raise KappaLensError(
@@ -88,21 +108,24 @@ def cross_validation(questions: Sequence[Question], folds: int, seed: int) -> li
             "groups; use at least 2 folds, and no more than that."
         )
     fold_of = deal(cluster_of, {str(fold): 1.0 for fold in range(folds)}, seed)
-    plans = []
-    for fold in map(str, range(folds)):
-        rest = [c for c, f in zip(cluster_of, fold_of, strict=True) if f != fold]
-        inner = iter(deal(rest, {"train": 0.75, "validation": 0.25}, seed + int(fold)))
-        plans.append(["test" if f == fold else next(inner) for f in fold_of])
-    return plans
+    splits_by_fold = []
+    for fold in range(folds):
+        splits = ["test"] * len(questions)
+        others = [index for index, name in enumerate(fold_of) if name != str(fold)]
+        dealt = deal([cluster_of[index] for index in others], _FOLD_SHARES, seed + fold)
+        for index, split in zip(others, dealt, strict=True):
+            splits[index] = split
+        splits_by_fold.append(splits)
+    return splits_by_fold
 
 
 def redealt(questions: Sequence[Question], splits: Sequence[str], seed: int) -> list[str]:
-    """New splits of about the sizes of `splits`, whatever the source says."""
+    """Draw new splits of about the sizes of `splits`, whatever the source says."""
     return deal(clusters(questions), {name: splits.count(name) for name in SPLITS}, seed)
 
 
 def category_groups(questions: Sequence[Question]) -> list[int]:
-    """For each question, with which few categories its own is held out."""
+    """Number each question's fold of categories, of which there are at most ten."""
     categories = sorted({str(question.category) for question in questions})
     group_of = {name: place % _CATEGORY_GROUPS for place, name in enumerate(categories)}
     return [group_of[str(question.category)] for question in questions]
@@ -113,6 +136,7 @@ def _too_few(counts: Counter[str | None]) -> bool:
 
 
 def require_enough(splits: Sequence[str | None]) -> None:
+    """Raise an error if any split has too few questions for a study."""
     counts = Counter(splits)
     if _too_few(counts):
         have = " / ".join(str(counts[name]) for name in SPLITS)
@@ -124,8 +148,9 @@ def require_enough(splits: Sequence[str | None]) -> None:
 
 
 def describe_plan(questions: Sequence[Question]) -> str:
-    """What a study without folds does with questions that have their splits."""
-    if _too_few(counts := Counter(question.split for question in questions)):
+    """Say what a study without folds does with questions that have their splits."""
+    counts = Counter(question.split for question in questions)
+    if _too_few(counts):
         return "needs more questions; a few hundred give usable intervals"
     train, validation, test = (counts[name] for name in SPLITS)
     advice = "; --folds 5 (folds=5) tests them all" if test < FEW_TESTED else ""
@@ -133,8 +158,9 @@ def describe_plan(questions: Sequence[Question]) -> str:
 
 
 def without_leaks(questions: Sequence[Question]) -> tuple[list[Question], list[str]]:
-    """Less the held-out ones that have a duplicate or a member of their group in an earlier split,
-    which only a source's own splits can have. A note says how many.
+    """Drop questions that have a duplicate or a member of their group in an earlier split.
+
+    Only a source's own splits can have any. It also returns a warning that says how many.
     """
     cluster_of = clusters(questions)
     ranks = [SPLITS.index(str(question.split)) for question in questions]
@@ -145,7 +171,8 @@ def without_leaks(questions: Sequence[Question]) -> tuple[list[Question], list[s
     kept = [question for question, cluster, rank in rows if rank == earliest[cluster]]
     if len(kept) == len(questions):
         return kept, []
-    before, after = (Counter(question.split for question in some) for some in (questions, kept))
+    before = Counter(question.split for question in questions)
+    after = Counter(question.split for question in kept)
     lost = " and ".join(f"{count} {split}" for split, count in (before - after).items())
     note = (
         f"{lost} questions have a duplicate or a member of their group in an earlier split, so "
