@@ -1,16 +1,15 @@
-"""Figures: a DataFrame in, a plotly Figure out. Showing and saving are left to the caller."""
+"""Draw DataFrames as plotly figures. Showing and saving them is left to the caller."""
 
-from kappa_lens.figures._causes import ablation, interchange, patching
-from kappa_lens.figures._doubt import doubt
-from kappa_lens.figures._effects import coordinates, methods
-from kappa_lens.figures._experiments import experiment
 from kappa_lens.figures._export import save
-from kappa_lens.figures._labels import label_curve
-from kappa_lens.figures._layers import accuracy, gap, geometry, overlay
-from kappa_lens.figures._paper import for_paper, panel
-from kappa_lens.figures._readouts import attribution, trace
-from kappa_lens.figures._sweeps import layer_sweep, strength_sweep
-from kappa_lens.figures._tokens import reply, tokens
+from kappa_lens.figures.causes import ablation, interchange, patching
+from kappa_lens.figures.curves import doubt, label_curve
+from kappa_lens.figures.effects import coordinates, methods
+from kappa_lens.figures.experiments import experiment
+from kappa_lens.figures.layers import accuracy, gap, geometry, overlay
+from kappa_lens.figures.paper import for_paper, panel
+from kappa_lens.figures.readouts import attribution, trace
+from kappa_lens.figures.sweeps import layer_sweep, strength_sweep
+from kappa_lens.figures.token_views import reply, tokens
 
 __all__ = [
     "ablation",

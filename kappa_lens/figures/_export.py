@@ -1,4 +1,4 @@
-"""Figures as files, and what a page needs to draw them."""
+"""Save figures as files, and give a page what it needs to draw them."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from kappa_lens.figures._paper import FOR_PAPER
+from kappa_lens.figures.paper import FOR_PAPER
 from kappa_lens.utils.errors import KappaLensError
 from kappa_lens.utils.files import write_file
 
@@ -22,15 +22,17 @@ def save(figure: go.Figure, path: str | Path) -> None:
     kind = path.suffix.lower().lstrip(".")
     if kind not in ("png", "svg", "pdf", "html"):
         raise KappaLensError(f"Cannot save {path.name!r}: end it in .png, .svg, .pdf or .html.")
-    write_file(path, figure.to_html().encode() if kind == "html" else _image(figure, kind))
+    content = figure.to_html().encode() if kind == "html" else _image(figure, kind)
+    write_file(path, content)
 
 
 def figure_data(figure: go.Figure) -> dict[str, Any]:
+    """Return a figure in the plain types that plotly.js reads."""
     return json.loads(figure.to_json())
 
 
 def drawing_script() -> str:
-    """The source of plotly.js, for a page that works offline."""
+    """Return the source of plotly.js, for a page that works offline."""
     return get_plotlyjs()
 
 
@@ -42,9 +44,15 @@ def _image(figure: go.Figure, kind: str) -> bytes:
         raise KappaLensError(
             "Saving an image needs kaleido: pip install 'kaleido>=1', or the images extra."
         ) from None
-    size = {"width": figure.layout.width or 900, "height": figure.layout.height or 500}
-    scale = 4 if figure.layout.meta == FOR_PAPER else 2
-    options: Any = {"format": kind, "scale": scale if kind == "png" else 1, **size}
+    scale = 1
+    if kind == "png":
+        scale = 4 if figure.layout.meta == FOR_PAPER else 2
+    options: Any = {
+        "format": kind,
+        "scale": scale,
+        "width": figure.layout.width or 900,
+        "height": figure.layout.height or 500,
+    }
     try:
         # plotly's own write_image fetches MathJax from the web, which no figure here uses.
         return kaleido.calc_fig_sync(figure_data(figure), opts=options, kopts={"mathjax": False})

@@ -1,10 +1,10 @@
-"""What an edit did: to each prompt's coordinates, and to accuracy."""
+"""Draw what an edit did to each prompt's coordinates, and to accuracy."""
 
 import pandas as pd
 import plotly.graph_objects as go
 
-from kappa_lens.figures import _theme as theme
-from kappa_lens.figures._frames import checked, shown, stages
+from kappa_lens.figures import theme
+from kappa_lens.figures.frames import checked_copy, format_number, stage_titles
 
 _COLOURS = {"base": theme.MODEL, "knowledge_probe": theme.KNOWLEDGE, "kappa": theme.KAPPA}
 _OUTCOMES = (
@@ -15,12 +15,12 @@ _OUTCOMES = (
 
 
 def coordinates(frame: pd.DataFrame) -> go.Figure:
-    """Each prompt's knowledge and prediction logits for the right option, before and after."""
+    """Plot both probes' logits for each prompt's right option, before and after the edit."""
     numbers = ["knowledge", "prediction", "correct"]
-    frame = checked(frame, "a study's .coordinates", numbers, ["id", "rotation", "stage"])
-    titles = stages(frame)
+    frame = checked_copy(frame, "a study's .coordinates", numbers, ["id", "rotation", "stage"])
+    titles = stage_titles(frame)
     # Each stage has its own y range: a strong edit multiplies the prediction logits by α.
-    figure = theme.panels([300], list(titles.values()), cols=len(titles))
+    figure = theme.subplots([300], list(titles.values()), cols=len(titles))
     for col, stage in enumerate(titles, 1):
         for value, name, colour, symbol in _OUTCOMES:
             rows = frame[(frame["stage"] == stage) & (frame["correct"].fillna(-1) == value)]
@@ -30,7 +30,7 @@ def coordinates(frame: pd.DataFrame) -> go.Figure:
             points = go.Scatter(
                 x=rows["knowledge"].tolist(),
                 y=rows["prediction"].tolist(),
-                hovertext=[theme.wrapped(f"Question {id_}, rotation {r}") for id_, r in prompts],
+                hovertext=[theme.hover_text(f"Question {id_}, rotation {r}") for id_, r in prompts],
                 name=name,
                 legendgroup=name,
                 showlegend=all(trace.name != name for trace in figure.data),
@@ -40,35 +40,40 @@ def coordinates(frame: pd.DataFrame) -> go.Figure:
                 f"<br>{name}<extra></extra>",
             )
             figure.add_trace(points, row=1, col=col)
-    zero = theme.ZERO_LINE
-    figure.update_xaxes(title="Knowledge (logits)", **zero)
-    return figure.update_yaxes(title="Prediction (logits)", **zero).update_layout(showlegend=True)
+    figure.update_xaxes(title="Knowledge (logits)", **theme.ZERO_LINE)
+    figure.update_yaxes(title="Prediction (logits)", **theme.ZERO_LINE)
+    return figure.update_layout(showlegend=True)
 
 
 def methods(frame: pd.DataFrame) -> go.Figure:
-    """Each method's gain in accuracy over the unedited model, with its 95% interval."""
+    """Plot each method's gain in accuracy over the unedited model, with its 95% interval."""
     numbers = ["gain", "gain_low", "gain_high", "accuracy"]
-    frame = checked(frame, "a study's .methods", numbers, ["name"])
-    figure = theme.panels([26 * len(frame)])
+    frame = checked_copy(frame, "a study's .methods", numbers, ["name"])
+    figure = theme.subplots([26 * len(frame)])
     for place, row in enumerate(frame.to_dict("records")):
         name = str(row["name"])
-        gain, low, high = (100 * row[key] for key in ("gain", "gain_low", "gain_high"))
+        gain = 100 * row["gain"]
+        low, high = 100 * row["gain_low"], 100 * row["gain_high"]
+        interval = f"{format_number(low, '+.1f')} to {format_number(high, '+.1f')}"
+        hover = [
+            theme.hover_text(name),
+            f"Accuracy {format_number(row['accuracy'], '.1%')}",
+            f"Gain {format_number(gain, '+.1f')} points ({interval})",
+        ]
         colour = _COLOURS.get(name.partition("-")[0], theme.NEUTRAL)
         figure.add_scatter(
             x=[gain],
             y=[place],
-            name=theme.literal(name),
+            name=theme.escape(name),
             mode="markers",
             marker={"color": colour, "size": 9},
             error_x={"array": [high - gain], "arrayminus": [gain - low], "color": colour},
-            hovertemplate=f"{theme.wrapped(name)}<br>Accuracy {shown(row['accuracy'], '.1%')}"
-            f"<br>Gain {shown(gain, '+.1f')} points ({shown(low, '+.1f')} to {shown(high, '+.1f')})"
-            "<extra></extra>",
+            hovertemplate="<br>".join(hover) + "<extra></extra>",
         )
     figure.update_xaxes(title="Gain (percentage points)", zeroline=True, zerolinecolor=theme.MODEL)
     figure.update_yaxes(
         tickvals=list(range(len(frame))),
-        ticktext=[theme.literal(name, 22) for name in frame["name"]],
+        ticktext=[theme.escape(name, 22) for name in frame["name"]],
         range=[len(frame) - 0.5, -0.5],
     )
     return figure.update_layout(showlegend=False, margin_t=10)

@@ -1,28 +1,29 @@
-"""What validation saw when it chose KAPPA's layers and strengths."""
+"""Draw the validation scores from which KAPPA's layers and strengths were chosen."""
 
 import pandas as pd
 import plotly.graph_objects as go
 
-from kappa_lens.figures import _theme as theme
-from kappa_lens.figures._frames import checked, shown
+from kappa_lens.figures import theme
+from kappa_lens.figures.frames import checked_copy, format_number
 from kappa_lens.utils.errors import KappaLensError
 
 _SOURCE = "a study's .sweep"
-_ACCURACY = theme.share("Validation accuracy")
-_ENDS = theme.ends("accuracy")
+_ACCURACY = theme.share_unit("Validation accuracy")
+_ENDS = theme.interval_columns("accuracy")
 _INELIGIBLE = "Pushes the model off the options"
 
 
 def strength_sweep(frame: pd.DataFrame) -> go.Figure:
-    """Validation accuracy over α and β, at the best first layer, for each number of layers."""
+    """Plot validation accuracy over α and β, at the best first layer, for each number of layers."""
     edits, _ = _read(frame, ["n_layers", "alpha", "beta"])
     best = _best(edits, ["n_layers", "alpha", "beta"])
     groups = list(best.groupby("n_layers"))
     heights = [max(34 * cells["beta"].nunique(), 50) for _, cells in groups]
-    figure = theme.panels(heights, [f"{_layers(n)} edited" for n, _ in groups])
+    figure = theme.subplots(heights, [f"{_layers(n)} edited" for n, _ in groups])
     for row, (n_layers, cells) in enumerate(groups, 1):
         # Strengths are spaced unevenly, so cells sit at whole positions and ticks name them.
-        alphas, betas = sorted(set(cells["alpha"])), sorted(set(cells["beta"]))
+        alphas = sorted(set(cells["alpha"]))
+        betas = sorted(set(cells["beta"]))
         cells = cells.assign(x=cells["alpha"].map(alphas.index), y=cells["beta"].map(betas.index))
         grid = cells.pivot(index="y", columns="x")
         heat_map = go.Heatmap(
@@ -48,52 +49,69 @@ def strength_sweep(frame: pd.DataFrame) -> go.Figure:
 
 
 def layer_sweep(frame: pd.DataFrame) -> go.Figure:
-    """The best validation accuracy by first edited layer, with a line for each number of layers.
+    """Plot the best validation accuracy by first edited layer, for each number of layers.
 
     Where each number of layers was tried at one place only, that number is on the x axis.
     """
     edits, base = _read(frame, ["n_layers", "first_layer"])
     # Folds may each try a single place, but not the same one.
     by_place = edits.groupby(["fold", "n_layers"])["first_layer"].nunique().max() > 1
-    x = "first_layer" if by_place else "n_layers"
-    cells = _best(edits, ["n_layers", "first_layer"] if by_place else ["n_layers"])
-    lines = [(_layers(n), rows) for n, rows in cells.groupby("n_layers")]
+    if by_place:
+        x, title = "first_layer", "First edited layer"
+        cells = _best(edits, ["n_layers", "first_layer"])
+        lines = [
+            (_layers(n_layers), rows, theme.nth_colour(index))
+            for index, (n_layers, rows) in enumerate(cells.groupby("n_layers"))
+        ]
+    else:
+        x, title = "n_layers", "Number of edited layers"
+        cells = _best(edits, ["n_layers"])
+        lines = [("KAPPA", cells, theme.KAPPA)]
 
-    figure, bands = theme.panels([280]), []
-    for index, (name, rows) in enumerate(lines if by_place else [("KAPPA", cells)]):
-        figure.add_scatter(
+    figure = theme.subplots([280])
+    bands = []
+    for name, rows, colour in lines:
+        line = go.Scatter(
             x=rows[x].tolist(),
             y=rows["accuracy"].tolist(),
             hovertext=rows["hover"].tolist(),
             name=name,
+            legendgroup=name,
             mode="lines+markers",
-            line={"color": theme.OTHERS[index % len(theme.OTHERS)] if by_place else theme.KAPPA},
+            line={"color": colour},
             hovertemplate="%{hovertext}<extra></extra>",
         )
-        figure.data[-1].legendgroup = name
-        bands += theme.error_band(figure.data[-1], *(rows[end] for end in _ENDS))
-    for name, rows, symbol, colour in (
-        ("Chosen", cells[cells["chosen"]], "circle-open", theme.MODEL),
-        (_INELIGIBLE, cells[~cells["eligible"]], "x-thin-open", theme.MODEL),
-    ):
-        if len(rows):
-            marker = {"symbol": symbol, "size": 13, "color": colour, "line": {"width": 2}}
-            points = {"x": rows[x].tolist(), "y": rows["accuracy"].tolist()}
-            figure.add_scatter(**points, name=name, mode="markers", marker=marker, hoverinfo="skip")
+        figure.add_trace(line)
+        bands += theme.error_band(line, rows["accuracy_low"], rows["accuracy_high"])
+    _mark_points(figure, cells[cells["chosen"]], x, "Chosen", "circle-open")
+    _mark_points(figure, cells[~cells["eligible"]], x, _INELIGIBLE, "x-thin-open")
     if pd.notna(base):
         figure.add_trace(theme.flat_line(cells[x], base, "Model", theme.MODEL, "dash"))
     figure.add_traces(bands)
-    title = "First edited layer" if by_place else "Number of edited layers"
-    figure.update_xaxes(title=title, **theme.whole_ticks(cells[x]))
+    figure.update_xaxes(title=title, **theme.integer_ticks(cells[x]))
     return figure.update_yaxes(_ACCURACY.axis()).update_layout(showlegend=True)
 
 
+def _mark_points(figure: go.Figure, rows: pd.DataFrame, x: str, name: str, symbol: str) -> None:
+    if len(rows):
+        figure.add_scatter(
+            x=rows[x].tolist(),
+            y=rows["accuracy"].tolist(),
+            name=name,
+            mode="markers",
+            marker={"symbol": symbol, "size": 13, "color": theme.MODEL, "line": {"width": 2}},
+            hoverinfo="skip",
+        )
+
+
 def _read(sweep: pd.DataFrame, keys: list[str]) -> tuple[pd.DataFrame, float]:
-    """KAPPA's rows, and the unedited model's accuracy."""
+    """Check a sweep, and return KAPPA's rows and the unedited model's accuracy."""
     optional = ["first_layer", "alpha", "beta", "edit_norm", "option_mass", "eligible", "chosen"]
-    sweep = checked(sweep, _SOURCE, [*keys, "accuracy"], ["method"], [*optional, *_ENDS])
+    sweep = checked_copy(sweep, _SOURCE, [*keys, "accuracy"], ["method"], [*optional, *_ENDS])
     sweep["fold"] = pd.factorize(sweep["fold"])[0] if "fold" in sweep else 0
-    sweep["eligible"], sweep["chosen"] = sweep["eligible"] != 0, sweep["chosen"] == 1
+    # A row that does not say is eligible, and not chosen.
+    sweep["eligible"] = sweep["eligible"] != 0
+    sweep["chosen"] = sweep["chosen"] == 1
     method = sweep["method"].astype(str)
     edits = sweep[method.str.fullmatch(r"kappa-\d+", na=False)].dropna(subset=keys)
     if edits.empty:
@@ -102,7 +120,7 @@ def _read(sweep: pd.DataFrame, keys: list[str]) -> tuple[pd.DataFrame, float]:
 
 
 def _best(edits: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
-    """One row for each value of `keys`: each fold's best setting there, averaged over folds.
+    """Keep each fold's best setting for each value of `keys`, and average it over the folds.
 
     An eligible setting beats any other, so that a score that selection would refuse is never
     shown without its mark.
@@ -117,13 +135,13 @@ def _best(edits: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
 
 def _hover(folds: pd.DataFrame) -> str:
     def values(column: str) -> str:
-        return "/".join(shown(value, "g") for value in folds[column].unique())
+        return "/".join(format_number(value, "g") for value in folds[column].unique())
 
     lines = [
-        f"Accuracy {shown(folds['accuracy'].mean(), '.1%')}",
+        f"Accuracy {format_number(folds['accuracy'].mean(), '.1%')}",
         f"First layer {values('first_layer')}, α {values('alpha')}, β {values('beta')}",
-        f"Edit norm ÷ residual norm {shown(folds['edit_norm'].mean(), '.2f')}",
-        f"Probability on the options {shown(folds['option_mass'].mean(), '.1%')}",
+        f"Edit norm ÷ residual norm {format_number(folds['edit_norm'].mean(), '.2f')}",
+        f"Probability on the options {format_number(folds['option_mass'].mean(), '.1%')}",
     ]
     if len(folds) > 1:
         chosen, refused = folds["chosen"].sum(), (~folds["eligible"]).sum()
@@ -132,12 +150,20 @@ def _hover(folds: pd.DataFrame) -> str:
 
 
 def _cell_marks(cells: pd.DataFrame) -> list[go.Scatter]:
-    """A box around each chosen cell, and a cross beside the number in each ineligible one."""
-    chosen, refused = cells[cells["chosen"]], cells[~cells["eligible"]]
-    # None lifts the pen between cells.
+    """Draw a box around each chosen cell, and a cross beside the number in each ineligible one."""
+    chosen = cells[cells["chosen"]]
+    refused = cells[~cells["eligible"]]
+    outline_x: list[float | None] = []
+    outline_y: list[float | None] = []
+    for x, y in zip(chosen["x"], chosen["y"], strict=True):
+        left, right = x - 0.48, x + 0.48
+        bottom, top = y - 0.45, y + 0.45
+        # None lifts the pen between cells.
+        outline_x += [left, right, right, left, left, None]
+        outline_y += [bottom, bottom, top, top, bottom, None]
     boxes = go.Scatter(
-        x=[at for x in chosen["x"] for at in (*(x + 0.48 * s for s in (-1, 1, 1, -1, -1)), None)],
-        y=[at for y in chosen["y"] for at in (*(y + 0.45 * s for s in (-1, -1, 1, 1, -1)), None)],
+        x=outline_x,
+        y=outline_y,
         name="Chosen",
         mode="lines",
         line={"color": theme.MODEL, "width": 3},
@@ -149,7 +175,8 @@ def _cell_marks(cells: pd.DataFrame) -> list[go.Scatter]:
         mode="markers",
         marker={"symbol": "x", "size": 9, "color": theme.MODEL},
     )
-    return [m.update(legendgroup=m.name, hoverinfo="skip") for m in (boxes, crosses) if m.x]
+    marks = [mark for mark in (boxes, crosses) if mark.x]
+    return [mark.update(legendgroup=mark.name, hoverinfo="skip") for mark in marks]
 
 
 def _cell_axis(title: str, values: list[float]) -> dict[str, object]:

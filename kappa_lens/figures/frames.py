@@ -8,14 +8,14 @@ import pandas as pd
 from kappa_lens.utils.errors import KappaLensError
 
 
-def checked(
+def checked_copy(
     frame: pd.DataFrame,
     source: str,
     numbers: Sequence[str],
     labels: Sequence[str] = (),
     optional: Sequence[str] = (),
 ) -> pd.DataFrame:
-    """A copy with `numbers` and `optional` as floats, NaN where unknown.
+    """Check a frame's columns, and copy it with `numbers` and `optional` as floats or NaN.
 
     `source` says, in errors, where such a frame comes from.
     """
@@ -39,29 +39,32 @@ def checked(
 
 
 def require_unique(frame: pd.DataFrame, keys: list[str], fix: str) -> None:
-    """Repeated rows would be drawn over each other and read as one result."""
+    """Refuse repeated rows, which would be drawn over each other and read as one result."""
     if frame.duplicated(keys).any():
         raise KappaLensError(f"The frame has several rows for the same {', '.join(keys)}. {fix}")
 
 
 def with_gaps(grid: pd.DataFrame, *, index: bool = False, columns: bool = False) -> pd.DataFrame:
-    """Those axes count layers or heads. Any that they skip are put in as NaN, since plotly would
-    stretch their neighbours over them.
+    """Insert NaN for the layers or heads that the chosen axes skip.
+
+    plotly would otherwise stretch their neighbours over them.
     """
     for axis, counts in enumerate((index, columns)):
-        if counts and len(numbers := grid.axes[axis].dropna()):
+        numbers = grid.axes[axis].dropna()
+        if counts and len(numbers):
             every = range(int(numbers.min()), int(numbers.max()) + 1)
             grid = grid.reindex(sorted({*every, *numbers}), axis=axis)
     return grid
 
 
-def shown(value: float, spec: str) -> str:
+def format_number(value: float, spec: str) -> str:
     return "n/a" if pd.isna(value) else format(value, spec)
 
 
-def stages(frame: pd.DataFrame) -> dict[str, str]:
-    """The stages that the frame holds, in order, with their titles."""
+def stage_titles(frame: pd.DataFrame) -> dict[str, str]:
+    """Return the title of each stage that the frame holds, in order."""
     present = set(frame["stage"].dropna())
     if not present or present - {"before", "after"}:
         raise KappaLensError("Column 'stage' must hold 'before' or 'after'.")
-    return {s: f"{s.capitalize()} the edit" for s in ("before", "after") if s in present}
+    titles = {"before": "Before the edit", "after": "After the edit"}
+    return {stage: title for stage, title in titles.items() if stage in present}
