@@ -1,1 +1,1 @@
-"""Tensors in, tensors out: no model and no files."""
+"""Compute on tensors and arrays, with no model and no files."""

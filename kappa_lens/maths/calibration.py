@@ -1,4 +1,4 @@
-"""A temperature that makes a classifier as sure as it is right.
+"""Fit a temperature that makes a classifier as sure as it is right.
 
 Penalties are tried in steps of ten, and each step changes a probe's confidence far more than its
 choices. KLD would show those steps as if they were the model's.
@@ -15,7 +15,7 @@ _WIDEST = math.log(100)
 
 
 def fit_temperature(logits: Float[Tensor, "row option"], labels: Int[Tensor, " row"]) -> float:
-    """What to divide the logits by for the lowest cross-entropy, from 0.01 to 100.
+    """Return the divisor of the logits, from 0.01 to 100, that gives the lowest cross-entropy.
 
     As in Platt scaling, labels are smoothed by Laplace's rule; otherwise a probe that makes no
     mistake on these rows would be made infinitely sure.

@@ -1,5 +1,6 @@
-"""How well a score picks out the wrong answers."""
+"""Measure how well a score picks out the wrong answers."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +13,7 @@ COVERAGES = np.arange(1, 21) / 20
 
 
 def auroc(scores: ArrayLike, wrong: ArrayLike, clusters: Sequence[int], seed: int) -> Estimate:
-    """The chance that a wrong answer scores above a right one, with its 95% interval."""
+    """Estimate the chance that a wrong answer scores above a right one, with its 95% interval."""
     statistic = _Auroc(scores, wrong, clusters)
     return resampled_interval(statistic, len(set(clusters)), statistic.fewest, seed, (0, 1))
 
@@ -20,6 +21,7 @@ def auroc(scores: ArrayLike, wrong: ArrayLike, clusters: Sequence[int], seed: in
 def auroc_lead(
     scores: ArrayLike, over: ArrayLike, wrong: ArrayLike, clusters: Sequence[int], seed: int
 ) -> Estimate:
+    """Estimate how far the AUROC of `scores` exceeds that of `over`, with a paired interval."""
     ours, theirs = _Auroc(scores, wrong, clusters), _Auroc(over, wrong, clusters)
     return resampled_interval(
         lambda draws: ours(draws) - theirs(draws), len(set(clusters)), ours.fewest, seed
@@ -27,10 +29,11 @@ def auroc_lead(
 
 
 class _Auroc:
-    """AUROC for many draws of clusters at once. Ties count half."""
+    """Computes AUROC for many draws of clusters at once. Ties count half."""
 
     def __init__(self, scores: ArrayLike, wrong: ArrayLike, clusters: Sequence[int]) -> None:
-        cluster_of, rank_of = (np.unique(v, return_inverse=True)[1] for v in (clusters, scores))
+        _, cluster_of = np.unique(clusters, return_inverse=True)
+        _, rank_of = np.unique(scores, return_inverse=True)
         wrong = np.asarray(wrong, dtype=float)
         kinds = wrong, 1 - wrong
         self._by_rank = [csr_array((kind, (cluster_of, rank_of))) for kind in kinds]
@@ -38,7 +41,7 @@ class _Auroc:
         self.fewest = min(len(set(cluster_of[kind > 0])) for kind in kinds)
 
     def __call__(self, draws: NDArray) -> NDArray:
-        parts = np.array_split(draws, -(-len(draws) // 16))  # bounds memory
+        parts = np.array_split(draws, math.ceil(len(draws) / 16))  # to bound the memory
         return np.concatenate([self._of(part) for part in parts])
 
     def _of(self, draws: NDArray) -> NDArray:
@@ -50,7 +53,7 @@ class _Auroc:
 
 
 def accuracy_by_coverage(scores: ArrayLike, wrong: ArrayLike) -> NDArray:
-    """At each of `COVERAGES`, the accuracy on that share of the rows with the lowest scores.
+    """Return the accuracy on the rows with the lowest scores, at each share in `COVERAGES`.
 
     Rows that tie are taken in equal parts, so their order does not matter.
     """

@@ -1,4 +1,4 @@
-"""Uncertainty of a paired difference, where rows of one cluster are not independent."""
+"""Estimate 95% intervals where the rows of one cluster are not independent."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -20,22 +20,25 @@ class Estimate(NamedTuple):
     high: float
 
     def columns(self, name: str = "gain") -> dict[str, float]:
+        """Return the three numbers as the columns `name`, `name_low` and `name_high`."""
         return dict(zip((name, f"{name}_low", f"{name}_high"), self, strict=True))
 
     def is_positive(self, negligible: float) -> str:
-        """The one rule behind every verdict: yes, no (it is below `negligible`) or unclear."""
+        """Answer "yes", "no" (it is below `negligible`) or "unclear". Every verdict uses this."""
         if self.low > 0:
             return "yes"
         return "no" if self.high < negligible else "unclear"
 
     def in_points(self) -> str:
+        """Describe the estimate in percentage points."""
         value, low, high = (f"{100 * share:+.1f}" for share in self)
         return f"{value} points, 95% interval {low} to {high}"
 
 
 def paired_interval(differences: ArrayLike, clusters: Sequence[int], seed: int = 0) -> Estimate:
-    """The mean of differences in [−1, 1], leaving out NaN, and its 95% interval."""
-    known = ~np.isnan(differences := np.asarray(differences, dtype=float))
+    """Estimate the mean of differences in [−1, 1], leaving out NaN, with its 95% interval."""
+    differences = np.asarray(differences, dtype=float)
+    known = ~np.isnan(differences)
     if not known.any():
         return Estimate(np.nan, np.nan, np.nan)
     sums, sizes = cluster_sums(differences[known], np.asarray(clusters)[known].tolist())
@@ -46,7 +49,7 @@ def paired_interval(differences: ArrayLike, clusters: Sequence[int], seed: int =
 
 
 def share_interval(values: ArrayLike, clusters: Sequence[int], seed: int = 0) -> Estimate:
-    """The same for values in [0, 1], such as whether each row is right."""
+    """Estimate the mean of values in [0, 1], such as whether each row is right."""
     estimate = paired_interval(values, clusters, seed)
     return estimate._replace(low=max(estimate.low, 0.0))
 
@@ -58,7 +61,9 @@ def resampled_interval(
     seed: int,
     limits: tuple[float, float] = (-1.0, 1.0),
 ) -> Estimate:
-    """`statistic` maps rows of drawn clusters, numbered below `count`, to one value a row.
+    """Estimate a statistic with its 95% interval, by a bootstrap over clusters.
+
+    `statistic` maps rows of drawn clusters, numbered below `count`, to one value a row.
 
     A percentile bootstrap is too narrow for few clusters, so it is stretched about the estimate
     by the ratio of Student's interval to the normal one. The stretch fades as clusters grow.
@@ -66,7 +71,8 @@ def resampled_interval(
     Nor can it draw an outcome that it has not seen, though up to 3/n of all clusters may have
     one. So each side is at least 3/`fewest` long: the smallest sample that the statistic rests on.
     """
-    return Estimate(*map(float, resampled_ends(statistic, count, seed, 3 / fewest, limits)))
+    value, low, high = resampled_ends(statistic, count, seed, 3 / fewest, limits)
+    return Estimate(float(value), float(low), float(high))
 
 
 def resampled_ends(
@@ -76,12 +82,16 @@ def resampled_ends(
     least: float,
     limits: tuple[float, float],
 ) -> tuple[NDArray, NDArray, NDArray]:
-    """Likewise for a statistic with any number of columns. Each side is at least `least` long."""
+    """Return the estimate and the interval's ends for a statistic with any number of columns.
+
+    It is the bootstrap of `resampled_interval`, with each side at least `least` long.
+    """
     estimate = statistic(np.arange(count)[None])[0]
     below = above = np.full_like(estimate, np.inf)
     if count > 1:
         rng = np.random.default_rng(seed)
-        chunks = (rng.integers(count, size=(_RESAMPLES // 8, count)) for _ in range(8))  # memory
+        # In eight chunks, to bound the memory.
+        chunks = (rng.integers(count, size=(_RESAMPLES // 8, count)) for _ in range(8))
         resampled = np.concatenate(list(map(statistic, chunks)))
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # all NaN
             ends = np.nanquantile(resampled, [0.025, 0.975], axis=0)
@@ -92,14 +102,14 @@ def resampled_ends(
 
 
 def drawn_counts(draws: NDArray) -> NDArray:
-    """How often each row of draws holds each cluster, so that its sums are one matrix product."""
+    """Count how often each row of draws holds each cluster, so that sums are a matrix product."""
     rows, count = draws.shape
     places = draws + count * np.arange(rows)[:, None]
     return np.bincount(places.ravel(), minlength=draws.size).reshape(rows, count).astype(float)
 
 
 def cluster_sums(values: NDArray, clusters: Sequence[int]) -> tuple[NDArray, NDArray]:
-    """The sum of each cluster's rows, and how many it has."""
+    """Return the sum of each cluster's rows, and how many rows it has."""
     _, cluster_of, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
     sums = np.zeros((len(sizes), *values.shape[1:]))
     np.add.at(sums, cluster_of, values)
@@ -109,12 +119,14 @@ def cluster_sums(values: NDArray, clusters: Sequence[int]) -> tuple[NDArray, NDA
 def mean_bands(
     values: ArrayLike, clusters: Sequence[int], seed: int, are_shares: bool = True
 ) -> tuple[NDArray, NDArray]:
-    """The ends of each column's `share_interval`, from one set of draws. Rows of NaN are left out.
+    """Return the ends of each column's `share_interval`, from one set of draws.
 
-    Values that are no shares may be any size from zero up, and get no least width.
+    Rows of NaN are left out. Values that are no shares may be any size from zero up, and get no
+    least width.
     """
     values = np.asarray(values, dtype=float)
-    if not (known := ~np.isnan(values).all(1)).any():
+    known = ~np.isnan(values).all(1)
+    if not known.any():
         return values[0], values[0]
     sums, sizes = cluster_sums(values[known], np.asarray(clusters)[known].tolist())
 
@@ -127,14 +139,15 @@ def mean_bands(
 
 
 def mean_interval(values: ArrayLike, clusters: Sequence[int]) -> Estimate:
-    """The mean of unbounded values, such as logits, and Student's cluster-robust 95% interval."""
-    mean, count = float(np.asarray(values).mean()), len(set(clusters))
-    reach = float(stats.t.ppf(0.975, count - 1)) * standard_error(values, clusters)
-    return Estimate(mean, mean - reach, mean + reach)
+    """Estimate the mean of unbounded values, with Student's cluster-robust 95% interval."""
+    mean = float(np.asarray(values).mean())
+    count = len(set(clusters))
+    half_width = float(stats.t.ppf(0.975, count - 1)) * standard_error(values, clusters)
+    return Estimate(mean, mean - half_width, mean + half_width)
 
 
 def standard_error(differences: ArrayLike, clusters: Sequence[int]) -> float:
-    """The cluster-robust standard error of the mean."""
+    """Return the cluster-robust standard error of the mean."""
     sums, sizes = cluster_sums(np.asarray(differences, dtype=float), clusters)
     deviations = sums - sizes * sums.sum() / sizes.sum()
     correction = len(sums) / max(len(sums) - 1, 1)

@@ -15,7 +15,7 @@ def choose_among_labels(
     cap: float = math.inf,
     margin: float = 0.0,
 ) -> Float[Tensor, "form option"]:
-    """New logits for the `labels`, which share out their probability by `weight · logit + push`.
+    """Return new logits for `labels` that share out their probability by `weight · logit + push`.
 
     Each form of label ("A", " A", "(A") keeps its own total. Where that would make a label the top
     token that was none, or the reverse, or pass the model's soft `cap`, the labels only swap their

@@ -1,4 +1,4 @@
-"""A probe with one hidden layer, fitted at many sites at once."""
+"""Fit a probe with one hidden layer, at many sites at once."""
 
 from dataclasses import dataclass, replace
 
@@ -11,12 +11,17 @@ from kappa_lens.maths.softmax import Examples, LinearProbe, cross_entropy, stand
 
 HIDDEN = 64
 PENALTY = 0.01
-_STEPS, _PATIENCE, _RATE = 400, 50, 0.003
+_STEPS = 400
+_PATIENCE = 50
+_LEARNING_RATE = 0.003
 
 
 @dataclass(frozen=True)
 class MlpProbe:
-    """`logits = output(gelu(hidden(activation)))` in raw coordinates. Index it to pick a layer."""
+    """A probe with one hidden layer. Index it to pick a layer of the model.
+
+    It computes `logits = output(gelu(hidden(activation)))` in raw coordinates.
+    """
 
     hidden: LinearProbe
     output: LinearProbe
@@ -31,18 +36,23 @@ class MlpProbe:
     def logits(
         self, activation: Float[Tensor, "*row d"], n_options: Int[Tensor, "*#row"] | None = None
     ) -> Float[Tensor, "*row option"]:
+        """Apply the probe. With `n_options`, slots past a row's last option hold −inf."""
         return self.output.logits(gelu(self.hidden.logits(activation)), n_options)
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
 def fit_mlp(train: Examples, validation: Examples) -> tuple[MlpProbe, Float[Tensor, " site"]]:
-    """For one target. Each site keeps its step with the lowest validation loss, also returned."""
+    """Fit a probe for one target at each site, and return it with its validation loss.
+
+    Each site keeps the weights of its step with the lowest validation loss.
+    """
     mean, scale = standardiser(train.features)
     fitting, tuning = ((rows.features - mean) * scale for rows in (train, validation))
     train = replace(train, targets=train.targets.clone())  # they may be inference tensors
     sites, _, width = fitting.shape
-    n_slots, generator = train.targets.shape[-1], torch.Generator().manual_seed(0)
+    n_slots = train.targets.shape[-1]
+    generator = torch.Generator().manual_seed(0)
     # Every site starts alike, so a probe does not depend on which are fitted with it.
     starts = (
         torch.randn(width, HIDDEN, generator=generator) * 0.1 / width**0.5,
@@ -56,20 +66,28 @@ def fit_mlp(train: Examples, validation: Examples) -> tuple[MlpProbe, Float[Tens
         logits = gelu(features @ weights[0] + weights[1]) @ weights[2] + weights[3]
         return cross_entropy(logits.mT[:, None, None], rows).flatten()
 
-    optimiser = torch.optim.Adam(weights, _RATE, weight_decay=PENALTY)
+    optimiser = torch.optim.Adam(weights, _LEARNING_RATE, weight_decay=PENALTY)
     best = [weight.detach().clone() for weight in weights]
-    lowest, waited = fitting.new_full([sites], torch.inf), fitting.new_zeros(sites)
+    lowest = fitting.new_full([sites], torch.inf)
+    waited = fitting.new_zeros(sites)  # steps since each site last improved
     for _ in range(_STEPS):
         optimiser.zero_grad()
         loss(fitting, train).sum().backward()
         optimiser.step()
         with torch.no_grad():
-            better = ((now := loss(tuning, validation)) < lowest) & (waited < _PATIENCE)
-            lowest, waited = now.where(better, lowest), (waited + 1) * ~better
+            current = loss(tuning, validation)
+            better = (current < lowest) & (waited < _PATIENCE)
+            lowest = current.where(better, lowest)
+            waited = (waited + 1) * ~better
             for kept, weight in zip(best, weights, strict=True):
                 kept[better] = weight[better]
         if waited.min() >= _PATIENCE:
             break
-    first = best[0] * scale.mT
-    offset = (best[1] - mean.double() @ first.double()).to(first)
-    return MlpProbe(LinearProbe(first, offset[:, 0]), LinearProbe(best[2], best[3][:, 0])), lowest
+
+    # Fold the standardisation into the hidden layer.
+    hidden_weight, hidden_bias, output_weight, output_bias = best
+    hidden_weight = hidden_weight * scale.mT
+    hidden_bias = (hidden_bias - mean.double() @ hidden_weight.double()).to(hidden_weight)
+    hidden = LinearProbe(hidden_weight, hidden_bias[:, 0])
+    output = LinearProbe(output_weight, output_bias[:, 0])
+    return MlpProbe(hidden, output), lowest

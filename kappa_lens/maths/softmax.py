@@ -1,4 +1,4 @@
-"""Many multinomial logistic regressions at once.
+"""Fit many multinomial logistic regressions at once.
 
 Each minimises mean cross-entropy + penalty / 2 · ‖W‖² on standardised features, with a free
 bias: scikit-learn's objective for C = 1 / (rows · penalty). The features are turned to their
@@ -28,7 +28,10 @@ _NEGLIGIBLE = -1e4  # the logit of an empty slot; −inf would give NaN where it
 
 @dataclass(frozen=True)
 class LinearProbe:
-    """`logits = activation @ weight + bias` in raw coordinates. Index it to pick a layer."""
+    """A linear probe. Index it to pick a layer.
+
+    It computes `logits = activation @ weight + bias` in raw coordinates.
+    """
 
     weight: Float[Tensor, "*site d option"]
     bias: Float[Tensor, "*site option"]
@@ -43,10 +46,9 @@ class LinearProbe:
     def logits(
         self, activation: Float[Tensor, "*row d"], n_options: Int[Tensor, "*#row"] | None = None
     ) -> Float[Tensor, "*row option"]:
-        """With `n_options`, slots past a row's last option hold −inf."""
-        weight, bias = (
-            cached_on_device(part, activation.device) for part in (self.weight, self.bias)
-        )
+        """Apply the probe. With `n_options`, slots past a row's last option hold −inf."""
+        weight = cached_on_device(self.weight, activation.device)
+        bias = cached_on_device(self.bias, activation.device)
         logits = (activation.to(weight.dtype)[..., None, :] @ weight)[..., 0, :] + bias
         return logits if n_options is None else masked(logits, to_device(n_options, logits.device))
 
@@ -60,7 +62,7 @@ class Examples:
     valid: Bool[Tensor, "target row option"]
 
     def to(self, device: torch.device) -> "Examples":
-        return Examples(*(part.to(device) for part in (self.features, self.targets, self.valid)))
+        return Examples(self.features.to(device), self.targets.to(device), self.valid.to(device))
 
 
 def fit_on(
@@ -69,6 +71,7 @@ def fit_on(
     train: Examples,
     validation: Examples,
 ) -> Fitted:
+    """Run `fit` on this device if it is a GPU with room, and otherwise on the CPU."""
     return where_it_fits(lambda place: fit(train.to(place), validation.to(place)), device)
 
 
@@ -78,7 +81,7 @@ def fit_softmax(
     penalties: Sequence[float] = PENALTIES,
     tolerance: float = _TOLERANCE,
 ) -> tuple[LinearProbe, Float[Tensor, "site target"], Float[Tensor, "site target"]]:
-    """A probe for each site and target, with its validation loss and the penalty that gave it."""
+    """Fit a probe for each site and target, and return it with its validation loss and penalty."""
     features = train.features
     mean, scale = standardiser(features)
     standard = (features - mean) * scale
@@ -101,7 +104,7 @@ def fit_shared(
     penalties: Sequence[float] = PENALTIES,
     rotate: bool = True,
 ) -> tuple[Float[Tensor, "site d"], Float[Tensor, " site"], Float[Tensor, " site"]]:
-    """A conditional logit: one vector scores each option's own features, with no bias.
+    """Fit a conditional logit, in which one vector without a bias scores each option's features.
 
     Features are [site, (option row), d], centred over each row's options and zero in empty slots.
     There is one target. The result is as `fit_softmax`'s. With thousands of rows and of features,
@@ -127,8 +130,9 @@ def fit_shared(
 def standardiser(
     features: Float[Tensor, "site row d"],
 ) -> tuple[Float[Tensor, "site 1 d"], Float[Tensor, "site 1 d"]]:
-    """What to subtract, and then to multiply by."""
-    mean, spread = features.mean(1, keepdim=True), features.std(1, correction=0, keepdim=True)
+    """Return what to subtract from the features, and then multiply by, to standardise them."""
+    mean = features.mean(1, keepdim=True)
+    spread = features.std(1, correction=0, keepdim=True)
     # A feature that varies by rounding alone must not be blown up to unit variance.
     rounding = 1e-5 * torch.maximum(mean.abs(), mean.square().mean(-1, keepdim=True).sqrt())
     return mean, torch.where(spread > rounding, 1 / spread, 0)
@@ -137,6 +141,7 @@ def standardiser(
 def cross_entropy(
     logits: Float[Tensor, "site target penalty option row"], rows: Examples
 ) -> Float[Tensor, "site target penalty"]:
+    """Return the mean cross-entropy of each problem over the rows."""
     log_p = (logits + _floor(rows)).log_softmax(-2)
     return -(log_p * rows.targets.mT[:, None]).sum(-2).mean(-1)
 
@@ -144,7 +149,10 @@ def cross_entropy(
 def _principal_axes(
     features: Float[Tensor, "site row d"],
 ) -> tuple[Float[Tensor, "site d axis"], Float[Tensor, "site axis"]]:
-    """From the smaller Gram matrix. The solution lies in the rows' span, so nothing is lost."""
+    """Return the features' principal axes and their variances, from the smaller Gram matrix.
+
+    The solution lies in the rows' span, so nothing is lost.
+    """
     rows, width = features.shape[1:]
     gram = features @ features.mT if rows < width else features.mT @ features
     squares, vectors = torch.linalg.eigh(gram.cpu().double() if gram.is_mps else gram.double())
@@ -156,10 +164,12 @@ def _principal_axes(
 
 
 def _apply(left: Float[Tensor, "site t p k a"], right: Float[Tensor, "site a b"]) -> Tensor:
+    """Multiply all of a site's problems by that site's matrix, in one product."""
     return (left.flatten(1, 3) @ right).unflatten(1, left.shape[1:4])
 
 
 def _floor(examples: Examples) -> Float[Tensor, "target 1 option row"]:
+    """Return the offsets to the logits that rule out the empty slots."""
     return (~examples.valid.mT[:, None] * _NEGLIGIBLE).to(examples.features.dtype).contiguous()
 
 
@@ -174,13 +184,14 @@ def _minimise(
     penalties: Float[Tensor, " penalty"],
     tolerance: float,
 ) -> Float[Tensor, "site target penalty option axis_and_bias"]:
-    """Preconditioned Polak–Ribière steps, until no problem expects to gain `tolerance`.
+    """Take preconditioned Polak–Ribière steps, until no problem expects to gain `tolerance`.
 
     Where each option has coordinates of its own, they share one row of weights.
     """
     design = torch.nn.functional.pad(coordinates, (0, 1), value=1)
     variances = rearrange(torch.nn.functional.pad(variances, (0, 1), value=1), "s a -> s 1 1 1 a")
-    (sites, points, width), (_, rows, n_slots) = design.shape, train.targets.shape
+    sites, points, width = design.shape
+    _, rows, n_slots = train.targets.shape
     ridge = penalties[:, None, None] * (torch.arange(width, device=design.device) < width - 1)
     targets = train.targets.mT[:, None].to(design.dtype).contiguous()
     shape = (sites, len(targets), len(penalties), n_slots)
@@ -211,7 +222,7 @@ def _minimise(
 
 
 def _line_search(logits: Tensor, change: Tensor, offset: Tensor, stiffness: Tensor) -> Tensor:
-    """Newton steps on the loss along a line, kept inside a shrinking bracket."""
+    """Find the step along a line by Newton's method, kept inside a shrinking bracket."""
     rows = logits.shape[-1]
     step = low = torch.zeros_like(offset)
     high = 20 / change.abs().amax((-2, -1), keepdim=True).clamp(min=1e-12)
@@ -220,7 +231,8 @@ def _line_search(logits: Tensor, change: Tensor, offset: Tensor, stiffness: Tens
         means = weighted.sum(-2, keepdim=True)
         slope = means.mean(-1, keepdim=True) + offset + step * stiffness
         bend = (_dot(weighted, change) - _dot(means, means)) / rows + stiffness
-        low, high = torch.where(slope < 0, step, low), torch.where(slope < 0, high, step)
+        low = torch.where(slope < 0, step, low)
+        high = torch.where(slope < 0, high, step)
         newton = step - slope / bend.clamp(min=1e-30)
         step = torch.where((low <= newton) & (newton <= high), newton, (low + high) / 2)
     return step

@@ -1,4 +1,4 @@
-"""Principal angles and CKA between subspaces of the activations, in float64."""
+"""Measure principal angles and CKA between subspaces of the activations, in float64."""
 
 import math
 from collections.abc import Sequence
@@ -14,25 +14,25 @@ from kappa_lens.maths.options import contrasts
 
 
 def orthonormal(directions: Float[Tensor, "d n"]) -> Float[Tensor, "d rank"]:
-    """A basis of the columns' span, without the directions that are only float32 rounding."""
+    """Return a basis of the columns' span, without directions that are only float32 rounding."""
     left, singular, _ = torch.linalg.svd(directions.double(), full_matrices=False)
     return left[:, singular > 1e-5 * singular[0]]
 
 
 def readout_basis(weight: Float[Tensor, "d option"], n_options: int) -> Float[Tensor, "d rank"]:
-    """The subspace that a softmax over the first `n_options` columns reads: k − 1 directions."""
+    """Return the k − 1 directions that a softmax over the first k = `n_options` columns reads."""
     return orthonormal(weight[:, :n_options].double() @ contrasts(n_options))
 
 
 def principal_angles(
     first: Float[Tensor, "d a"], second: Float[Tensor, "d b"]
 ) -> Float[Tensor, " angle"]:
-    """In degrees, smallest first, between orthonormal bases."""
+    """Return the principal angles between two orthonormal bases, in degrees, smallest first."""
     return torch.linalg.svdvals(first.T @ second).clamp(max=1).arccos().rad2deg()
 
 
 def linear_cka(first: Float[Tensor, "row a"], second: Float[Tensor, "row b"]) -> float:
-    """Linear centred kernel alignment (Kornblith et al. 2019)."""
+    """Return the linear centred kernel alignment (Kornblith et al. 2019)."""
     first, second = first - first.mean(0), second - second.mean(0)
     shared = (first.T @ second).square().sum()
     return (shared / ((first.T @ first).norm() * (second.T @ second).norm())).clamp(max=1).item()
@@ -44,17 +44,19 @@ def cka_band(
     clusters: Sequence[int],
     seed: int,
 ) -> tuple[float, float]:
-    """The 95% interval of `linear_cka`, by resampling each cluster's sums and sums of products."""
+    """Return the 95% interval of `linear_cka`, by resampling each cluster's sums and products."""
     if not first.numel() or not second.numel():
         return math.nan, math.nan
-    both, rank = torch.cat([first, second], 1), first.shape[1]
+    rank = first.shape[1]
+    both = torch.cat([first, second], 1)
     centred = (both - both.mean(0)).numpy()
     sums, sizes = cluster_sums(centred, clusters)
     products, _ = cluster_sums(centred[:, :, None] * centred[:, None], clusters)
 
     def cka(draws: NDArray) -> NDArray:
         counts = drawn_counts(draws)
-        totals, rows = counts @ sums, (counts @ sizes)[:, None, None]
+        totals = counts @ sums
+        rows = (counts @ sizes)[:, None, None]
         scatter = np.tensordot(counts, products, 1) - totals[:, :, None] * totals[:, None] / rows
         blocks = scatter[:, :rank, rank:], scatter[:, :rank, :rank], scatter[:, rank:, rank:]
         shared, own, other = (np.square(block).sum((1, 2)) for block in blocks)
@@ -68,7 +70,7 @@ def cka_band(
 def compare(
     first: Float[Tensor, "d a"], second: Float[Tensor, "d b"], activations: Float[Tensor, "row d"]
 ) -> tuple[float, float]:
-    """The mean principal angle, and the CKA of the activations projected on each basis.
+    """Return the mean principal angle, and the CKA of the activations projected on each basis.
 
     Both are NaN where a basis is empty, as a probe's is on constant activations.
     """
