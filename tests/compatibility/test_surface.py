@@ -2,12 +2,15 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
 from compatibility.samples import write_samples
 from safetensors import safe_open
+
+from kappa_lens.report.folder import EXPERIMENTS, NAMES, check_writable
 
 pytestmark = pytest.mark.slow
 STORED = Path(__file__).with_name("stored")
@@ -94,3 +97,11 @@ def test_the_saved_files_have_the_keys_that_the_manual_names(title, name, not_ex
     found = {".".join(path) for path in fields(fresh / name)}
     found |= {key.split(".")[0] for key in found}
     assert names_in(section(title)) - not_expected <= found
+
+
+@pytest.mark.parametrize("part", [".", "reproduction"])
+def test_a_later_run_recognises_every_file_as_ours(part, fresh, tmp_path):
+    folder = shutil.copytree(fresh / part, tmp_path / "results")
+    names = [*NAMES, *(f"{name}.csv" for name in EXPERIMENTS)]
+    assert sum((folder / name).exists() for name in names) >= 5
+    check_writable(folder, names)
