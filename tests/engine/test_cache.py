@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import kappa_lens as kl
 from kappa_lens.engine.cache import shards
+from kappa_lens.utils.cache import cache_limit
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cache_folder")]
 QUESTIONS = tiny.questions(16)
@@ -223,6 +224,11 @@ def test_a_killed_runs_draft_is_removed_once_it_is_old(model, cache_folder):
     os.utime(old, (0, 0))
     collect(model, tiny.questions(20))
     assert (old.exists(), recent.exists()) == (False, True)
+
+
+def test_it_has_a_bound_by_default(monkeypatch):
+    monkeypatch.delenv("KAPPA_LENS_CACHE_GIB", raising=False)
+    assert cache_limit() == 20 * 2**30
 
 
 def test_it_keeps_to_its_bound_and_drops_what_was_used_longest_ago(
