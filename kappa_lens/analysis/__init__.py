@@ -1,1 +1,1 @@
-"""Questions to ask of fitted probes and edits. Each returns a DataFrame."""
+"""Analyse fitted probes and edits. Each analysis returns a DataFrame."""

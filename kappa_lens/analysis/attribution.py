@@ -1,4 +1,4 @@
-"""Who writes the gap: the probes are linear, so their logits split over what feeds them."""
+"""Split the probes' logits over the components that write to the residual stream."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
@@ -40,7 +40,7 @@ def attribute_gap(
     fwd_hooks: Sequence[Hook] = (),
     progress: bool = True,
 ) -> pd.DataFrame:
-    """Each component's mean share of both probes' centred logit for the right option.
+    """Return each component's mean share of both probes' centred logit for the right option.
 
     With `option="chosen"` it is the logit for the option that the model chose, and with
     `wrong_only` the mean is over the prompts that it answers wrongly. A bias towards one slot
@@ -69,7 +69,8 @@ def attribute_gap(
         raise KappaLensError(
             f"Attribution needs questions with answers and at most {n_slots} options."
         )
-    weights, biases = torch.stack([p.weight for p in pair]), torch.stack([p.bias for p in pair])
+    weights = torch.stack([probe.weight for probe in pair])
+    biases = torch.stack([probe.bias for probe in pair])
     points = [_points(engine.model, earlier) for earlier in range(layer + 1)]
     names = [hook_name("resid_pre", 0), *(name for some in points for name in some.values())]
 
@@ -93,24 +94,28 @@ def attribute_gap(
     found = values["parts"][values["is_wrong"]] if wrong_only else values["parts"]
     if not len(found):
         raise KappaLensError("The model answers every prompt rightly; leave out wrong_only.")
-    heads = [("head", head) for head in range(engine.model.n_heads)]
-    parts = [
-        (earlier, *part)
-        for earlier, some in enumerate(points)
-        for part in (("attention", None), *heads * ("heads" in some), ("mlp", None), ("edit", None))
-    ]
-    frame = pd.DataFrame(
-        [(None, "embedding", None), *parts, (None, "bias", None)],
-        columns=["layer", "component", "head"],
-    ).astype({"layer": "Int64", "head": "Int64"})
+    frame = _components(points, engine.model.n_heads)
     frame[["knowledge", "prediction"]] = found.mean(0).numpy()
     is_idle = (frame["component"] == "edit") & (found == 0).all(0).all(-1).numpy()
     frame = frame[~is_idle].reset_index(drop=True)
     return frame.assign(gap=frame["knowledge"] - frame["prediction"])
 
 
+def _components(points: Sequence[dict[str, str]], n_heads: int) -> pd.DataFrame:
+    """List the components in the order of `_writes`, and then the probes' bias."""
+    rows: list[tuple[int | None, str, int | None]] = [(None, "embedding", None)]
+    for layer, names in enumerate(points):
+        rows.append((layer, "attention", None))
+        if "heads" in names:
+            rows += [(layer, "head", head) for head in range(n_heads)]
+        rows += [(layer, "mlp", None), (layer, "edit", None)]
+    rows.append((None, "bias", None))
+    frame = pd.DataFrame(rows, columns=["layer", "component", "head"])
+    return frame.astype({"layer": "Int64", "head": "Int64"})
+
+
 def _points(model: Model, layer: int) -> dict[str, str]:
-    """The hook names of what is read in a layer."""
+    """Name the hook points that are read in a layer."""
     names = {"attention": mixer_output(model, layer), "mlp": hook_name("mlp_out", layer)}
     if (heads := hook_name(head_point(model), layer)) in model.points:
         names["heads"] = heads
@@ -120,13 +125,14 @@ def _points(model: Model, layer: int) -> dict[str, str]:
 def _writes(
     batch: Batch, points: Sequence[dict[str, str]]
 ) -> Iterator[Float[Tensor, "prompt d_model"]]:
-    """The embedding's; then for each layer its attention's, heads', MLP's, and any hooks'."""
+    """Yield what the embedding writes, then each layer's attention, heads, MLP and hooks."""
 
     def read(name: str) -> Tensor:
-        return batch.read(name, batch.lengths[:, None] - 1)[:, 0].cpu()  # layers may lie apart
+        return batch.read_last(name)[:, 0].cpu()  # layers may lie apart
 
     precision = max(torch.finfo(batch.model.dtype).eps, torch.finfo(torch.float32).eps)
-    yield (stream := read(hook_name("resid_pre", 0)))
+    stream = read(hook_name("resid_pre", 0))
+    yield stream
     for layer, names in enumerate(points):
         attention, mlp, after = (read(names[part]) for part in ("attention", "mlp", "after"))
         yield attention

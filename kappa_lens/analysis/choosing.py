@@ -1,4 +1,4 @@
-"""Which questions an analysis of fitted probes or edits runs on."""
+"""Choose the questions on which fitted probes or edits are analysed."""
 
 from collections.abc import Iterable, Sequence
 
@@ -16,7 +16,10 @@ def answered_questions(
     origins: Sequence[Origin],
     depth: int = 1,
 ) -> list[Question]:
-    """Those in `split`, by default of a study's own. `depth` is the caller's, as for `warn`."""
+    """Return the questions in `split`, by default from a study's own. All must have answers.
+
+    `depth` is the caller's, as for `warn`.
+    """
     if questions is not None:
         chosen = select_split(questions, split, origins, depth + 1)
     elif isinstance(fitted, Study):

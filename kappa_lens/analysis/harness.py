@@ -17,6 +17,7 @@ from kappa_lens.utils.errors import KappaLensError
 
 
 def require_harness(edit: Edit) -> None:
+    """Refuse early if the harness is missing, or cannot score this edit."""
     if fitted_format([edit]).reasoning:
         raise KappaLensError("The harness writes no reasoning; score this edit with kl.evaluate.")
     try:
@@ -30,7 +31,7 @@ def require_harness(edit: Edit) -> None:
 def harness_accuracies(
     model: Any, tokenizer: Any, edit: Edit, questions: Sequence[Question]
 ) -> dict[str, float]:
-    """The harness's `acc` over every rotation of the questions, without and with the edit."""
+    """Return the harness's `acc` over every rotation, without and with the edit."""
     from lm_eval import evaluate
     from lm_eval.api.task import ConfigurableTask
     from lm_eval.models.huggingface import HFLM
@@ -54,7 +55,7 @@ def harness_accuracies(
 
 
 def _correct(sample: dict[str, Any]) -> float:
-    """The harness itself would take NaN for the first option."""
+    """Return a sample's score. NaN is refused, which the harness would take for option one."""
     if not all(math.isfinite(log_probability) for log_probability, _ in sample["filtered_resps"]):
         raise KappaLensError("The model gave NaN or infinite logits; use float32 or bfloat16.")
     return sample["acc"]

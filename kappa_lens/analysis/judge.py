@@ -1,4 +1,4 @@
-"""The default judge of a free answer. It is local, and needs no model."""
+"""Judge a free answer against the references, without a model."""
 
 import re
 from collections import Counter
@@ -10,7 +10,7 @@ _NUMBER = re.compile(r"(?<![\w.])-?\d[\d,]*(?:\.\d+)?")
 
 
 def reference_match(question: Question, text: str) -> bool:
-    """Whether the text's words are closer (by F1) to a right answer than to every wrong option.
+    """Tell whether the text is closer (by F1) to a right answer than to any wrong one.
 
     Where the right answer is a number, the text's last number must equal it.
     """

@@ -1,4 +1,4 @@
-"""One question, layer by layer."""
+"""Trace one question through the layers."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -29,7 +29,9 @@ def trace_question(
     options: bool = False,
     fwd_hooks: Sequence[Hook] = (),
 ) -> pd.DataFrame:
-    """Each option's probability under both probes and the logit lens, before and after `edit`.
+    """Return each option's probability under both probes and the logit lens, at each layer.
+
+    With an `edit`, there are rows for before and after it.
 
     `options` adds the option probe. `fwd_hooks` apply to both stages, and run before the edit's.
     """
@@ -39,23 +41,27 @@ def trace_question(
         raise KappaLensError(
             f"A trace needs probes on the residual stream, not {probes.hook_point}."
         )
-    site: dict[str, Any] = {
-        "hook_point": probes.hook_point,
-        "position": fitted_position(probes, "A trace"),
-        "options": options,
-    }
-    engine = partial(Engine, model, fitted_format([probes]), fast=False, progress=False, **site)
-    stages = {"before": engine(fwd_hooks=fwd_hooks)}
+    new_engine = partial(
+        Engine,
+        model,
+        fitted_format([probes]),
+        hook_point=probes.hook_point,
+        position=fitted_position(probes, "A trace"),
+        options=options,
+        fast=False,
+        progress=False,
+    )
+    stages = {"before": new_engine(fwd_hooks=fwd_hooks)}
     if edit is not None:
         require_kind(edit, Edit, "study.kappa")
         hooks = edit.hooks(model, n_options=len(question.options))
-        stages["after"] = engine(fwd_hooks=[*fwd_hooks, *hooks])
+        stages["after"] = new_engine(fwd_hooks=[*fwd_hooks, *hooks])
     require_same_stream(probes.origin, stages["before"].model.description)
     prompter = stages["before"].prompter
     (prompt,) = stages["before"].reasoned([prompter.prompt(question, rotation)])
     frames = []
-    for stage in stages:
-        row = stages[stage].collect([prompt])
+    for stage, engine in stages.items():
+        row = engine.collect([prompt])
         require_match(probes, row)
         assert row.lens_logits is not None
         by_layer = [read_layer(probes, row, layer) for layer in range(row.n_layers)]
@@ -76,7 +82,7 @@ def trace_frame(
     logits: Mapping[str, Float[Tensor, "layer option"]],
     edited: Sequence[int],
 ) -> pd.DataFrame:
-    """One stage's rows, from each reader's logits."""
+    """Make one stage's rows from each reader's logits."""
     by_layer = torch.stack(list(logits.values()), 1).softmax(-1).tolist()
     options = [prompt.question.options[index] for index in prompt.order]
     records = [

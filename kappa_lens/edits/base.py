@@ -1,4 +1,4 @@
-"""What a method is, ours or a user's: it proposes edits to the model, or new logits."""
+"""Define an edit, and the methods that propose edits or new logits to a study."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,18 +13,26 @@ from torch import Tensor
 
 from kappa_lens.edits.hooks.attaching import as_pairs, attached
 from kappa_lens.edits.hooks.edit_hooks import EditHooks, Log
-from kappa_lens.edits.hooks.places import Placing
-from kappa_lens.edits.steering import Counts as Counts
-from kappa_lens.edits.steering import Place as Place
-from kappa_lens.edits.steering import Residual as Residual
-from kappa_lens.edits.steering import State as State
+from kappa_lens.edits.hooks.placement import Placement
+from kappa_lens.edits.option_lists.scorer import OptionScorer
+from kappa_lens.edits.option_lists.transcript import Located
 from kappa_lens.probing.activations import Activations
 from kappa_lens.probing.probes import Probes
 from kappa_lens.utils.adapters import Hook
+from kappa_lens.utils.errors import KappaLensError
+
+Residual = Float[Tensor, "prompt position d_model"]
+Counts = Int[Tensor, " prompt"]
+State = dict[str, Tensor]
 
 
 class Edit(ABC):
     """An edit to the residual stream. A subclass needs only `layers` and `shift`.
+
+    Every edit has a reader, a writer and a place. By default `shift` both reads and writes, and
+    the place is the prompt's last `span` tokens. Portable KAPPA overrides the other methods: it
+    reads each option (`option_scorer`), acts only on some questions (`screen`), and may write to
+    the labels' logits (`label_logits`).
 
     Attributes:
         layers: Those after which `shift` is added.
@@ -49,7 +57,69 @@ class Edit(ABC):
         n_options: Int[Tensor, " batch"],
         state: dict[str, Tensor],
     ) -> Float[Tensor, "batch position d_model"]:
-        """What to add after `layer`. `state` carries values to later layers of the same pass."""
+        """Return what to add after `layer`. `state` carries values to later layers of the pass."""
+
+    @property
+    def option_scorer(self) -> OptionScorer | None:
+        """The reader of each option's last token, for an edit that finds the options itself."""
+        return None
+
+    def screen(self, found: Located | str) -> Located | str:
+        """Return the question that was found in a prompt, or the reason to leave it alone."""
+        return found
+
+    def initial_state(
+        self, questions: Sequence[Located | str], scores: Float[Tensor, "prompt option"]
+    ) -> State:
+        """Return the `state` that `shift` starts from, given the `option_scorer`'s scores."""
+        return {}
+
+    @property
+    def writes_logits(self) -> bool:
+        """Whether the edit writes through `label_logits`, and leaves the residual stream alone."""
+        return False
+
+    def label_logits(
+        self,
+        logits: Float[Tensor, " vocabulary"],
+        question: Located,
+        scores: Float[Tensor, " option"],
+        *,
+        cap: float,
+        dtype: torch.dtype,
+    ) -> tuple[Int[Tensor, "*label"], Float[Tensor, "*label"]]:
+        """Return the tokens whose logits change, and their new logits.
+
+        These must stay under the model's soft `cap`, and will be rounded to `dtype`.
+        """
+        return torch.zeros(0, dtype=torch.long), logits[:0]
+
+    def visited_layers(self) -> list[int]:
+        """Return the layers that `shift` reads or changes, each once and in order."""
+        return sorted({*self.reads, *self.layers})
+
+    def edited_residual(
+        self, layer: int, residual: Residual, n_options: Counts, state: State, checked: bool = True
+    ) -> Residual:
+        """Return the residual after `layer`, with the shift added.
+
+        Hooks and replays both call this, so that they cannot differ. If `checked`, a shift that is
+        not finite is refused, which waits for a GPU.
+        """
+        if layer not in self.layers:
+            if layer in self.reads:
+                self.shift(layer, residual.clone(), n_options, state)
+            return residual
+        shift = self.shift(layer, residual, n_options, state)
+        # A `shift` that is written like a hook would silently double the stream.
+        if not isinstance(shift, Tensor) or shift is residual:
+            raise KappaLensError(
+                f"{type(self).__name__}.shift must return a tensor of what to add, and leave the "
+                "residual as it is."
+            )
+        if checked and not shift.isfinite().all() and residual.isfinite().all():
+            raise KappaLensError(f"{type(self).__name__}.shift gave NaN or infinite values.")
+        return residual + shift.expand_as(residual)
 
     def hooks(
         self,
@@ -61,7 +131,7 @@ class Edit(ABC):
         n_options: int | Sequence[int] | Int[Tensor, " batch"] | None = None,
         log: list[dict[str, Any]] | None = None,
     ) -> list[Hook]:
-        """(name, function) pairs that edit the prompt's last real token, once.
+        """Return (name, function) pairs that edit the prompt's last real token, once.
 
         Args:
             model: The TransformerLens model that they are for. Without it they serve every model
@@ -96,14 +166,36 @@ class Edit(ABC):
     def _edit_hooks(
         self, mask: Any, at: int | None, start: int | None, n_options: Any, log: Log | None
     ) -> EditHooks:
-        placing = Placing(None if mask is None else torch.as_tensor(mask), at, start)
-        counts = None if n_options is None else torch.as_tensor(n_options).reshape(-1).cpu()
-        return EditHooks(self, self.origin, placing, counts, log)
+        if mask is not None:
+            mask = torch.as_tensor(mask)
+        if n_options is not None:
+            n_options = torch.as_tensor(n_options).reshape(-1).cpu()
+        return EditHooks(self, Placement(mask, at, start), n_options, log)
+
+
+@dataclass(frozen=True)
+class Place(Edit):
+    """An edit that changes nothing, and so only names layers and a span for the engine to keep."""
+
+    layers: Sequence[int]
+    span: int = 1
+    reads: Sequence[int] = ()
+    _is_tokenwise = True
+
+    def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
+        return torch.zeros_like(residual)
+
+
+def require_within(edits: Sequence[Edit], depth: int) -> None:
+    """Refuse edits that use a layer which a model of this depth lacks."""
+    used = {layer for edit in edits for layer in edit.visited_layers()}
+    if outside := used - set(range(depth)):
+        raise KappaLensError(f"An edit uses layer {min(outside)}; use 0 to {depth - 1}.")
 
 
 @dataclass(frozen=True)
 class Training:
-    """What a method may learn from. It never holds a test question.
+    """The data that a method may learn from. It never holds a test question.
 
     Attributes:
         train: The training rows.
@@ -120,7 +212,7 @@ class Training:
 
 @dataclass(frozen=True)
 class Rescoring:
-    """New option logits from what was collected, with no change to the model.
+    """A candidate that computes new option logits from activations, and edits nothing.
 
     `score` is given activations whose answers are hidden.
     """
@@ -133,6 +225,6 @@ Candidate = Edit | Rescoring
 
 
 class Method(Protocol):
-    """Returns the settings worth trying. The study tunes on validation and scores one on test."""
+    """A function that proposes candidates. A study tunes on validation and tests the best."""
 
     def __call__(self, training: Training, /) -> Sequence[Candidate]: ...

@@ -18,13 +18,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from kappa_lens.data.questions import Question
-from kappa_lens.edits.base import Edit
+from kappa_lens.edits.base import Counts, Edit, Residual, State
 from kappa_lens.edits.hooks.explaining import Explanation, explain
 from kappa_lens.edits.kappa import Kappa, write_matrix
 from kappa_lens.edits.option_lists.locator import Locator
-from kappa_lens.edits.option_lists.transcript import Located, Transcript
+from kappa_lens.edits.option_lists.scorer import OptionScorer
+from kappa_lens.edits.option_lists.transcript import Located
 from kappa_lens.edits.option_lists.wording import NEGATED
-from kappa_lens.edits.steering import Counts, Residual, State
 from kappa_lens.maths.intervals import Estimate
 from kappa_lens.maths.labels import choose_among_labels
 from kappa_lens.utils import storage
@@ -86,10 +86,10 @@ class PortableKappa(Edit):
 
     @property
     def last_layer(self) -> int:
-        """The one after which it acts. The labels' logits come after the model's last."""
-        return (
-            self.layer if self.in_stream and self.layer is not None else self.origin["n_layers"] - 1
-        )
+        """The layer after which it acts. The labels' logits come after the model's last."""
+        if self.in_stream and self.layer is not None:
+            return self.layer
+        return self.origin["n_layers"] - 1
 
     @property
     def layers(self) -> list[int]:  # type: ignore[override]
@@ -99,21 +99,21 @@ class PortableKappa(Edit):
     def settings(self) -> dict[str, Any]:  # type: ignore[override]
         if not self.layers:
             return {}
-        weights = {"alpha": self.alpha} | (
-            {} if self.in_stream else {"model_weight": self.model_weight}
-        )
-        return {"layers": self.layers, "read_layer": self.read_layer} | weights
+        settings = {"layers": self.layers, "read_layer": self.read_layer, "alpha": self.alpha}
+        if not self.in_stream:
+            settings["model_weight"] = self.model_weight
+        return settings
 
     def explain(self, model: Any, prompt: str | Question | Sequence[int] | Tensor) -> Explanation:
-        """The options and scores that it reads at the end of a prompt, or why it stands back.
+        """Show the options and scores that it reads at a prompt's end, or why it stands back.
 
         `prompt` is a text with any chat template applied, its token ids, or a question, which is
         then shown in the format that the edit was fitted in.
         """
-        return explain(self, self.origin, model, prompt)
+        return explain(self, model, prompt)
 
     def save(self, path: str | Path) -> None:
-        """One small safetensors file, which `kl.load_edit` opens."""
+        """Write one small safetensors file, which `kl.load_edit` opens."""
         write_file(path, portable_bytes(self))
 
     def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
@@ -122,9 +122,8 @@ class PortableKappa(Edit):
         if "change" not in state:
             raise KappaLensError("This edit reads the options itself; use applied() or hooks().")
         # A residual that overflowed gives NaN scores, and is then reported as the model's own.
-        change = (
-            to_device(state["change"], residual.device)[:, None].to(residual).nan_to_num(0, 0, 0)
-        )
+        change = to_device(state["change"], residual.device).to(residual)
+        change = change[:, None].nan_to_num(0, 0, 0)
         room = self.limit * residual.norm(dim=-1, keepdim=True)
         return change * (room / change.norm(dim=-1, keepdim=True).clamp(min=1e-12)).clamp(max=1)
 
@@ -133,43 +132,62 @@ class PortableKappa(Edit):
         after = torch.zeros_like(self.reader) if self.next_reader is None else self.next_reader
         return torch.stack([self.reader, after], dim=1)
 
-    def _question_at(self, transcript: Transcript, position: int) -> Located | str:
-        question = transcript.question_at(position)
-        if isinstance(question, str):
-            return question
-        if kinds := question.kinds.intersection(self.avoids):
+    @property
+    def option_scorer(self) -> OptionScorer:
+        return OptionScorer(self._locator, self.read_layer, self._vectors)
+
+    @property
+    def writes_logits(self) -> bool:
+        return not self.in_stream
+
+    def screen(self, found: Located | str) -> Located | str:
+        if isinstance(found, str):
+            return found
+        if kinds := found.kinds.intersection(self.avoids):
             return (
                 f"Validation did not show the reader to beat the model on {min(kinds)} questions."
             )
-        labels = question.labels
-        if self._columns(labels) is None if self.in_stream else not len(self._tokens(labels)):
-            return f"The edit has no single token to write for each of {', '.join(labels)}."
-        return question
+        if not self._can_write(found.labels):
+            return f"The edit has no single token to write for each of {', '.join(found.labels)}."
+        return found
 
-    def _choose(
-        self, logits: Tensor, question: Located, scores: Tensor, cap: float, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor]:
-        labels, push = self._tokens(question.labels).to(logits.device), self.alpha * scores
+    def label_logits(
+        self,
+        logits: Float[Tensor, " vocabulary"],
+        question: Located,
+        scores: Float[Tensor, " option"],
+        *,
+        cap: float,
+        dtype: torch.dtype,
+    ) -> tuple[Int[Tensor, "form option"], Float[Tensor, "form option"]]:
+        labels = torch.tensor(self._locator.label_tokens(question.labels)).to(logits.device)
+        push = self.alpha * scores
         margin = torch.finfo(dtype).eps
         return labels, choose_among_labels(logits, labels, push, self.model_weight, cap, margin)
 
-    def _tokens(self, labels: Sequence[str]) -> Int[Tensor, "form option"]:
-        return torch.tensor(self._locator.label_tokens(labels))
-
-    def _first_state(
+    def initial_state(
         self, questions: Sequence[Located | str], scores: Float[Tensor, "prompt option"]
     ) -> State:
-        """The change that moves each prompt's label logits by α times its centred scores."""
-        change, scores = torch.zeros(len(questions), len(self.reader)), scores.float().cpu()
+        """Compute the change that moves each prompt's label logits by α times its scores."""
+        if not self.in_stream:
+            return {}
+        scores = scores.float().cpu()
+        change = torch.zeros(len(questions), len(self.reader))
         shown = [() if isinstance(question, str) else question.labels for question in questions]
         for labels in set(shown):
-            if (columns := self._columns(labels)) is not None:
+            columns = self._jacobian_columns(labels)
+            if columns is not None:
                 rows = [row for row, own in enumerate(shown) if own == labels]
                 wanted = self.alpha * scores[rows, : len(labels)].double()
                 change[rows] = (wanted @ write_matrix(columns)).float()
         return {"change": change}
 
-    def _columns(self, labels: tuple[str, ...]) -> Float[Tensor, "d_model option"] | None:
+    def _can_write(self, labels: tuple[str, ...]) -> bool:
+        if self.in_stream:
+            return self._jacobian_columns(labels) is not None
+        return bool(self._locator.label_tokens(labels))
+
+    def _jacobian_columns(self, labels: tuple[str, ...]) -> Float[Tensor, "d_model option"] | None:
         if self.jacobian is None or not labels:
             return None
         by_alphabet = self.jacobian.split([len(alphabet) for alphabet in self.alphabets], dim=1)

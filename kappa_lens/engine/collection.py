@@ -1,4 +1,4 @@
-"""The first stage: from a model and questions to activations."""
+"""Collect a model's activations on questions, which is a study's first stage."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,10 +1,10 @@
-"""The one way to run a model."""
+"""Run a model on prompts: collect activations, replay edits, take gradients and generate."""
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,8 +15,8 @@ from torch import Tensor
 from kappa_lens.data.prompter import Prompter
 from kappa_lens.data.prompts import Prompt, PromptFormat
 from kappa_lens.data.questions import Question
+from kappa_lens.edits.base import Edit, Place, require_within
 from kappa_lens.edits.option_lists.locator import Locator
-from kappa_lens.edits.steering import Place, Steering, require_within
 from kappa_lens.engine import generation
 from kappa_lens.engine.batches.batch import Batch
 from kappa_lens.engine.batches.loop import BatchLoop
@@ -37,8 +37,11 @@ from kappa_lens.engine.cache.identity import model_fingerprint, runs_foreign_cod
 from kappa_lens.engine.cache.results import Results, distinct_keys
 from kappa_lens.engine.cache.shards import Shards, Values
 from kappa_lens.engine.model import Model
+from kappa_lens.engine.prompt_set import PromptSet
+from kappa_lens.engine.replay.edits import replay_edits
+from kappa_lens.engine.replay.gradients import logit_gradients, loss_gradients
 from kappa_lens.engine.replay.outcome import FollowUp, Outcome
-from kappa_lens.engine.replay.replaying import Replayer
+from kappa_lens.engine.replay.single_prompt import PromptPass
 from kappa_lens.engine.untrained import untrained_twin
 from kappa_lens.maths.options import masked
 from kappa_lens.probing.activations import Activations, hook_name
@@ -55,25 +58,14 @@ LossGradients = Callable[
 ]
 
 
-@dataclass
-class _Prepared:
-    """A list of prompts, and what has been read from them so far."""
-
-    runner: Runner
-    blank: Activations
-    positions: dict[int, int]  # the token to read, by each prompt's `id`
-    option_layers: tuple[int, ...]
-    results: dict[Hashable, Results] = field(default_factory=dict)
-
-
 class Engine:
     """A model, a prompt format and their resources. The arguments are those of `kl.collect`.
 
-    Every method returns finished values. Nothing is computed twice: whatever takes a prompt through
-    the model also collects it. An engine holds for as long as the model stays as it is.
+    Every method returns finished values. Nothing is computed twice: a pass that is made for an edit
+    also collects its prompts. An engine is valid for as long as the model stays as it is.
 
     Attributes:
-        notes: Where it could not work in the usual way.
+        notes: Warnings about anything that it could not do in the usual way.
     """
 
     def __init__(
@@ -90,43 +82,53 @@ class Engine:
         memory: float = DEFAULT_MEMORY,
         progress: bool = True,
     ) -> None:
-        self.model, self.budget = Model(model, fwd_hooks), Budget(memory)
+        self.model = Model(model, fwd_hooks)
+        self.budget = Budget(memory)
         if model.tokenizer is None:
             raise KappaLensError("The model has no tokenizer; load it with one.")
-        context, prepend_bos = model.cfg.n_ctx, model.cfg.default_prepend_bos
-        prompt_format = prompt_format or PromptFormat()
-        self.prompter = Prompter(model.tokenizer, prompt_format, context, prepend_bos, options)
-        self.uses_cache, self.progress = cache and fast and not cache_is_off(), progress
+        self.prompter = Prompter(
+            model.tokenizer,
+            prompt_format or PromptFormat(),
+            context=model.cfg.n_ctx,
+            prepend_bos=model.cfg.default_prepend_bos,
+            finds_options=options,
+        )
+        self.uses_cache = cache and fast and not cache_is_off()
+        self.progress = progress
         self.notes: list[str] = []
-        self._hook_point, self._position = hook_point.removeprefix("hook_"), position
+        self._hook_point = hook_point.removeprefix("hook_")
         if options and self._hook_point != "resid_post":
             raise KappaLensError("The options are read at resid_post; leave hook_point as it is.")
-        self._fast, self._verified = fast, VerifiedLimits()
-        self._homes: dict[int, tuple[_Prepared, int]] = {}  # each prompt's list and row, by `id`
+        self._position = position
+        self._fast = fast
+        self._verified = VerifiedLimits()
+        self._prompt_sets: list[PromptSet] = []
 
     def with_format(self, **changes: Any) -> "Engine":
-        """The same model and resources, with those changes to the prompt format."""
+        """Return an engine with the same model and resources, and those changes to the format."""
         other = copy.copy(self)
         other.prompter = replace(self.prompter, format=replace(self.prompter.format, **changes))
-        other._homes = {}
+        other._prompt_sets = []
         return other
 
     def untrained(self, seed: int) -> "Engine":
-        """The same prompt format and resources, for a model of this shape with random weights."""
+        """Return an engine like this one, for a model of the same shape with random weights."""
         other = self.with_format()
         other.model = Model(untrained_twin(self.model, seed, self.budget))
-        other.notes, other._verified = [], VerifiedLimits()
+        other.notes = []
+        other._verified = VerifiedLimits()
         other._can_cache = self._can_cache
         other.fingerprint = fingerprint(self._can_cache and self.fingerprint, "untrained", seed)
         return other
 
     def prompts(self, questions: Sequence[Question]) -> Sequence[Prompt]:
-        """Every rotation of every question, ready to be answered."""
+        """Make a prompt for every rotation of every question, ready to be answered."""
         return self.reasoned(self.prompter.prompts(questions))
 
     def reasoned(self, prompts: Sequence[Prompt]) -> Sequence[Prompt]:
-        """With the model's own reasoning before the answer, if the format asks for it."""
-        if not (limit := self.prompter.format.reasoning):
+        """Put the model's own reasoning before each answer, if the format asks for it."""
+        limit = self.prompter.format.reasoning
+        if not limit:
             return prompts
         openings = list(map(self.prompter.before_reasoning, prompts))
         thoughts = self.generate([opening.tokens for opening in openings], limit, shown=openings)
@@ -138,7 +140,7 @@ class Engine:
     def prepare(
         self,
         prompts: Sequence[Prompt],
-        expected: Sequence[Steering] = (),
+        expected: Sequence[Edit] = (),
         option_layers: Sequence[int] = (),
     ) -> None:
         """Let later calls take these prompts in parts, and keep batches for edits like `expected`.
@@ -146,16 +148,18 @@ class Engine:
         Every pass then also reads what `at_options` will be asked for at `option_layers`. Prompts
         that a call takes whole need no preparing.
         """
-        positions = {id(prompt): token_at(self._position, prompt) for prompt in prompts}
-        names = [hook_name(self._hook_point, layer) for layer in range(self.model.n_layers)]
-        earliest = min([*positions.values(), *(end for p in prompts for end in p.option_ends)])
-        prepared = _Prepared(
-            self._runner(prompts, names, earliest, expected),
-            blank_activations(self.model, self.prompter, prompts, self._hook_point, self._position),
-            positions,
-            tuple(option_layers),
+        positions = [token_at(self._position, prompt) for prompt in prompts]
+        option_ends = [end for prompt in prompts for end in prompt.option_ends]
+        runner = self._runner(
+            prompts,
+            names=[hook_name(self._hook_point, layer) for layer in range(self.model.n_layers)],
+            earliest=min(positions + option_ends),
+            expected=expected,
         )
-        self._homes |= {id(prompt): (prepared, row) for row, prompt in enumerate(prompts)}
+        blank = blank_activations(
+            self.model, self.prompter, prompts, self._hook_point, self._position
+        )
+        self._prompt_sets.append(PromptSet(runner, blank, positions, option_layers))
 
     def collect(
         self,
@@ -165,114 +169,130 @@ class Engine:
         last_layer: int | None = None,
         keep: bool = False,
     ) -> Activations:
-        """With `last_layer`, only the residuals up to it. `keep` spares `steer` a second pass."""
-        prepared, rows = self._find(prompts)
-        stop = None if last_layer is None else last_layer + 1
-        readouts = self._collecting(prepared, stop)
-        prepared.runner.fill(rows, readouts, description, stop_at_layer=stop, keep=keep)
-        at_position, *at_options = readouts
-        values = dict(at_position.values)
-        if at_options:
-            values["_option_stack"] = at_options[0].values["residuals"]
-        notes = tuple(dict.fromkeys([*prepared.blank.warnings, *self.notes]))
-        whole = replace(prepared.blank, _stack=values.pop("residuals"), warnings=notes, **values)
-        return whole.select(rows)
+        """Record the activations and the model's answers.
+
+        With `last_layer`, only the residuals up to that layer are recorded. With `keep`, the
+        batches are kept, which spares `steer` a second pass.
+        """
+        prompt_set, rows = self._set_with(prompts)
+        stop = _stop_after(last_layer)
+        readouts = self._collecting(prompt_set, stop)
+        prompt_set.runner.fill(rows, readouts, description, stop_at_layer=stop, keep=keep)
+
+        values = dict(self._activation_results(prompt_set, stop).values)
+        values["_stack"] = values.pop("residuals")
+        if self.prompter.finds_options:
+            values["_option_stack"] = self._option_results(prompt_set, stop).values["residuals"]
+        warnings = tuple(dict.fromkeys([*prompt_set.blank.warnings, *self.notes]))
+        return replace(prompt_set.blank, warnings=warnings, **values).select(rows)
 
     def steer(
         self,
         prompts: Sequence[Prompt],
-        edits: Sequence[Steering],
+        edits: Sequence[Edit],
         description: str,
         *,
         follow_up: FollowUp | None = None,
         paired: bool = True,
         keep: bool = False,
     ) -> list[Outcome]:
-        """Each edit's outcome, then those of the edits that `follow_up` makes from a batch's.
+        """Return the outcome of each edit on those prompts.
 
-        In half precision a replay rounds otherwise than a first pass. If `paired`, each is run
-        again without its edit, and the difference is added to the collected logits.
+        Args:
+            follow_up: Makes further edits from a batch's outcomes. Their outcomes come last.
+            paired: In half precision a replay rounds otherwise than a first pass. With this, each
+                is run again without its edit, and the difference is added to the collected logits.
+            keep: Keep the batches for further edits.
         """
         if not edits:
             return []
         require_within(edits, self.model.n_layers)
-        prepared, rows = self._find(prompts)
+        prompt_set, rows = self._set_with(prompts)
         paired = paired and self.model.is_low_precision
-        about = "outcomes", edits, follow_up, paired, prepared.blank.option_logits.shape[1]
-        keys = {row: prepared.runner.keys[row] for row in rows}
-        results = Results(self._shards(about), keys, self.budget)
-        replay = partial(Batch.steer, edits=edits, follow_up=follow_up, paired=paired)
-        readouts = self._collecting(prepared) | {results: replay}
-        prepared.runner.fill(rows, readouts, description, edits=edits, keep=keep)
+        about = "outcomes", edits, follow_up, paired, prompt_set.n_slots
+        results = self._results(about, {row: prompt_set.runner.keys[row] for row in rows})
+        readouts = self._collecting(prompt_set)
+        readouts[results] = partial(replay_edits, edits=edits, follow_up=follow_up, paired=paired)
+        prompt_set.runner.fill(rows, readouts, description, edits=edits, keep=keep)
         outcomes = Outcome.unstack(results.values)
         if not paired:
             return outcomes
         collected = self.collect(prompts)
-        effects = [outcome.option_logits - outcome.unedited_logits for outcome in outcomes]
-        return [
-            replace(
-                outcome, option_logits=masked(collected.option_logits + effect, collected.n_options)
-            )
-            for outcome, effect in zip(outcomes, effects, strict=True)
-        ]
+        return [_added_to(collected, outcome) for outcome in outcomes]
 
     def after_answer(self, prompts: Sequence[Prompt], layers: Sequence[int]) -> ActivationStore:
-        """The residuals at the right symbol less their mean at the wrong ones, were each next."""
-        prepared, rows = self._find(prompts)
+        """Append each label to the prompts, and read the right one's residuals less the others'."""
+        prompt_set, rows = self._set_with(prompts)
         about = "after answer", tuple(layers)
-        results = self._results(prepared, about, lambda prompt: prompt.answer)
-        readouts = self._collecting(prepared) | {results: partial(read_after_answer, layers=layers)}
-        prepared.runner.fill(rows, readouts, "Collecting")
+        results = prompt_set.results(
+            about, lambda row: prompt_set.prompts[row].answer, self._results
+        )
+        readouts = self._collecting(prompt_set)
+        readouts[results] = partial(read_after_answer, layers=layers)
+        prompt_set.runner.fill(rows, readouts, "Collecting")
         return results.values["residuals"].select(rows)
 
     def at_options(
         self, prompts: Sequence[Prompt], layers: Sequence[int], description: str
     ) -> dict[str, Any]:
-        """`read_option_tokens` of each prompt. Unless prepared, they get a pass of their own."""
-        home = self._homes.get(id(prompts[0]))
-        if home and tuple(layers) == home[0].option_layers:
-            prepared, rows = self._find(prompts)
-            prepared.runner.fill(rows, self._collecting(prepared), description)
-            values = self._option_tokens(prepared).values
-            logits = values["option_logits"][rows]
-            return {"residuals": values["residuals"].select(rows), "option_logits": logits}
-        names = [hook_name("resid_post", layer) for layer in layers]
-        runner = self._runner(prompts, names, min(p.option_ends[0] for p in prompts), [])
-        keys = [fingerprint(k, p.option_ends) for k, p in zip(runner.keys, prompts, strict=True)]
-        about = "option tokens", tuple(layers), max(len(p.option_ids) for p in prompts)
-        results = Results(self._shards(about), dict(enumerate(keys)), self.budget)
+        """Read the "residuals" at each option's last two tokens, and the "option_logits".
+
+        Unless the prompts were prepared with these layers, they get a pass of their own.
+        """
+        found = self._find(prompts)
+        if found and found[0].option_layers == tuple(layers):
+            prompt_set, rows = found
+            prompt_set.runner.fill(rows, self._collecting(prompt_set), description)
+            values = self._option_token_results(prompt_set).values
+            return {
+                "residuals": values["residuals"].select(rows),
+                "option_logits": values["option_logits"][rows],
+            }
+
+        runner = self._runner(
+            prompts,
+            names=[hook_name("resid_post", layer) for layer in layers],
+            earliest=min(prompt.option_ends[0] for prompt in prompts),
+        )
+        n_slots = max(len(prompt.option_ids) for prompt in prompts)
+        keys = [fingerprint(key, prompts[row].option_ends) for row, key in enumerate(runner.keys)]
+        results = self._results(("option tokens", tuple(layers), n_slots), dict(enumerate(keys)))
         readouts = {results: partial(read_option_tokens, layers=layers)}
         runner.fill(range(len(prompts)), readouts, description)
         return results.values
 
     def likelihoods(self, prompts: Sequence[Prompt], description: str) -> Float[Tensor, " prompt"]:
-        """The log-probability of each of `Prompter.continuations`."""
+        """Return the log-probability of each of `Prompter.continuations`."""
         depth = self.model.n_layers
-        earliest = min(len(prompt.tokens) - len(prompt.option_ids) for prompt in prompts)
-        runner = self._runner(prompts, [hook_name("resid_post", depth - 1)], earliest, [])
-        results = Results(self._shards("likelihoods"), dict(enumerate(runner.keys)), self.budget)
+        runner = self._runner(
+            prompts,
+            names=[hook_name("resid_post", depth - 1)],
+            earliest=min(len(prompt.tokens) - len(prompt.option_ids) for prompt in prompts),
+        )
+        results = self._results("likelihoods", dict(enumerate(runner.keys)))
         readouts = {results: read_likelihoods}
         runner.fill(range(len(prompts)), readouts, description, stop_at_layer=depth)
         return results.values["likelihoods"]
 
     def loss_gradients(self, prompts: Sequence[Prompt], layer: int) -> LossGradients:
-        """For training an edit: from some rows and their shifts to `Batch.loss_gradients`.
+        """Return a function for training an edit at the last token after `layer`.
 
-        Batches are kept for as long as the result lives, and serve when the same rows come again.
+        It takes some rows and their shifts, and gives the gradient of the right label's
+        cross-entropy by those. Batches are kept for as long as it lives, and serve when the same
+        rows come again.
         """
         prompts = [replace(prompt, option_ends=()) for prompt in prompts]  # so that less is kept
-        places, last = [Place([layer])], min(len(prompt.tokens) for prompt in prompts) - 1
-        runner = self._runner(prompts, [], last, places, quiet=True)
+        places = [Place([layer])]
+        runner = self._runner(prompts, expected=places, quiet=True)
 
-        def gradients(rows: Sequence[int], shifts: Tensor) -> Tensor:
-            shift_of = {id(prompts[row]): shift for row, shift in zip(rows, shifts, strict=True)}
+        def gradients(rows: Sequence[int], shifts: Float[Tensor, "row d_model"]) -> Tensor:
+            shift_of = dict(zip(rows, shifts, strict=True))
 
             def readout(batch: Batch) -> Values:
-                in_order = torch.stack([shift_of[id(prompt)] for prompt in batch.prompts])
-                return {"gradients": batch.loss_gradients(layer, in_order)}
+                in_order = torch.stack([shift_of[row] for row in batch.rows])
+                return {"gradients": loss_gradients(batch, layer, in_order)}
 
-            keys = {row: runner.keys[row] for row in rows}
-            results = Results(Shards(None, self.notes), keys, self.budget)
+            results = self._uncached_results({row: runner.keys[row] for row in rows})
             runner.fill(rows, {results: readout}, "Training", edits=places, keep=True)
             return results.values["gradients"]
 
@@ -282,15 +302,17 @@ class Engine:
     def gradients(
         self, prompts: Sequence[Prompt], tokens: Sequence[Sequence[int]], layers: Sequence[int]
     ) -> Float[Tensor, "prompt layer target d_model"]:
-        """`Batch.gradients` of each prompt, in a pass of its own."""
-        runner = self._runner(prompts, [], min(len(p.tokens) for p in prompts) - 1, [Place(layers)])
-        shards = self._shards(("gradients", tokens, layers))
-        results = Results(shards, dict(enumerate(runner.keys)), self.budget)
-        readouts = {results: lambda batch: {"gradients": batch.gradients(tokens, layers)}}
-        runner.fill(range(len(prompts)), readouts, "Gradients")
+        """Return the gradient of each set of tokens' mean logit by the last token's residuals."""
+
+        def readout(batch: Batch) -> Values:
+            return {"gradients": logit_gradients(batch, tokens, layers)}
+
+        runner = self._runner(prompts, expected=[Place(layers)])
+        results = self._results(("gradients", tokens, layers), dict(enumerate(runner.keys)))
+        runner.fill(range(len(prompts)), {results: readout}, "Gradients")
         return results.values["gradients"]
 
-    @torch.inference_mode(False)
+    @torch.inference_mode(False)  # a readout may take gradients
     def read(
         self,
         prompts: Sequence[Prompt],
@@ -300,21 +322,22 @@ class Engine:
         last_layer: int | None = None,
         spans: Sequence[int] = (),
     ) -> dict[str, Any]:
-        """Whatever `readout` makes of those activations at the last token, in a pass of its own.
+        """Run the prompts in a pass of their own, and gather what `readout` makes of each batch.
 
-        With `spans`, it may read and rerun that many of each prompt's last tokens. A value named
-        "residuals" comes back as a `ActivationStore`, within the budget.
+        It may read the activations in `names` at the last token. With `spans`, it may read and
+        replay that many of each prompt's last tokens. A value named "residuals" comes back as an
+        `ActivationStore`, within the budget.
         """
-        # A batch reruns as many tokens of each prompt, so unequal spans go a question at a time.
-        widest: dict[int, int] = defaultdict(lambda: 1)
-        for prompt, span in zip(prompts, spans, strict=False):
-            widest[id(prompt.question)] = max(widest[id(prompt.question)], span)
-        earliest = min(len(prompt.tokens) - widest[id(prompt.question)] for prompt in prompts)
-        expected = [Place([0], min(spans))] if spans else []
-        singly = len(set(spans)) > 1
-        runner = self._runner(prompts, names, max(earliest, 0), expected, singly=singly)
-        results = Results(Shards(None, self.notes), dict(enumerate(runner.keys)), self.budget)
-        stop = None if last_layer is None else last_layer + 1
+        runner = self._runner(
+            prompts,
+            names=names,
+            earliest=_first_position_within(spans, prompts) if spans else None,
+            expected=[Place([0], min(spans))] if spans else [],
+            # A batch replays as many tokens of each prompt, which unequal spans would not allow.
+            one_question_a_batch=len(set(spans)) > 1,
+        )
+        results = self._uncached_results(dict(enumerate(runner.keys)))
+        stop = _stop_after(last_layer)
         runner.fill(range(len(prompts)), {results: readout}, description, stop_at_layer=stop)
         return results.values
 
@@ -325,117 +348,184 @@ class Engine:
         hooks_from: generation.HooksFrom | None = None,
         shown: Sequence[Prompt] = (),
     ) -> list[list[int]]:
-        """Each prompt's greedy reply, which is cached unless there is a `hooks_from`.
+        """Return each prompt's greedy reply, of at most `limit` tokens.
 
-        That is given a batch's last position. `shown` is what a user's hooks are told of the rows.
+        Args:
+            hooks_from: Makes a batch's hooks from the position of its prompts' last token. Replies
+                are cached only without it.
+            shown: What a user's hooks are told of the prompts.
         """
         about = "replies", limit, sorted(generation.end_tokens(self.model)), hooks_from
-        keys = dict(enumerate(distinct_keys(map(str, prompts))))
-        results = Results(self._shards(about), keys, self.budget)
+        results = self._results(about, dict(enumerate(distinct_keys(map(str, prompts)))))
+        plan = partial(generation.plan_batches, prompts, limit)
         loop = BatchLoop(
-            lambda row: f"{len(prompts[row])} tokens",
             sizes_for(self.model).generation,
-            self.notes,
-            self.progress,
+            describe=lambda row: f"{len(prompts[row])} tokens",
+            notes=self.notes,
+            progress=self.progress,
         )
-
-        def write(rows: list[int]) -> Values:
-            batch, told = [prompts[r] for r in rows], [shown[r] for r in rows] if shown else []
-            replies = generation.continue_greedily(self.model, batch, limit, hooks_from, told)
-            return {"tokens": replies}
-
         with results.shards:
             lacking = sorted(results.load(range(len(prompts))))
-            plan = partial(generation.plan_batches, prompts, limit)
-            for rows, values in loop.run(lacking, plan, write, "Generating"):
-                results.add(rows, values)
+            for attempt in loop.attempts(lacking, plan, results.add, "Generating"):
+                batch = [prompts[row] for row in attempt.rows]
+                told = [shown[row] for row in attempt.rows] if shown else []
+                with attempt:
+                    replies = generation.continue_greedily(
+                        self.model, batch, limit, hooks_from, told
+                    )
+                    attempt.result = {"tokens": replies}
         return [tokens[tokens >= 0].tolist() for tokens in results.values["tokens"]]
 
-    def replayer(self, prompt: Prompt, span: int = 1) -> Replayer:
-        """One prompt's whole pass, kept for edits of that span and for switching off heads."""
-        heads = {hook_name("z", n) for n in range(self.model.n_layers)} & set(self.model.points)
-        about = self.model, [prompt], sorted(heads), 0, span, self._fast, self.notes, self._verified
-        planner = BatchPlanner(*about)
+    def prompt_pass(self, prompt: Prompt, span: int = 1) -> PromptPass:
+        """Run one prompt, and keep its pass for edits of that span and for switching off heads."""
+        heads = {hook_name("z", layer) for layer in range(self.model.n_layers)}
+        planner = BatchPlanner(
+            self.model,
+            [prompt],
+            names=sorted(heads.intersection(self.model.points)),
+            earliest=0,
+            span=span,
+            fast=self._fast,
+            notes=self.notes,
+            verified=self._verified,
+        )
         planner.try_packing()
         planner.try_rows()
         batch = planner.batch([0])
-        return Replayer(batch, batch.run(planner.names)[0])
+        (logits,) = batch.run(planner.names)
+        return PromptPass(batch, logits)
 
     def cached(self, about: Any, compute: Callable[[], Tensor]) -> Tensor:
-        """A result that depends only on the model and `about`."""
-        results = Results(self._shards(about), {0: "whole"}, self.budget)
+        """Load or compute a tensor that depends only on the model and on `about`."""
+        results = self._results(about, {0: "whole"})
         with results.shards:
             if results.load([0]):
                 results.add([0], {"result": compute()[None]})
         return results.values["result"][0]
 
     def forget(self, prompts: Sequence[Prompt]) -> None:
-        """Free the batches that were kept of these."""
-        prepared, rows = self._find(prompts)
-        prepared.runner.forget(rows)
+        """Free the batches that were kept of these prompts."""
+        if found := self._find(prompts):
+            prompt_set, rows = found
+            prompt_set.runner.forget(rows)
 
     @cached_property
     def fingerprint(self) -> str | None:
-        """Of the model's weights and settings, when first asked."""
+        """A digest of the model's weights and settings, as they were when it was first needed."""
         return model_fingerprint(self.model)
 
     @cached_property
     def locator(self) -> Locator:
+        """What an edit needs to find the options in this model's tokens and this format."""
         prompter = self.prompter
         symbols, prefix = prompter.format.symbols, prompter.format.answer_prefix
         return Locator.of(prompter.tokenizer, prompter.reply_header, symbols, prefix)
 
-    def _runner(self, *layout: Any, singly: bool = False, quiet: bool = False) -> Runner:
-        shared: dict[str, Any] = {"budget": self.budget, "notes": self.notes, "fast": self._fast}
-        progress = self.progress and not quiet
+    def _runner(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        names: Sequence[str] = (),
+        earliest: int | None = None,
+        expected: Sequence[Edit] = (),
+        one_question_a_batch: bool = False,
+        quiet: bool = False,
+    ) -> Runner:
+        """Make a runner with this engine's resources. By default it reads only last tokens."""
+        if earliest is None:
+            earliest = min(len(prompt.tokens) for prompt in prompts) - 1
         return Runner(
-            self.model, *layout, **shared, verified=self._verified, progress=progress, singly=singly
+            self.model,
+            prompts,
+            names=names,
+            earliest=earliest,
+            expected=expected,
+            budget=self.budget,
+            notes=self.notes,
+            verified=self._verified,
+            fast=self._fast,
+            progress=self.progress and not quiet,
+            one_question_a_batch=one_question_a_batch,
         )
 
-    def _find(self, prompts: Sequence[Prompt]) -> tuple[_Prepared, list[int]]:
-        if id(prompts[0]) not in self._homes:
-            self.prepare(prompts)
-        return self._homes[id(prompts[0])][0], [self._homes[id(prompt)][1] for prompt in prompts]
+    def _find(self, prompts: Sequence[Prompt]) -> tuple[PromptSet, list[int]] | None:
+        """Find the latest prepared set that holds all those prompts, and their rows in it."""
+        for prompt_set in reversed(self._prompt_sets):
+            if rows := prompt_set.rows_of(prompts):
+                return prompt_set, rows
+        return None
 
-    def _collecting(self, prepared: _Prepared, stop: int | None = None) -> dict[Results, Readout]:
-        point, positions = self._hook_point, prepared.positions
-        about = point, stop, prepared.blank.option_logits.shape[1]
-        results = self._results(prepared, ("activations", *about), lambda p: positions[id(p)])
-        readouts: dict[Results, Readout] = {
-            results: lambda batch: read_activations(batch, point, positions, stop)
-        }
+    def _set_with(self, prompts: Sequence[Prompt]) -> tuple[PromptSet, list[int]]:
+        """Find those prompts among the prepared ones, or else prepare them."""
+        if found := self._find(prompts):
+            return found
+        self.prepare(prompts)
+        return self._prompt_sets[-1], list(range(len(prompts)))
+
+    def _collecting(self, prompt_set: PromptSet, stop: int | None = None) -> dict[Results, Readout]:
+        """Return the readouts that every pass over a prepared set makes."""
+
+        def at_position(batch: Batch) -> Values:
+            return read_activations(batch, self._hook_point, prompt_set.positions, stop)
+
+        readouts: dict[Results, Readout] = {self._activation_results(prompt_set, stop): at_position}
         if self.prompter.finds_options:
-            results = self._results(prepared, ("options", *about), lambda p: p.option_ends)
-            readouts[results] = lambda batch: read_options(batch, stop)
-        if prepared.option_layers and stop is None:
-            reader = partial(read_option_tokens, layers=prepared.option_layers)
-            readouts[self._option_tokens(prepared)] = reader
+            results = self._option_results(prompt_set, stop)
+            readouts[results] = partial(read_options, stop_at_layer=stop)
+        if prompt_set.option_layers and stop is None:
+            results = self._option_token_results(prompt_set)
+            readouts[results] = partial(read_option_tokens, layers=prompt_set.option_layers)
         return readouts
 
-    def _option_tokens(self, prepared: _Prepared) -> Results:
-        about = "option tokens", prepared.option_layers, prepared.blank.option_logits.shape[1]
-        return self._results(prepared, about, lambda prompt: prompt.option_ends)
+    def _activation_results(self, prompt_set: PromptSet, stop: int | None) -> Results:
+        about = "activations", self._hook_point, stop, prompt_set.n_slots
+        return prompt_set.results(about, lambda row: prompt_set.positions[row], self._results)
 
-    def _results(
-        self, prepared: _Prepared, about: Hashable, detail: Callable[[Prompt], Any]
-    ) -> Results:
-        """For values that depend on `about`, and on each prompt's tokens and `detail`."""
-        if about not in prepared.results:
-            pairs = zip(prepared.runner.keys, prepared.runner.prompts, strict=True)
-            keys = dict(enumerate(fingerprint(key, detail(prompt)) for key, prompt in pairs))
-            prepared.results[about] = Results(self._shards(about), keys, self.budget)
-        return prepared.results[about]
+    def _option_results(self, prompt_set: PromptSet, stop: int | None) -> Results:
+        about = "options", self._hook_point, stop, prompt_set.n_slots
+        return prompt_set.results(about, prompt_set.option_ends, self._results)
+
+    def _option_token_results(self, prompt_set: PromptSet) -> Results:
+        about = "option tokens", prompt_set.option_layers, prompt_set.n_slots
+        return prompt_set.results(about, prompt_set.option_ends, self._results)
+
+    def _results(self, about: Any, keys: Mapping[int, str]) -> Results:
+        """Make results that are cached under `about`, unless caching would be unsafe."""
+        if self._can_cache:
+            name, dtype = self.model.description["model"], self.model.description["dtype"]
+            with suppress(OpaqueError):  # such as an edit of the user's own class
+                folder = model_folder(name, dtype, str(self.fingerprint)) / fingerprint(about)
+                return Results(Shards(folder, self.notes), keys, self.budget)
+        return self._uncached_results(keys)
+
+    def _uncached_results(self, keys: Mapping[int, str]) -> Results:
+        return Results(Shards(None, self.notes), keys, self.budget)
 
     @cached_property
     def _can_cache(self) -> bool:
         wanted = self.uses_cache and processes.rank() == 0
         return wanted and not runs_foreign_code(self.model) and self.fingerprint is not None
 
-    def _shards(self, about: Any) -> Shards:
-        """They hold nothing where caching would be unsafe."""
-        if self._can_cache:
-            name, dtype = self.model.description["model"], self.model.description["dtype"]
-            with suppress(OpaqueError):  # such as an edit of the user's own class
-                folder = model_folder(name, dtype, str(self.fingerprint)) / fingerprint(about)
-                return Shards(folder, self.notes)
-        return Shards(None, self.notes)
+
+def _stop_after(last_layer: int | None) -> int | None:
+    return None if last_layer is None else last_layer + 1
+
+
+def _added_to(collected: Activations, outcome: Outcome) -> Outcome:
+    """Replace a replay's logits by the collected ones plus the edit's effect."""
+    effect = outcome.option_logits - outcome.unedited_logits
+    logits = masked(collected.option_logits + effect, collected.n_options)
+    return replace(outcome, option_logits=logits)
+
+
+def _first_position_within(spans: Sequence[int], prompts: Sequence[Prompt]) -> int:
+    """Return the first position that a replay may reach.
+
+    The rotations of a question share a batch, so each is replayed as far as the widest of them.
+    """
+    first_rows = [row - prompt.rotation for row, prompt in enumerate(prompts)]
+    widest: dict[int, int] = defaultdict(lambda: 1)
+    for first_row, span in zip(first_rows, spans, strict=True):
+        widest[first_row] = max(widest[first_row], span)
+    starts = [len(prompt.tokens) - widest[first_rows[row]] for row, prompt in enumerate(prompts)]
+    return max(min(starts), 0)

@@ -1,32 +1,35 @@
-"""Changes that make one pass faster. They last as long as its `TemporaryPatches`."""
+"""Patch a model so that one pass is faster. The changes end with its `TemporaryPatches`."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
 from torch.nn import Linear, Module
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_map_only
 
+from kappa_lens.engine.batches.prefix_tree import PrefixTree
 from kappa_lens.utils.devices import cached_on_device
 from kappa_lens.utils.patches import TemporaryPatches
 
 
 def can_fuse(bridge: Any) -> bool:
+    """Tell whether the wrapped model's fused attention computes what its eager one does."""
     wrapped = bridge.original_model
     caps_scores = getattr(wrapped.config.get_text_config(), "attn_logit_softcapping", None)
     return getattr(wrapped, "_supports_sdpa", False) and not caps_scores
 
 
 def fuse_attention(patches: TemporaryPatches, bridge: Any) -> None:
-    """A Bridge's attention spells out each step for hooks; the one that it wraps does not."""
+    """Call the wrapped model's fused attention, since the Bridge's own spells out each step."""
     config = bridge.original_model.config.get_text_config()
-    patches.undo.append(
-        partial(setattr, config, "_attn_implementation", config._attn_implementation)
-    )
+    usual = config._attn_implementation
+    patches.undo.append(partial(setattr, config, "_attn_implementation", usual))
     config._attn_implementation = "sdpa"
     for attention in (block.attn for block in bridge.blocks if "attn" in block._modules):
         patches.set(vars(attention), "forward", attention.original_component.forward)
@@ -39,7 +42,7 @@ def _joined_projections(attention: Any, inputs: Tensor) -> Tensor:
 
 
 def avoid_cudnn_attention(patches: TemporaryPatches) -> None:
-    """cuDNN builds a graph for each new shape, and nearly every batch of ours has one."""
+    """Switch off cuDNN's attention, which builds a graph for nearly every new batch shape."""
     switch = torch.backends.cuda.enable_cudnn_sdp
     patches.undo.append(partial(switch, torch.backends.cuda.cudnn_sdp_enabled()))
     switch(False)
@@ -47,29 +50,24 @@ def avoid_cudnn_attention(patches: TemporaryPatches) -> None:
 
 @dataclass(frozen=True)
 class Repeats:
-    """Positions with the same tokens up to them hold the same values, and so are one *node*."""
+    """A left-padded batch's positions as nodes of its prefix tree. All padding is one node."""
 
     nodes: Int[Tensor, "row position"]
     first_places: Int[Tensor, " node"]  # in the flattened batch
 
     @classmethod
     def among(cls, rows: Sequence[Sequence[int]]) -> "Repeats":
-        """Of those rows, padded on the left. All padding is one node."""
-        width = max(map(len, rows))
-        known: dict[tuple[int, int] | None, int] = {}
-        nodes, first_places = list[int](), list[int]()
-        for row in rows:
-            parent, path = -1, [None] * (width - len(row))
-            for token in [*path, *row]:
-                node = known.setdefault(None if token is None else (parent, token), len(known))
-                if node == len(first_places):
-                    first_places.append(len(nodes))
-                nodes.append(node)
-                parent = -1 if token is None else node
-        return cls(torch.tensor(nodes).view(len(rows), width), torch.tensor(first_places))
+        """Find the repeats in those rows, once they are padded on the left."""
+        tree = PrefixTree(rows)
+        padding_node = len(tree.tokens)
+        nodes = pad_sequence(
+            tree.paths, batch_first=True, padding_value=padding_node, padding_side="left"
+        )
+        _, first_places = np.unique(nodes.numpy(), return_index=True)
+        return cls(nodes, torch.from_numpy(first_places))
 
     def once_a_node(self, work: Callable[..., Any], *inputs: Any, **settings: Any) -> Any:
-        """`work` must treat each position by itself."""
+        """Call `work`, which must treat each position by itself, with each node only once."""
 
         def gathered(values: Tensor) -> Tensor:
             if values.shape[:2] != self.nodes.shape:
@@ -88,19 +86,20 @@ class Repeats:
 def share_repeats(
     patches: TemporaryPatches, blocks: Sequence[Any], repeats: Repeats, wanted: Collection[Module]
 ) -> None:
-    """MLPs and projections see each node once, unless a `wanted` hook point lies within them.
+    """Let MLPs and projections see each node once, unless they hold a `wanted` hook point.
 
     Whatever mixes positions still sees whole rows, so any kind of attention or recurrence works.
     """
     for block in blocks:
-        for module, method in dict.fromkeys(_by_position(block, block._modules.get("mlp"), wanted)):
+        methods = _positionwise_methods(block, block._modules.get("mlp"), wanted)
+        for module, method in dict.fromkeys(methods):
             patches.set(vars(module), method, partial(repeats.once_a_node, getattr(module, method)))
 
 
-def _by_position(
+def _positionwise_methods(
     module: Module, mlp: Module | None, wanted: Collection[Module]
 ) -> Iterator[tuple[Module, str]]:
-    """The outermost methods under `module` that treat each position by itself."""
+    """Yield the outermost methods under `module` that treat each position by itself."""
     is_free = not any(part in wanted for part in module.modules())
     if is_free and (module is mlp or isinstance(module, Linear)):
         yield module, "forward"
@@ -109,4 +108,4 @@ def _by_position(
             yield module, "calculate_qkv_matrices"
     else:
         for child in module.children():
-            yield from _by_position(child, mlp, wanted)
+            yield from _positionwise_methods(child, mlp, wanted)

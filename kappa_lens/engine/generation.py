@@ -1,4 +1,4 @@
-"""Greedy generation in left-padded batches.
+"""Generate greedily, in left-padded batches.
 
 The loop is our own because `HookedTransformer.generate` ignores an attention mask.
 """
@@ -12,10 +12,12 @@ from jinja2 import TemplateError
 from torch import Tensor
 
 from kappa_lens.data.prompts import Prompt
+from kappa_lens.edits.hooks.calls import Generation
+from kappa_lens.edits.hooks.watching import Watcher
 from kappa_lens.engine.batches.readouts import require_finite
-from kappa_lens.engine.batches.unpacked import empty_past, left_padded, positions_in
+from kappa_lens.engine.batches.unpacked import empty_past, left_padded
 from kappa_lens.engine.model import Model
-from kappa_lens.utils.adapters import Hook
+from kappa_lens.utils.adapters import Hook, positions_in
 
 Tokens = Sequence[int]
 HooksFrom = Callable[[int], Sequence[Hook]]
@@ -24,6 +26,7 @@ HooksFrom = Callable[[int], Sequence[Hook]]
 def plan_batches(
     prompts: Sequence[Tokens], limit: int, rows: Sequence[int], tokens: int
 ) -> Iterator[list[int]]:
+    """Divide the rows into batches that hold about `tokens` tokens with their replies."""
     waiting = sorted(rows, key=lambda row: -len(prompts[row]))
     while waiting:
         count = max(1, tokens // (len(prompts[waiting[0]]) + limit))
@@ -38,34 +41,41 @@ def continue_greedily(
     hooks_from: HooksFrom | None,
     shown: Sequence[Prompt] = (),
 ) -> Int[Tensor, "prompt limit"]:
-    """Each prompt's reply, with −1 from its end token on."""
+    """Generate each prompt's reply, and fill it up with −1 from its end token on."""
     if model.is_stateful and len(set(map(len, prompts))) > 1:  # RWKV has no mask for padding
-        alone = [([prompt], shown[n : n + 1]) for n, prompt in enumerate(prompts)]
-        return torch.cat([continue_greedily(model, p, limit, hooks_from, s) for p, s in alone])
+        singly = [
+            continue_greedily(model, [prompt], limit, hooks_from, shown[row : row + 1])
+            for row, prompt in enumerate(prompts)
+        ]
+        return torch.cat(singly)
+
     tokens, mask = _padded(model, prompts)
     hooks = hooks_from(tokens.shape[1] - 1) if hooks_from else ()
     stops = torch.tensor(list(end_tokens(model)))
     past = None if model.is_stateful else empty_past(model, len(prompts))
-    replies, last = torch.full((len(prompts), limit), -1), torch.full((len(prompts), 1), -1)
-    writing = torch.ones(len(prompts), dtype=torch.bool)
-    for step in range(limit):
-        inputs = _inputs(model, mask, tokens.shape[1], past)
-        logits, _ = model.run(tokens, last, prompts=shown, hooks=hooks, **inputs)
-        best, chosen = (part.cpu() for part in logits.max(-1))
-        require_finite(best[writing], model)
-        writing &= ~torch.isin(chosen[:, 0], stops)
-        if not writing.any():
-            break
-        replies[writing, step] = chosen[writing, 0]
-        mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-        past = model.returned_state if model.is_stateful else past
-        # A model that hands back no state reads the whole sequence again.
-        tokens = torch.cat([tokens, chosen], dim=1) if past is None else chosen
+    replies = torch.full((len(prompts), limit), -1)
+    is_writing = torch.ones(len(prompts), dtype=torch.bool)
+    # An edit's hooks then take this loop for one call to `generate`.
+    with Watcher.of(model.raw).generating(Generation(length=tokens.shape[1])):
+        for step in range(limit):
+            inputs = _inputs(model, mask, tokens.shape[1], past)
+            logits, _ = model.run(tokens, prompts=shown, hooks=hooks, **inputs)
+            best, chosen = (part.cpu() for part in logits.max(-1))
+            require_finite(best[is_writing], model)
+            is_writing &= ~torch.isin(chosen[:, 0], stops)
+            if not is_writing.any():
+                break
+            replies[is_writing, step] = chosen[is_writing, 0]
+            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+            if model.is_stateful:
+                past = model.returned_state
+            # A model that hands back no state reads the whole sequence again.
+            tokens = torch.cat([tokens, chosen], dim=1) if past is None else chosen
     return replies
 
 
 def perplexity(model: Model, prompt: Tokens, reply: Tokens) -> float:
-    """Of the reply given its prompt; NaN for an empty one."""
+    """Return the reply's perplexity given its prompt, or NaN for an empty reply."""
     if not reply:
         return torch.nan
     tokens, mask = _padded(model, [[*prompt, *reply[:-1]]])
@@ -80,6 +90,7 @@ def _padded(model: Model, rows: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
 
 
 def _inputs(model: Model, mask: Tensor, new: int, past: Any) -> dict[str, Any]:
+    """Return the model's arguments for a pass of `new` tokens over `past`."""
     if not model.is_bridge:
         return {"attention_mask": mask[:, -new:], "past_kv_cache": past}
     if model.is_stateful:
@@ -94,6 +105,7 @@ def _inputs(model: Model, mask: Tensor, new: int, past: Any) -> dict[str, Any]:
 
 
 def end_tokens(model: Model) -> set[int]:
+    """Return the tokens that end a reply."""
     wrapped = model.raw.original_model if model.is_bridge else None
     listed = getattr(getattr(wrapped, "generation_config", None), "eos_token_id", None)
     tokenizer = model.raw.tokenizer
@@ -102,7 +114,10 @@ def end_tokens(model: Model) -> set[int]:
 
 
 def _end_of_turn(tokenizer: Any) -> list[int]:
-    """What the chat template puts after a reply. A `HookedTransformer` knows it no other way."""
+    """Find the special token that the chat template puts after a reply, if there is one.
+
+    A `HookedTransformer` has no generation config to list it.
+    """
     if not tokenizer.chat_template:
         return []
     turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "987"}]

@@ -1,4 +1,4 @@
-"""What each attention head writes to the residual stream."""
+"""Compute what each attention head writes to the residual stream."""
 
 from typing import Any
 
@@ -16,12 +16,12 @@ _NORMED_AFTER_BY_LN1 = ("Olmo2ForCausalLM", "Olmo3ForCausalLM")
 
 
 def head_point(model: Model) -> str:
-    """The last hook point at which the heads are apart, so that a user's hooks there count."""
+    """Name the last hook point where the heads are apart, so that a user's hooks there count."""
     return "attn.hook_result" if not model.is_bridge and model.raw.cfg.use_attn_result else "z"
 
 
 def mixer_output(model: Model, layer: int) -> str:
-    """The hook name of what a layer takes from other positions, which a hybrid may do otherwise."""
+    """Name the output of a layer's attention, or of what a hybrid model has in its place."""
     names = [f"blocks.{layer}.{mixer}.hook_out" for mixer in _OTHER_MIXERS]
     return next(filter(model.points.__contains__, names), hook_name("attn_out", layer))
 
@@ -33,13 +33,17 @@ def head_outputs(
     z: Float[Tensor, "prompt head d_head"],
     attention: Float[Tensor, "prompt d_model"],
 ) -> Float[Tensor, "head prompt d_model"]:
-    """`z` is read at `head_point`. The heads sum to `attention`, so they share its bias equally."""
+    """Split a layer's `attention` output among its heads, which share its bias equally.
+
+    `z` is the activation at `head_point`.
+    """
     block, cfg = model.raw.blocks[layer], model.raw.cfg
     device = next(block.attn.parameters()).device
     z, attention = z.to(device), attention.to(device)
     heads = _projected(model, block.attn, z) if head_point(model) == "z" else z.transpose(0, 1)
     uses_ln1 = not model.is_bridge and cfg.original_architecture in _NORMED_AFTER_BY_LN1
-    if (norm := getattr(block, "ln1" if uses_ln1 else "ln1_post", None)) is not None:
+    norm = getattr(block, "ln1" if uses_ln1 else "ln1_post", None)
+    if norm is not None:
         # Gemma and OLMo normalise their sum. With that scale held fixed, the norm is linear.
         gain, _ = norm_gain(unhooked(norm, model.raw), heads[0, 0].to(model.dtype))
         heads = heads * gain.to(z) * (heads.sum(0).square().mean(-1, True) + cfg.eps).rsqrt()
@@ -52,7 +56,8 @@ def _projected(
 ) -> Float[Tensor, "head prompt d_model"]:
     if not model.is_bridge:
         return einsum(z, attention.W_O.to(z), "p head d_head, head d_head d -> head p d")
-    # Through the layer itself, because an early Bridge's W_O is transposed where it is square.
+    # Through the layer itself, because its weight may be quantised or carry an adapter.
     alone = einsum(z, torch.eye(z.shape[1]).to(z), "p head d, only head -> only p head d")
-    project, inputs = attention.o.original_component, alone.flatten(2).to(model.dtype)
+    inputs = alone.flatten(2).to(model.dtype)
+    project = attention.o.original_component
     return project(inputs).float() - project(torch.zeros_like(inputs[:1, :1])).float()

@@ -1,4 +1,4 @@
-"""How the labels' logits answer to the residual at the last token, on average over prompts."""
+"""Measure how the labels' logits depend on the last token's residual, on average over prompts."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, cycle, islice
@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from kappa_lens.data.prompter import Prompter
-from kappa_lens.data.prompts import PromptFormat
+from kappa_lens.data.prompts import Prompt, PromptFormat
 from kappa_lens.data.questions import Question
 from kappa_lens.data.splits import with_ids
 from kappa_lens.engine.engine import Engine
@@ -31,7 +31,7 @@ def measure_jacobian(
     cache: bool = True,
     progress: bool = True,
 ) -> Float[Tensor, "layer d_model label"]:
-    """The mean gradient of each label's logit by each layer's `resid_post` at the last token.
+    """Return the mean gradient of each label's logit by each `resid_post` at the last token.
 
     These are the directions that cause the model's answer, for `measure_geometry(jacobian=)`. The
     mean is over eight of the questions, which need no answers.
@@ -48,28 +48,20 @@ def mean_jacobian(
     labels: Sequence[str] = (),
     layers: Sequence[int] = (),
 ) -> Float[Tensor, "layer d_model label"]:
-    """On prompts that use those labels: by default the engine's symbols, and at every layer.
+    """Measure the Jacobian on prompts with those labels, by default the engine's, at `layers`.
 
     A label's logit is the mean over its spellings.
     """
     labels = labels or engine.prompter.format.symbols
     layers = layers or list(range(engine.model.n_layers))
     if engine.model.user_points:  # a user's hooks may rely on the usual prompts
-        asker, asked = engine.with_format(), _spaced(questions)
+        asker = engine.with_format()
+        asked = _evenly_spaced(questions)
     else:
         asker = engine.with_format(symbols=labels, orders=1, reasoning=0)
-        asked = list(_filled(_spaced(questions), questions, asker.prompter))
+        asked = list(_filled(_evenly_spaced(questions), questions, asker.prompter))
     prompts = asker.reasoned([asker.prompter.prompt(question, 0) for question in asked])
-    tokens = [
-        sorted(
-            {
-                *engine.locator.spellings(label),
-                *(i for p in prompts for i in p.option_ids[n : n + 1]),
-            }
-            or engine.prompter.tokenizer.encode(label, add_special_tokens=False)[:1]
-        )
-        for n, label in enumerate(labels)
-    ]
+    tokens = [_spellings(engine, label, slot, prompts) for slot, label in enumerate(labels)]
     try:
         jacobian = asker.gradients(prompts, tokens, layers).mean(0).mT
         if jacobian.isfinite().all() and jacobian.flatten(1).any(-1).all():
@@ -84,14 +76,21 @@ def mean_jacobian(
     return torch.stack(directions, -1).expand(len(layers), -1, -1)
 
 
-def _spaced(questions: Sequence[Question]) -> Sequence[Question]:
+def _spellings(engine: Engine, label: str, slot: int, prompts: Sequence[Prompt]) -> list[int]:
+    """List the tokens that spell a label, or else its first token."""
+    tokens = set(engine.locator.spellings(label))
+    tokens |= {prompt.option_ids[slot] for prompt in prompts if slot < len(prompt.option_ids)}
+    return sorted(tokens) or engine.prompter.tokenizer.encode(label, add_special_tokens=False)[:1]
+
+
+def _evenly_spaced(questions: Sequence[Question]) -> Sequence[Question]:
     return questions[:: max(1, len(questions) // _PROMPTS)][:_PROMPTS]
 
 
 def _filled(
     sample: Sequence[Question], questions: Sequence[Question], prompter: Prompter
 ) -> Iterator[Question]:
-    """Each of `sample`, filled up with the options of the questions that follow it."""
+    """Fill up each question of `sample` with the options of the questions that follow it."""
     labels = prompter.format.symbols
     shown = min(max(_FEWEST_SHOWN, *(len(q.options) for q in questions)), len(labels))
     for question in sample:
@@ -103,4 +102,5 @@ def _filled(
 
 
 def shortened(question: Question, most: int) -> Question:
+    """Return the question with only its first `most` options, and no answer."""
     return Question(question.text, question.options[:most], id=question.id)

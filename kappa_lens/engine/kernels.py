@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 
 def fast_linear_layers() -> AbstractContextManager[Any]:
-    """Linear layers go through oneDNN where it wins: twice as fast on some AMD processors.
+    """Send linear layers through oneDNN where it wins: twice as fast on some AMD processors.
 
     Both kernels compute in float32, so results differ by rounding alone.
     """
@@ -49,7 +49,7 @@ class _OneDnn(TorchFunctionMode):
 
 
 def end_fast_linear_layers(interruption: BaseException) -> None:
-    """For after Ctrl-C, which can come between entering the mode and noting that."""
+    """Leave the oneDNN mode after Ctrl-C, which can come just after the mode was entered."""
     # A frame may hold PyTorch's promise to put the mode back, which it keeps when it is freed.
     traceback.clear_frames(interruption.__traceback__)
     while isinstance(mode := torch.overrides._get_current_function_mode(), _OneDnn):
@@ -65,7 +65,7 @@ def _onednn_wins() -> bool:
 
 
 def bfloat16_speedup(device: str) -> float:
-    """Over the best float32 kernel, at a matrix multiplication of a small model's size."""
+    """Measure bfloat16's speed over float32's, on a product of a small model's size."""
     size = 1024 if device == "cpu" else 4096
     single = torch.ones(size, size, device=device)
     half = single.bfloat16()

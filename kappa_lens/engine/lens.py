@@ -1,4 +1,4 @@
-"""The logit lens: a model's final norm and unembedding, apart from its hooks."""
+"""Apply the logit lens: a model's final norm and unembedding, without its hooks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,14 +10,17 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from kappa_lens.engine.kernels import fast_linear_layers
+from kappa_lens.utils.adapters import LogitTransform
 
 
 @dataclass(frozen=True)
 class Lens:
+    """The last steps of a model, from the residual stream to the logits."""
+
     norm: Callable[[Tensor], Tensor]
     weight: Float[Tensor, "vocabulary d_model"]
     bias: Float[Tensor, " vocabulary"]
-    finish: Callable[[Tensor], Tensor]  # the model's logit scale and soft cap
+    finish: LogitTransform
 
     @torch.no_grad()
     def logits(
@@ -32,13 +35,14 @@ class Lens:
         residuals: Float[Tensor, "prompt layer d_model"],
         option_ids: Int[Tensor, "prompt option"],
     ) -> Float[Tensor, "prompt layer option"]:
+        """Compute only the options' logits. Empty slots get −∞."""
         ids = option_ids.to(self.weight.device)
         logits = self._normed(residuals) @ self.weight[ids].mT + self.bias[ids][:, None]
         return self.finish(logits).float().masked_fill(ids[:, None] < 0, -torch.inf).cpu()
 
     @torch.no_grad()
     def directions(self, ids: Int[Tensor, " option"]) -> Float[Tensor, "d_model option"]:
-        """The tokens' unembedding vectors, with the final norm's gain and centring folded in."""
+        """Return the tokens' unembedding vectors, with the final norm folded in."""
         gain, centers = norm_gain(self.norm, self.weight[0])
         directions = gain[:, None] * self.weight[ids.to(self.weight.device)].float().cpu().T
         return directions - directions.mean(0) if centers else directions
@@ -50,7 +54,7 @@ class Lens:
 def norm_gain(
     norm: Callable[[Tensor], Tensor], like: Float[Tensor, " d_model"]
 ) -> tuple[Float[Tensor, " d_model"], bool]:
-    """A norm's gain, and whether it subtracts the mean.
+    """Measure a norm's gain, and whether it subtracts the mean.
 
     They are measured, because families store them differently (Gemma keeps gain − 1).
     """
@@ -62,7 +66,7 @@ def norm_gain(
 
 
 def unhooked(norm: Any, model: Any) -> Callable[[Tensor], Tensor]:
-    """The same norm, without the hook points that a user's hooks may sit on."""
+    """Return the same norm without its hook points, on which a user's hooks may sit."""
     if hasattr(norm, "original_component"):
         return norm.original_component
     twin = type(norm)(model.cfg).to(next(norm.parameters(), model.W_U).device)
@@ -73,7 +77,4 @@ def unhooked(norm: Any, model: Any) -> Callable[[Tensor], Tensor]:
 def measure_lens(model: Any) -> Lens:
     weight, bias = model.W_U.detach().T, model.b_U.detach()
     norm = unhooked(model.ln_final, model) if hasattr(model, "ln_final") else torch.nn.Identity()
-    if finish := getattr(getattr(model, "adapter", None), "apply_output_logits_transform", None):
-        return Lens(norm, weight, bias, finish)
-    cap = max(model.cfg.output_logits_soft_cap or 0, 0)
-    return Lens(norm, weight, bias, lambda z: cap * torch.tanh(z / cap) if cap else z)
+    return Lens(norm, weight, bias, LogitTransform.of(model))

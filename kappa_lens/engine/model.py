@@ -1,4 +1,4 @@
-"""One face for both generations of TransformerLens model."""
+"""Run one pass of a `HookedTransformer` or a `TransformerBridge`, and leave it as it was."""
 
 import inspect
 import warnings
@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from kappa_lens.data.prompts import Prompt
-from kappa_lens.edits.hooks.caches import CACHE_ARGUMENTS, cache_among
+from kappa_lens.edits.hooks.cache_memory import CACHE_ARGUMENTS, cache_among
 from kappa_lens.engine.fast_paths import (
     Repeats,
     avoid_cudnn_attention,
@@ -21,7 +21,7 @@ from kappa_lens.engine.fast_paths import (
 )
 from kappa_lens.engine.kernels import end_fast_linear_layers, fast_linear_layers
 from kappa_lens.engine.lens import Lens, measure_lens
-from kappa_lens.utils.adapters import Hook, describe, require_hooks
+from kappa_lens.utils.adapters import Hook, describe, is_bridge, require_hooks
 from kappa_lens.utils.devices import index_on_device, to_device
 from kappa_lens.utils.errors import KappaLensError
 from kappa_lens.utils.patches import TemporaryPatches, attachments, lock_of
@@ -41,12 +41,13 @@ class Model:
 
     Attributes:
         user_points: The hook points that carry a user's hooks, or will in every pass.
-        is_coarse: Whether it rounds enough for the layout of a batch to change an answer.
+        is_low_precision: Whether it rounds enough for the layout of a batch to change an answer.
     """
 
     def __init__(self, raw: Any, fwd_hooks: Sequence[Hook] = ()) -> None:
-        self.raw, self.description = raw, describe(raw)
-        self.is_bridge = hasattr(raw, "adapter")
+        self.raw = raw
+        self.description = describe(raw)
+        self.is_bridge = is_bridge(raw)
         # Hugging Face's, which TransformerLens's own toy models lack.
         self.config: Any = getattr(raw.original_model, "config", None) if self.is_bridge else None
         self.n_layers: int = raw.cfg.n_layers
@@ -57,7 +58,7 @@ class Model:
         self.is_low_precision = is_narrow or torch.is_autocast_enabled(self.device.type)
         self.points: dict[str, Any] = dict(raw.hook_dict)
         self.returned_state: Any = None  # a recurrent model's, after its last pass
-        self._blocks_give_tuples = False  # as a Bridge's do under transformers 4; seen in a pass
+        self._blocks_give_tuples = False  # as those of Bloom and some others do; seen in a pass
         roots = [raw, raw.original_model] if self.is_bridge else [raw]
         self.modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
         self.fwd_hooks = list(fwd_hooks) if isinstance(fwd_hooks, Iterable) else [fwd_hooks]
@@ -71,7 +72,10 @@ class Model:
             ]
 
     def _points_of(self, pair: Hook) -> list[str]:
-        """A hook that never runs would pass for an intervention without effect, so is refused."""
+        """List the hook points that a user's hook applies to.
+
+        A hook that never runs is refused, since it would pass for an intervention without effect.
+        """
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise KappaLensError(
                 "fwd_hooks must be a list of (hook name, function) pairs, such as edit.hooks()."
@@ -113,13 +117,14 @@ class Model:
         return self.is_bridge and self.cache_argument != "past_key_values"
 
     def has_same_hooks(self) -> bool:
+        """Tell whether the model's hooks are still those that it had when this was made."""
         with lock_of(self.raw):
             return attachments(self.modules) == self._attachments
 
     def run(
         self,
         tokens: Int[Tensor, "batch position"],
-        unembed: Int[Tensor, "batch kept"],
+        unembed: Int[Tensor, "batch kept"] | None = None,
         *,
         prompts: Sequence[Prompt] = (),
         names: Sequence[str] = (),
@@ -130,13 +135,22 @@ class Model:
         gradients: bool = False,
         **inputs: Any,
     ) -> tuple[Float[Tensor, "batch kept vocabulary"], dict[str, Tensor]]:
-        """One pass, which caches `names` and unembeds only the positions in `unembed`.
+        """Make one forward pass, and return its logits and the activations in `names`.
 
-        `resume` is a layer and its output: that block and the ones before it are skipped. With
-        `fused`, hook points inside attention do not fire. `repeats` are computed once.
+        Args:
+            unembed: The positions that get logits; by default each row's last.
+            prompts: What a user's hooks are told of the rows.
+            names: The hook points whose activations are returned.
+            hooks: Ours, which run after the user's.
+            resume: A layer and its output. That block and the ones before it are skipped.
+            fused: Use fused attention, within which no hook point fires.
+            repeats: Positions that hold the same values, and are computed once.
+            inputs: The model's other arguments.
         """
         if gradients and self._is_quantised and any(map(_is_repacked, self.raw.parameters())):
             raise RuntimeError("bitsandbytes has repacked its weights for a kernel that has none")
+        if unembed is None:
+            unembed = torch.full((len(tokens), 1), -1)
         if self.is_bridge:
             inputs = {"output_attentions": False, "use_cache": False} | inputs
         if names:
@@ -148,7 +162,7 @@ class Model:
             try:
                 self._set_up(patches, unembed, prompts, names, resume)
                 self._speed_up(patches, names, fused, repeats)
-                with self._surroundings(hooks, stops_early=bool(inputs.get("stop_at_layer"))):
+                with self._hooks_and_kernels(hooks, stops_early=bool(inputs.get("stop_at_layer"))):
                     result = forward(to_device(tokens, self.device), **inputs)
                 patches.end()
             except BaseException as error:
@@ -168,7 +182,7 @@ class Model:
                 "thread; attach them first, or give each thread a model of its own."
             )
 
-    def _surroundings(self, hooks: Sequence[Hook], stops_early: bool) -> ExitStack:
+    def _hooks_and_kernels(self, hooks: Sequence[Hook], stops_early: bool) -> ExitStack:
         with ExitStack() as stack:
             if self.fwd_hooks and stops_early:  # they may lie past what is read
                 stack.enter_context(warnings.catch_warnings())
@@ -198,11 +212,12 @@ class Model:
         if self.is_stateful:
             patches.hold(self.raw.original_model.register_forward_hook(self._see_state))
         if self.user_points:
-            self._serve_user_hooks(patches, prompts)
+            self._prepare_for_user_hooks(patches, prompts)
         if resume:
             # The Bridge's `start_at_layer` would still compute the earlier blocks.
             output: Any = resume[1].to(self.dtype)
-            output = (output,) if self._blocks_give_tuples else output
+            if self._blocks_give_tuples:
+                output = (output,)
             for block in blocks[: resume[0] + 1]:
                 patches.set(vars(block), "forward", lambda *_, **__: output)
         else:
@@ -224,25 +239,22 @@ class Model:
     def _see_output(self, _block: Any, _inputs: Any, output: Any) -> None:
         self._blocks_give_tuples = isinstance(output, tuple)
 
-    def _serve_user_hooks(self, patches: TemporaryPatches, prompts: Sequence[Prompt]) -> None:
+    def _prepare_for_user_hooks(self, patches: TemporaryPatches, prompts: Sequence[Prompt]) -> None:
         for point in self.user_points:
             patches.set(point.ctx, "prompts", list(prompts))
-            # Before 3.7, a Bridge ends a pass by removing all other hooks from the points it used.
-            for handle in point.fwd_hooks:
-                patches.set(vars(handle), "is_permanent", True)
         # A hook that writes in place on the next block's input would alter what we cached.
         for block in self.raw.blocks:
             patches.hold(block.register_forward_hook(_copy_output))
 
 
 def _is_users(handle: Any) -> bool:
-    """For OPT and a few others, the Bridge wires itself up with permanent hooks."""
+    """Tell a user's hook from those with which the Bridge wires up OPT and a few others."""
     home = getattr(getattr(handle, "user_hook", None), "__module__", None)
     return home != "transformer_lens.model_bridge.component_setup"
 
 
 def _is_repacked(weight: Tensor) -> bool:
-    """Gradients would then skip its layer without a word."""
+    """Tell whether bitsandbytes has repacked a weight, which gradients would silently skip."""
     return getattr(getattr(weight, "quant_state", None), "packing_format_for_cpu", False)
 
 

@@ -1,4 +1,4 @@
-"""A model of the same shape as the user's, which has never been trained.
+"""Build a model of the same shape as the user's, which has never been trained.
 
 It is built from the configuration, so it shares no module or hook with the user's. Its matrices are
 windows on one pool of random numbers, little larger than the largest of them. Windows that overlap
@@ -26,21 +26,28 @@ _USUAL_SPREAD = 0.02
 
 
 def untrained_twin(model: Model, seed: int, budget: Budget) -> Any:
-    """Only its residual stream means anything: to save room, it borrows the user's unembedding."""
+    """Build the untrained model.
+
+    Only its residual stream means anything: to save room, it borrows the user's unembedding.
+    """
     raw = model.raw
     with lock_of(raw):  # a pass in another thread changes some settings
         cfg = copy.deepcopy(raw.cfg)
         config = copy.deepcopy(raw.original_model.config) if model.is_bridge else None
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        with _new_matrices(lambda matrix: matrix.to("meta")):
-            twin = _hooked(raw, cfg) if config is None else type(raw.original_model)(config)
+        with _replacing_new_matrices(lambda matrix: matrix.to("meta")):
+            twin = (
+                _new_hooked_transformer(raw, cfg)
+                if config is None
+                else type(raw.original_model)(config)
+            )
         settings = cfg if config is None else config.get_text_config()
         spread = getattr(settings, "initializer_range", None) or 0
         pool = _Pool(twin, model, spread if spread > 0 else _USUAL_SPREAD)
         _fill(twin, pool, model)
         if model.is_bridge:
-            with _new_matrices(pool.window):  # a Bridge splits some matrices into copies
+            with _replacing_new_matrices(pool.window):  # a Bridge splits some matrices into copies
                 adapter = type(raw.adapter)(cfg)
                 adapter.prepare_model(twin.eval())
                 twin = type(raw)(twin, adapter, raw.tokenizer)
@@ -48,16 +55,20 @@ def untrained_twin(model: Model, seed: int, budget: Budget) -> Any:
     return twin.eval()
 
 
-def _hooked(raw: Any, cfg: Any) -> Any:
-    cfg.tokenizer_name, cfg.seed, cfg.init_weights, cfg.load_in_4bit = None, None, False, False
-    cfg.n_devices, cfg.device = 1, str(raw.W_E.device)
+def _new_hooked_transformer(raw: Any, cfg: Any) -> Any:
+    cfg.tokenizer_name = None
+    cfg.seed = None
+    cfg.init_weights = False
+    cfg.load_in_4bit = False
+    cfg.n_devices = 1
+    cfg.device = str(raw.W_E.device)
     twin = type(raw)(cfg, move_to_device=False)
     twin.tokenizer = raw.tokenizer
     return twin
 
 
-def _new_matrices(replacement: Callable[[Tensor], Tensor]) -> AbstractContextManager[Any]:
-    """Replaces each as this thread makes it. Gains and biases keep their usual first values."""
+def _replacing_new_matrices(replacement: Callable[[Tensor], Tensor]) -> AbstractContextManager[Any]:
+    """Replace each matrix that this thread registers. Gains and biases keep their values."""
     thread = threading.get_ident()
 
     def replaced(_: Module, name: str, parameter: Parameter) -> Any:
@@ -82,6 +93,7 @@ class _Pool:
         self._used = 0
 
     def window(self, like: Tensor) -> Tensor:
+        """Return the next view of the pool with that shape."""
         size, room = like.numel(), len(self.values)
         if size > room:  # an embedding, which is only looked up, so even its rows may overlap
             return self.values.as_strided(like.shape, ((room - like.shape[1]) // len(like), 1))
@@ -91,6 +103,7 @@ class _Pool:
 
 
 def _fill(twin: Any, pool: _Pool, model: Model) -> None:
+    """Give every parameter of the twin its values, on the model's device."""
     unembed = twin.get_output_embeddings() if model.is_bridge else twin.unembed
     for module in twin.modules():
         for name, parameter in module.named_parameters(recurse=False):

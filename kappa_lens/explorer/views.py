@@ -1,4 +1,4 @@
-"""A close-up in the plain types that the page draws."""
+"""Convert a close-up to the plain types that the page draws."""
 
 from typing import Any
 
@@ -8,16 +8,16 @@ from kappa_lens.analysis.closeup import Closeup
 from kappa_lens.engine import LastToken
 
 
-def of_prompt(closeup: Closeup) -> dict[str, Any]:
-    """All layers at once, so that the page recolours the tokens by itself."""
-    prompt, probes = closeup.prompt, closeup.probes
+def prompt_view(closeup: Closeup) -> dict[str, Any]:
+    """Describe the prompt at all layers at once, so that the page can recolour it by itself."""
+    prompt = closeup.prompt
     options = [prompt.question.options[index] for index in prompt.order]
     readings = {
         reader: {
             "slots": slots.tolist(),
             "strengths": _rounded(strengths, 2),
-            "read": list(prompt.option_ends) if reader == "option" else [len(prompt.tokens) - 1],
-            "best": probes.option_layer if reader == "option" else probes.best_layer,
+            "read": closeup.fitted_positions(reader),
+            "best": closeup.best_layer(reader),
         }
         for reader, (slots, strengths) in closeup.token_readings().items()
     }
@@ -28,11 +28,12 @@ def of_prompt(closeup: Closeup) -> dict[str, Any]:
         "answer": prompt.answer,
         "is_hooked": bool(closeup.engine.model.user_points),
         "readings": readings,
-        "stage": of_stage(closeup, closeup.replayer.unedited),
+        "stage": stage_view(closeup, closeup.prompt_pass.unedited),
     }
 
 
-def of_stage(closeup: Closeup, last: LastToken) -> dict[str, Any]:
+def stage_view(closeup: Closeup, last: LastToken) -> dict[str, Any]:
+    """Describe the last token, without or with the edit."""
     by_reader = closeup.option_logits(last)
     return {
         "curves": {reader: _rounded(z.softmax(-1).T, 3) for reader, z in by_reader.items()},

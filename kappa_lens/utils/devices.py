@@ -1,4 +1,4 @@
-"""Moving tensors to a GPU without waiting for it, and coping when it is full."""
+"""Move tensors to a GPU without waiting for it, and cope when it is full."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -14,23 +14,25 @@ _COPIES = WeakIdKeyDictionary()  # by tensor, then by device: its version, and t
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """A blocking copy, which indexing with a CPU tensor also makes, lets the GPU run dry."""
+    """Copy a tensor without blocking, so that the GPU's queue of work does not run dry."""
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def cached_on_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """For an edit's weights: they are sent once, and stay for as long as `tensor` is unchanged."""
+    """Copy a tensor to the device once, and reuse the copy until the tensor changes."""
     if tensor.device == device or tensor.requires_grad or tensor.is_inference():
         return to_device(tensor, device)
     copies = _COPIES.setdefault(tensor, {})
-    if device not in copies or copies[device][0] != tensor._version:
+    version, copy = copies.get(device, (None, None))
+    if version != tensor._version:
         with torch.inference_mode(False):  # so that a later pass may take gradients through it
-            copies[device] = tensor._version, to_device(tensor, device)
-    return copies[device][1]
+            copy = to_device(tensor, device)
+        copies[device] = tensor._version, copy
+    return copy
 
 
 def downloaded(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """On the CPU, after one wait for them all. They must have one dtype."""
+    """Bring tensors of one dtype to the CPU, with one wait for them all."""
     if all(tensor.is_cpu for tensor in tensors):
         return list(tensors)
     joined = torch.cat([to_device(tensor, tensors[0].device).flatten() for tensor in tensors]).cpu()
@@ -39,7 +41,7 @@ def downloaded(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def index_on_device(tensor: Tensor, *indices: Tensor) -> Tensor:
-    """`tensor[indices]`, for indices on the CPU."""
+    """Return `tensor[indices]` without the blocking copy that CPU indices would cause."""
     return tensor[tuple(to_device(index, tensor.device) for index in indices)]
 
 
@@ -49,7 +51,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def where_it_fits(work: Callable[[torch.device], Result], device: torch.device) -> Result:
-    """On that device if it is a CUDA one with room, and else on the CPU."""
+    """Do the work on that device if it is a CUDA one with room, and otherwise on the CPU."""
     if device.type == "cuda":
         try:
             return work(device)

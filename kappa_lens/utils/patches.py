@@ -1,4 +1,4 @@
-"""A user's model is borrowed for one pass, by one thread, and handed back as it was."""
+"""Change a user's model for one pass, in one thread, and restore it afterwards."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,12 +18,12 @@ _LOCKS: WeakKeyDictionary[Any, threading.RLock] = WeakKeyDictionary()
 
 
 def lock_of(model: Any) -> threading.RLock:
-    """Held for each of our passes, and while we attach or remove an edit."""
+    """Return the lock that is held during our passes, and to attach or remove an edit."""
     return _LOCKS.setdefault(model, threading.RLock())
 
 
 def attachments(modules: Sequence[Module]) -> list[Any]:
-    """What tells one set of hooks and patched methods from another."""
+    """List the hooks and patched methods on those modules, so that a change can be noticed."""
     patches = [vars(module)["forward"] for module in modules if "forward" in vars(module)]
     # By where it was written, since `functools.wraps` copies `__module__`.
     homes = [getattr(patch, "__globals__", {}).get("__name__", "") for patch in patches]
@@ -41,7 +41,7 @@ def _hooks(modules: Sequence[Module]) -> Iterator[tuple[dict[int, Any], int]]:
 
 
 class TemporaryPatches:
-    """The changes that one pass makes. Ending it twice is safe, since Ctrl-C may cut it short."""
+    """A set of changes to undo. Ending it twice is safe, since Ctrl-C may cut an end short."""
 
     def __init__(self) -> None:
         self.undo: list[Callable[[], Any]] = []
@@ -49,7 +49,11 @@ class TemporaryPatches:
         self._first_hook = RemovableHandle.next_id
 
     def set(self, attributes: dict[str, Any], name: str, value: Any) -> None:
-        """Pass `vars(module)`: the Bridge would hand `setattr` on to the module that it wraps."""
+        """Set an entry until the end.
+
+        For a module's attribute pass `vars(module)`, because a Bridge hands `setattr` on to the
+        module that it wraps.
+        """
         if name in attributes:
             self.undo.append(partial(attributes.__setitem__, name, attributes[name]))
         else:
@@ -57,10 +61,11 @@ class TemporaryPatches:
         attributes[name] = value
 
     def hold(self, handle: RemovableHandle) -> None:
+        """Remove this hook at the end."""
         self.undo.append(handle.remove)
 
     def watch(self, modules: Iterable[Module]) -> None:
-        """Another thread's pass would meet our hooks, and ours its hooks, so both are refused."""
+        """Refuse any pass that another thread makes through these modules, and ours with it."""
         for module in modules:
             self.hold(module.register_forward_pre_hook(self.require_alone, prepend=True))
 
@@ -77,7 +82,10 @@ class TemporaryPatches:
             step()
 
     def remove_new_hooks(self, modules: Sequence[Module]) -> None:
-        """Ctrl-C can land between TransformerLens's adding a hook and its noting that it has."""
+        """Remove every hook that was added since these patches began.
+
+        Ctrl-C can land after TransformerLens has added a hook, but before it has noted that.
+        """
         for table, key in _hooks(modules):
             if key >= self._first_hook:
                 del table[key]

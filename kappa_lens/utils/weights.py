@@ -1,4 +1,4 @@
-"""Tells one set of weights from another that goes by the same name."""
+"""Tell one set of weights from another that goes by the same name."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,13 +14,15 @@ _SAMPLE = 1024
 
 
 def sampled_weights(embeddings: Tensor, blocks: Any, layout: str) -> dict[str, Any]:
-    """Short digests, by shape, of the embeddings and of the first, middle and last blocks.
+    """Return short digests, by shape, of the embeddings and of three of the blocks.
 
     Values are rounded to bfloat16, so that float32 agrees with it. Only samples with the same
     `layout` can be compared, since TransformerLens's processing changes most matrices.
     """
     chosen = dict.fromkeys(blocks[index] for index in (0, len(blocks) // 2, -1))
-    named = [("embeddings", embeddings), *(pair for b in chosen for pair in b.named_parameters())]
+    named = [("embeddings", embeddings)]
+    for block in chosen:
+        named += block.named_parameters()
     digests = defaultdict(set)
     for name, weight in named:
         if weight.ndim > 1 and weight.is_floating_point() and not weight.is_meta:
@@ -29,13 +31,16 @@ def sampled_weights(embeddings: Tensor, blocks: Any, layout: str) -> dict[str, A
             sample = weight.detach()[torch.unravel_index(places, weight.shape)]
             bits = sample.bfloat16().view(torch.int16).long()
             digests[kind].add(fingerprint(int(bits.cumsum(0).sum()))[:8])  # summed where they lie
-    is_half = embeddings.dtype == torch.float16  # which rounds otherwise
-    found = [[kind, sorted(some)] for kind, some in digests.items()]
-    return {"layout": layout + " in float16" * is_half, "digests": found}
+    if embeddings.dtype == torch.float16:  # which rounds otherwise than bfloat16
+        layout += " in float16"
+    return {"layout": layout, "digests": [[kind, sorted(some)] for kind, some in digests.items()]}
 
 
 def weights_stamp(modules: Sequence[Module]) -> list[int]:
-    """Changes with any weight, even in place. It reads each once, as one token's pass does."""
+    """Return checksums that change with any weight, even in place.
+
+    This reads each weight once, and so costs about as much as one token's pass.
+    """
     weights = {id(w): w for module in modules for w in module.parameters(recurse=False)}
     kinds = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     bits = [w.detach().view(kinds[w.element_size()]) for w in weights.values() if not w.is_meta]

@@ -7,7 +7,6 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens.edits.steering import Place
 from kappa_lens.engine import kernels
 from kappa_lens.engine.batches import packed, runner, unpacked
 from kappa_lens.engine.batches.batch import Batch
@@ -110,8 +109,6 @@ def test_packing_that_goes_wrong_is_noticed_and_given_up(model_folder, monkeypat
 @pytest.mark.filterwarnings("ignore:.*exact path")
 @pytest.mark.parametrize("family", ["mpt", "bloom"])
 def test_models_with_positions_in_their_attention_bias_stay_exact(tmp_path, family):
-    if family == "mpt" and tiny.LENS_VERSION < (3, 1):
-        pytest.skip("this TransformerLens has no MPT")
     rows = collect(kl.load_model(tiny.save(tmp_path, family)), QUESTIONS[:3])
     referee = tiny.hugging_face(family).requires_grad_(False)
     for logits, prompt in zip(rows.option_logits, rows.prompts, strict=True):
@@ -201,13 +198,14 @@ def test_a_replay_that_ignores_edits_is_noticed_among_large_logits(model_folder,
             return " ".join(kl.run_study(model, tiny.questions(8), **settings).warnings)
 
     assert "exact path" not in notes()
-    editing = Batch.editing
+    replay = Batch.replay
 
-    def unedited(batch, edits, **_):
-        idle = [Place(edit.layers, edit.span) for edit in edits]
-        return editing(batch, idle if batch.resumes else edits)
+    def unedited(batch, copies, *arguments, **settings):
+        if batch.resumes:
+            copies = [[intervention.disabled() for intervention in own] for own in copies]
+        return replay(batch, copies, *arguments, **settings)
 
-    monkeypatch.setattr(Batch, "editing", unedited)
+    monkeypatch.setattr(Batch, "replay", unedited)
     assert "Packing gives other results" in notes()
     assert "Replay gives other results" in notes()
 

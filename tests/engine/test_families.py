@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens.engine.batches.batch import Batch
+from kappa_lens.engine import engine as engine_module
 from kappa_lens.engine.batches.packed import PackedBatch
 from kappa_lens.engine.batches.unpacked import CachedBatch, ResumedBatch
 from kappa_lens.engine.engine import Engine
@@ -82,15 +82,15 @@ def test_replay_equals_hooks_on_the_model(case, monkeypatch):
         kl.fit_kappa(probes, layers=[1, 2, 3]),
         kl.SteeringVector(2, torch.linspace(-1, 1, tiny.WIDTH), 2.0, span=5),
     ]
-    engine, batches, replay = Engine(model, progress=False), [], Batch.steer
-    monkeypatch.setattr(Batch, "steer", lambda b, **k: batches.append(b) or replay(b, **k))
+    engine, batches, replay = Engine(model, progress=False), [], engine_module.replay_edits
+    monkeypatch.setattr(
+        engine_module, "replay_edits", lambda b, **k: batches.append(b) or replay(b, **k)
+    )
     outcomes = engine.steer(collected.prompts, edits, "")
     in_rows = family in ("mistral", *tiny.HYBRIDS)  # the first is past its window
     expected = CachedBatch if kind == "hooked" else ResumedBatch if in_rows else PackedBatch
-    # An early Bridge packs GPT-NeoX wrongly, which the check against a plain pass finds.
-    gives_up = (kind, family) == ("bridge", "gpt_neox") and tiny.LENS_VERSION < (3, 9)
-    assert set(map(type, batches)) == {expected} or gives_up, engine.notes
-    if expected is not PackedBatch and tiny.LENS_VERSION >= (3, 9):
+    assert set(map(type, batches)) == {expected}, engine.notes
+    if expected is not PackedBatch:
         assert all(batch._shares for batch in batches), engine.notes
         assert any(len(set(batch.lengths.tolist())) > 1 for batch in batches)
     if family not in ("gemma2", "gpt_neox") and not tiny.HAS_HOOKED_TRANSFORMER:
@@ -133,7 +133,6 @@ def test_bfloat16_follows_float32(case, tmp_path):
     assert 0 < error < (0.2 if family == "qwen3_next" else 0.15)  # rounding swaps its experts
     assert study.results["dtype"] == "bfloat16"
     assert not [note for note in study.warnings if "no gradients" in note or "untrained" in note]
-    if family != "gpt_neox" or tiny.LENS_VERSION >= (3, 9):
-        assert not any("exact path" in warning for warning in study.warnings)
+    assert not any("exact path" in warning for warning in study.warnings)
     prompt = collected.prompts[0]
     assert tiny.option_logits(model, prompt, study.edits["kappa-3"]).dtype == torch.bfloat16

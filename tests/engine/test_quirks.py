@@ -2,7 +2,6 @@
 
 import string
 import subprocess
-from importlib.metadata import version
 
 import pytest
 import tiny
@@ -21,7 +20,6 @@ from kappa_lens.engine.model import Model
 
 TOKENS = torch.arange(5, 25)[None]
 SMALL = {"num_key_value_heads": 2, "intermediate_size": 48}
-recent = pytest.mark.skipif(tiny.LENS_VERSION < (3, 9), reason="needs a recent TransformerLens")
 
 
 @pytest.fixture
@@ -45,13 +43,11 @@ def multimodal(tmp_path, installs):
     return kl.load_model(tmp_path)
 
 
-@recent
 def test_loading_a_multimodal_model_installs_nothing(multimodal, installs):
     assert multimodal.cfg.is_multimodal
     assert installs == []
 
 
-@recent
 def test_a_nested_config_is_part_of_the_fingerprint(multimodal):
     before = model_fingerprint(Model(multimodal))
     multimodal.original_model.config.text_config.sliding_window = 4
@@ -63,7 +59,6 @@ def test_a_folder_wins_over_an_alias_of_the_same_name(tmp_path, monkeypatch):
     assert kl.load_model(tiny.save("gpt2-small")).cfg.d_model == tiny.WIDTH
 
 
-@recent
 @pytest.mark.filterwarnings("ignore:.*exact path")
 def test_a_late_edit_works_where_blocks_share_keys_and_values(tmp_path):
     sizes = SMALL | {"num_hidden_layers": 8, "head_dim": 8, "global_head_dim": 8}
@@ -87,7 +82,6 @@ def written(model):
     return z, attention, head_outputs(Model(model), 1, z, attention)
 
 
-@recent
 def test_granites_heads_write_what_ablating_them_removes(tmp_path):
     model = kl.load_model(tiny.save(tmp_path, "granite", residual_multiplier=0.22, **SMALL))
     _, attention, heads = written(model)
@@ -96,7 +90,6 @@ def test_granites_heads_write_what_ablating_them_removes(tmp_path):
         assert_close(heads[0], attention - written(model)[1])
 
 
-@recent
 @pytest.mark.skipif(not tiny.HAS_HOOKED_TRANSFORMER, reason="needs TransformerLens 3")
 def test_olmos_heads_pass_through_the_norm_that_follows_them():
     model = tiny.hooked(original_architecture="Olmo2ForCausalLM", n_key_value_heads=None)
@@ -107,7 +100,6 @@ def test_olmos_heads_pass_through_the_norm_that_follows_them():
     assert_close(heads, unnormed * attention / unnormed.sum(0), atol=1e-4, rtol=1e-3)
 
 
-@recent
 def test_the_bridges_own_hooks_are_not_the_users(tmp_path):
     model = kl.load_model(tiny.save(tmp_path, "opt", ffn_dim=48, word_embed_proj_dim=tiny.WIDTH))
     assert Model(model).user_points == []
@@ -116,7 +108,6 @@ def test_the_bridges_own_hooks_are_not_the_users(tmp_path):
     assert Model(model).user_points
 
 
-@recent
 def test_a_projected_stream_is_refused(tmp_path):
     model = kl.load_model(tiny.save(tmp_path, "opt", ffn_dim=48, word_embed_proj_dim=16))
     with pytest.raises(kl.KappaLensError, match="projects its residual stream"):
@@ -153,7 +144,6 @@ def test_a_plain_tokenizer_begins_a_prompt_as_the_bridges_does(tmp_path):
     assert plain.bos_token_id == kl.load_model(tmp_path).tokenizer.bos_token_id
 
 
-@pytest.mark.skipif(version("transformers") < "5", reason="builds a tokenizer from a vocabulary")
 def test_the_harness_keeps_the_space_that_sentencepiece_joins_to_a_symbol():
     pieces = ["<unk>", "<s>", "</s>", "▁", *string.printable.replace(" ", ""), "▁A", "▁B"]
     tokenizer = transformers.LlamaTokenizer(

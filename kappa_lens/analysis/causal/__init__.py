@@ -1,1 +1,1 @@
-"""Interventions on every component or layer in turn: what causes the gap."""
+"""Intervene on every component or layer in turn, to find what causes the gap."""

@@ -2,12 +2,12 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from functools import partial
 from itertools import chain, cycle
 from typing import Any, Literal
 
 import pandas as pd
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -23,9 +23,7 @@ from kappa_lens.analysis.causal.sweep import (
 from kappa_lens.data.prompts import Prompt, PromptFormat
 from kappa_lens.data.questions import Question, content_key
 from kappa_lens.edits.base import Edit
-from kappa_lens.edits.portable import PortableKappa
-from kappa_lens.engine import MODEL, PROBE, Batch, Donors, Patch, Patcher, Values
-from kappa_lens.probing.activations import hook_name
+from kappa_lens.engine import MODEL, PROBE, Batch, Donors, Intervention, Patcher, Values
 from kappa_lens.probing.probes import Probes
 from kappa_lens.study.diagnostics import about_finding
 from kappa_lens.study.result import Study
@@ -58,7 +56,7 @@ def ablate(
     memory: float = DEFAULT_MEMORY,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """One row a component: the mean change in the margins when it alone is ablated.
+    """Ablate each component alone, and return a row for each with the change in the margins.
 
     A margin is the right option's logit, less the options' mean. `model` is the change in the
     model's, `knowledge` in the knowledge probe's at its best layer, and `gap` is `knowledge −
@@ -99,15 +97,20 @@ def ablate(
         memory=memory,
         progress=progress,
     )
-    ablation = _Ablation(sweep, how, at, edit, seed)
+    ablation = _Ablation(sweep, how=how, at=at, edit=edit, seed=seed)
     prompts = ablation.prompts
-    if isinstance(edit, PortableKappa) and edit.layers:
-        warn(*about_finding(edit, prompts))
+    if edit is not None and edit.option_scorer and edit.layers:
+        warn(*about_finding(edit, prompts))  # type: ignore[arg-type]
 
-    found = ablation.run(prompts, approximate, "Ablating")
+    found = ablation.run(range(len(prompts)), approximate, "Ablating")
     effects = _by_column(found)
-    component, heads = ("head", range(ablation.parts)) if over == "heads" else (over, [None])
-    keys = [{"layer": n, "head": h, "component": component} for n in sweep.layers for h in heads]
+    component = "head" if over == "heads" else over
+    heads = range(ablation.n_parts) if over == "heads" else [None]
+    keys = [
+        {"layer": layer, "head": head, "component": component}
+        for layer in sweep.layers
+        for head in heads
+    ]
     frame = sweep.table(prompts, keys, effects).astype({"layer": "Int64", "head": "Int64"})
     if edit is not None:
         frame["edit_whole"] = found["edit_whole"].mean().item()
@@ -125,21 +128,27 @@ def _by_column(found: Values) -> Effects:
 
 
 class _Ablation:
-    """Where each prompt is ablated, and with what."""
+    """Decides where each prompt is ablated and with what, and measures the effects."""
 
-    def __init__(self, sweep: CausalSweep, how: str, at: str, edit: Edit | None, seed: int) -> None:
-        self._sweep, self._edit = sweep, edit
-        self.prompts = prompts = sweep.engine.prompts(sweep.questions)
-        self.parts = sweep.engine.model.n_heads if sweep.point == "z" else 1
-        self._runs = {id(prompt): self._runs_of(prompt, at) for prompt in prompts}
-        self._donors = _other_questions(prompts, seed) if how == "resample" else {}
-        self._means = self._measure_means() if how == "mean" else None
+    def __init__(
+        self, sweep: CausalSweep, *, how: str, at: str, edit: Edit | None, seed: int
+    ) -> None:
+        self._sweep = sweep
+        self._edit = edit
+        self.prompts = sweep.engine.prompts(sweep.questions)
+        self.n_parts = sweep.engine.model.n_heads if sweep.point == "z" else 1
+        self._token_runs = [self._token_runs_of(prompt, at) for prompt in self.prompts]
+        self._donor_rows = _rows_of_other_questions(self.prompts, seed) if how == "resample" else []
+        self._means = self._measure_means() if how == "mean" else []
 
-    def run(self, prompts: Sequence[Prompt], approximate: bool, description: str) -> Values:
-        sweep, measure = self._sweep, Patcher.estimates if approximate else Patcher.effects
+    def run(self, rows: Sequence[int], approximate: bool, description: str) -> Values:
+        """Measure every component's effects on those rows of `prompts`."""
+        sweep = self._sweep
+        measure = Patcher.estimates if approximate else Patcher.effects
 
         def readout(batch: Batch) -> Values:
-            weights, patches = right_margins(batch, batch.prompts), self._patches(batch)
+            patches = self._patches(batch, [rows[index] for index in batch.rows])
+            weights = right_margins(batch, batch.prompts)
             plain = sweep.patcher(batch, weights)
             if self._edit is None:
                 return {"effects": measure(plain, patches)}
@@ -150,15 +159,16 @@ class _Ablation:
                 "edit_whole": (edited.unpatched - plain.unpatched)[:, MODEL],
             }
 
-        spans = self._spans(prompts)
+        prompts = [self.prompts[row] for row in rows]
+        spans = list(map(self._span, rows))
         return sweep.engine.read(prompts, sweep.names, readout, description, spans=spans)
 
     def rank_correlation(self, estimates: Effects) -> dict[str, float]:
-        """Spearman's, between the components' mean estimates and their exact effects."""
+        """Return Spearman's correlation of the components' estimates with their exact effects."""
         questions = self._sweep.questions
         sample = questions[:: max(1, len(questions) // _CHECKED_QUESTIONS)][:_CHECKED_QUESTIONS]
         rows = [row for row, prompt in enumerate(self.prompts) if prompt.question in sample]
-        exact = _by_column(self.run([self.prompts[row] for row in rows], False, "Checking"))
+        exact = _by_column(self.run(rows, approximate=False, description="Checking"))
         correlations = {}
         for name, effects in exact.items():
             pairs = torch.stack([effects.mean(0), estimates[name][rows].mean(0)], dim=-1)
@@ -173,76 +183,79 @@ class _Ablation:
                 )
         return correlations
 
-    def _runs_of(self, prompt: Prompt, at: str) -> Sequence[range]:
+    def _token_runs_of(self, prompt: Prompt, at: str) -> Sequence[range]:
         if at == "options":
             return self._sweep.engine.prompter.roles(prompt).options
         return [range(len(prompt.tokens) - 1, len(prompt.tokens))]
 
-    def _positions(self, prompt: Prompt) -> list[int]:
-        return list(chain(*self._runs[id(prompt)]))
+    def _positions(self, row: int) -> list[int]:
+        return list(chain(*self._token_runs[row]))
 
-    def _spans(self, prompts: Sequence[Prompt]) -> list[int]:
-        least = self._edit.span if self._edit else 1
-        return [max(least, len(p.tokens) - self._runs[id(p)][0].start) for p in prompts]
+    def _span(self, row: int) -> int:
+        """Count the prompt's last tokens that must be replayed."""
+        ablated = len(self.prompts[row].tokens) - self._token_runs[row][0].start
+        return max(ablated, self._edit.span if self._edit else 1)
 
     def _measure_means(self) -> list[Float[Tensor, " d"]]:
-        """For each layer, over all the ablated tokens, without the edit."""
+        """Average each layer's activation over all the ablated tokens, without the edit."""
         sweep = self._sweep
 
-        def sums(batch: Batch) -> Values:
-            rows = list(enumerate(map(self._positions, batch.prompts)))
-            by_layer = [
-                torch.stack([batch.read_row(name, *row).sum(0).cpu() for row in rows], dim=1)
-                for name in sweep.names
+        def sum_at(batch: Batch, name: str) -> Float[Tensor, "d prompt"]:
+            by_prompt = [
+                batch.read_row(name, place, self._positions(row)).sum(0).cpu()
+                for place, row in enumerate(batch.rows)
             ]
+            return torch.stack(by_prompt, dim=1)
+
+        def sums(batch: Batch) -> Values:
+            by_layer = [sum_at(batch, name) for name in sweep.names]
             widths = torch.tensor(list(map(len, by_layer)))  # heads may be wider in some layers
-            padded = pad_sequence(by_layer).permute(2, 1, 0)
-            return {"residuals": padded, "widths": widths.expand(len(rows), -1)}
+            padded = rearrange(pad_sequence(by_layer), "d layer prompt -> prompt layer d")
+            return {"residuals": padded, "widths": widths.expand(len(padded), -1)}
 
-        spans = self._spans(self.prompts)
+        rows = range(len(self.prompts))
+        spans = list(map(self._span, rows))
         found = sweep.engine.read(self.prompts, sweep.names, sums, "Averaging", spans=spans)
-        count, widths = sum(len(self._positions(p)) for p in self.prompts), found["widths"][0]
+        n_tokens = sum(len(self._positions(row)) for row in rows)
         return [
-            found["residuals"].layer(index)[:, :width].sum(0) / count
-            for index, width in enumerate(widths)
+            found["residuals"].layer(index)[:, :width].sum(0) / n_tokens
+            for index, width in enumerate(found["widths"][0])
         ]
 
-    def _patches(self, batch: Batch) -> list[Patch]:
-        sweep, positions = self._sweep, list(map(self._positions, batch.prompts))
-        if self._donors:
-            donors = Donors(batch, [self._donors[id(p)] for p in batch.prompts], sweep.names)
-            sources = list(map(self._sources, batch.prompts, donors.prompts))
-            positions = list(map(list, sources))
+    def _patches(self, batch: Batch, rows: Sequence[int]) -> list[Intervention]:
+        """Return a patch for each component. `rows` are those of the batch's prompts."""
+        names, patches = self._sweep.names, []
+        if self._donor_rows:
+            donors = Donors(batch, [self.prompts[self._donor_rows[row]] for row in rows], names)
+            sources = list(map(self._sources, rows))
+            for name in names:
+                values = donated(donors, name, sources)
+                patches += replacements(batch, name, sources, values, self.n_parts)
+            return patches
 
-        def values(index: int, row: int) -> Float[Tensor, "#position d"]:
-            name = hook_name(sweep.point, sweep.layers[index])
-            if self._donors:
-                return donated(donors, name, sources, row)
+        positions = list(map(self._positions, rows))
+        for index, name in enumerate(names):
             if self._means:
-                return self._means[index][None]
-            return torch.zeros_like(batch.read_row(name, row, positions[row][:1]))
+                constant = self._means[index][None]
+            else:
+                constant = torch.zeros_like(batch.read_last(name)[0].flatten(1))
+            patches += replacements(batch, name, positions, [constant] * len(rows), self.n_parts)
+        return patches
 
-        return [
-            patch
-            for index, layer in enumerate(sweep.layers)
-            for patch in replacements(
-                batch, sweep.point, layer, positions, partial(values, index), self.parts
-            )
-        ]
-
-    def _sources(self, prompt: Prompt, donor: Prompt) -> Sources:
-        return aligned(self._runs[id(prompt)], cycle(self._runs[id(donor)]))
+    def _sources(self, row: int) -> Sources:
+        return aligned(self._token_runs[row], cycle(self._token_runs[self._donor_rows[row]]))
 
 
-def _other_questions(prompts: Sequence[Prompt], seed: int) -> dict[int, Prompt]:
-    """For each prompt, by its `id`, a random prompt of another question."""
-    asked = {id(prompt): content_key(prompt.question) for prompt in prompts}
-    if len(set(asked.values())) < 2:
+def _rows_of_other_questions(prompts: Sequence[Prompt], seed: int) -> list[int]:
+    """Draw, for each prompt, the row of a prompt that shows another question."""
+    asked = [content_key(prompt.question) for prompt in prompts]
+    if len(set(asked)) < 2:
         raise KappaLensError("Resampling needs two questions or more; pass more, or how='zero'.")
-    rng, donors = random.Random(seed), {}
-    for prompt in prompts:
-        donor = prompt
-        while asked[id(donor)] == asked[id(prompt)]:
-            donor = rng.choice(prompts)
-        donors[id(prompt)] = donor
-    return donors
+    rng = random.Random(seed)
+    donor_rows = []
+    for row in range(len(prompts)):
+        donor = row
+        while asked[donor] == asked[row]:
+            donor = rng.randrange(len(prompts))
+        donor_rows.append(donor)
+    return donor_rows

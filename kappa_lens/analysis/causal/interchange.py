@@ -1,4 +1,4 @@
-"""Does the model use what a probe reads? Swap only that subspace between two rotations."""
+"""Swap only a probe's subspace between two rotations, to see whether the model uses it."""
 
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -12,11 +12,11 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from kappa_lens.analysis.causal.pairs import Pairs
+from kappa_lens.analysis.causal.pairs import RotationPairs
 from kappa_lens.analysis.causal.sweep import CausalSweep
 from kappa_lens.data.prompts import PromptFormat
 from kappa_lens.data.questions import Question
-from kappa_lens.engine import MODEL, Donors, Patch, Patcher, Values, mean_jacobian
+from kappa_lens.engine import MODEL, Donors, Patcher, Values, adding, mean_jacobian
 from kappa_lens.maths.subspaces import orthonormal, readout_basis
 from kappa_lens.probing.activations import hook_name
 from kappa_lens.probing.probes import Probes, linear_knowledge
@@ -38,7 +38,7 @@ def interchange(
     seed: int = 0,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """One row a layer and subspace: the last token takes the next rotation's coordinates there.
+    """Give the last token the next rotation's coordinates, one layer and subspace a row.
 
     The subspaces are the "knowledge" and "prediction" probes' and the "jacobian". `model` is how
     far the model's logits then move towards that rotation's answer, and `model_whole` how far they
@@ -46,20 +46,19 @@ def interchange(
     the same rank, scaled to the same norm, and `lead` is `model − random`. Each has a 95% interval.
     `edit_norm` is the swap's share of the residual's norm. The arguments are as in `ablate`.
     """
-    pairs = Pairs.of(
-        CausalSweep.of(
-            model,
-            probes,
-            questions,
-            point="resid_post",
-            layers=layers,
-            split=split,
-            prompt_format=prompt_format,
-            fwd_hooks=fwd_hooks,
-            progress=progress,
-        )
+    sweep = CausalSweep.of(
+        model,
+        probes,
+        questions,
+        point="resid_post",
+        layers=layers,
+        split=split,
+        prompt_format=prompt_format,
+        fwd_hooks=fwd_hooks,
+        progress=progress,
     )
-    sweep, row_of = pairs.sweep, {id(prompt): row for row, prompt in enumerate(pairs.prompts)}
+    pairs = RotationPairs.of(sweep)
+    sweep = pairs.sweep  # without the pinned questions
     directions = {
         "knowledge": linear_knowledge(sweep.probes, "Interchange").weight[sweep.layers],
         "prediction": sweep.probes.prediction.weight[sweep.layers],
@@ -71,21 +70,22 @@ def interchange(
         return readout_basis(directions[subspace][index].cpu(), n_options)
 
     def measure(patcher: Patcher, donors: Donors) -> Values:
-        batch, patches, norms = patcher.batch, [], []
+        batch = patcher.batch
+        counts = batch.n_options.tolist()
+        patches, norms = [], []
         for index, layer in enumerate(sweep.layers):
-            before = batch.read(hook_name("resid_post", layer), batch.lengths[:, None] - 1)[:, 0]
+            before = batch.read_last(hook_name("resid_post", layer))[:, 0]
             difference = (donors.last_residuals(layer).to(before) - before).cpu()
-            counts = batch.n_options.tolist()
             # A subspace for each prompt, so that the interval covers the luck of the draw.
             drawn = [
-                _random_basis(difference.shape[1], count - 1, [seed, row_of[id(prompt)], layer])
-                for prompt, count in zip(batch.prompts, counts, strict=True)
+                _random_basis(difference.shape[1], count - 1, [seed, row, layer])
+                for row, count in zip(batch.rows, counts, strict=True)
             ]
             at_random = normalize(_projected(difference, drawn), dim=-1)
             for subspace in directions:
                 swap = _projected(difference, [basis(subspace, index, n) for n in counts])
                 size = swap.norm(dim=-1, keepdim=True)
-                patches += [_adding(layer, swap), _adding(layer, size * at_random)]
+                patches += [adding(layer, swap), adding(layer, size * at_random)]
                 norms.append(size / before.norm(dim=-1, keepdim=True).cpu())
         return {"effects": patcher.effects(patches)[..., MODEL], "norms": torch.cat(norms, dim=1)}
 
@@ -106,7 +106,3 @@ def _random_basis(width: int, rank: int, seeds: list[int]) -> Float[Tensor, "d_m
 def _projected(vectors: Vectors, bases: Sequence[Float[Tensor, "d_model rank"]]) -> Vectors:
     pairs = zip(vectors.double(), bases, strict=True)
     return torch.stack([basis @ (basis.T @ vector) for vector, basis in pairs]).float()
-
-
-def _adding(layer: int, change: Vectors) -> Patch:
-    return Patch("resid_post", layer, 1, lambda residual: change[:, None].to(residual))

@@ -1,4 +1,4 @@
-"""Two rotations of one question are a counterfactual pair: only the answer's slot differs."""
+"""Pair each rotation of a question with the next, which differs only in the answer's slot."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,14 +12,15 @@ from kappa_lens.utils.errors import KappaLensError, warn
 
 
 @dataclass(frozen=True)
-class Pairs:
-    """Every rotation of every question. Its *donor* is the next one."""
+class RotationPairs:
+    """Every rotation of every question. A prompt's *donor* is the next rotation."""
 
     sweep: CausalSweep
     prompts: Sequence[Prompt]
 
     @classmethod
-    def of(cls, sweep: CausalSweep) -> "Pairs":
+    def of(cls, sweep: CausalSweep) -> "RotationPairs":
+        """Pair the sweep's questions, leaving out those that cannot be rotated."""
         questions = [question for question in sweep.questions if not is_pinned(question)]
         if not questions:
             raise KappaLensError("Every question is pinned; this needs some that can be rotated.")
@@ -28,22 +29,23 @@ class Pairs:
         engine = sweep.engine.with_format(orders=None)
         return cls(replace(sweep, engine=engine, questions=questions), engine.prompts(questions))
 
+    def donor_row(self, row: int) -> int:
+        prompt = self.prompts[row]
+        following = (prompt.rotation + 1) % len(prompt.order)
+        return row - prompt.rotation + following
+
     def run(
         self, measure: Callable[[Patcher, Donors], Values], spans: Sequence[int], description: str
     ) -> Values:
-        """What `measure` finds, and the "whole" change in the scores from a prompt to its donor.
+        """Gather what `measure` finds, and the "whole" change in the scores from prompt to donor.
 
         A score is the logit of the donor's right slot, less that of the prompt's own.
         """
         sweep = self.sweep
         names = [*sweep.names, hook_name("resid_post", sweep.probes.best_layer)]
-        donor_of = {}
-        for row, prompt in enumerate(self.prompts):
-            following = (prompt.rotation + 1) % len(prompt.order)
-            donor_of[id(prompt)] = self.prompts[row - prompt.rotation + following]
 
         def readout(batch: Batch) -> Values:
-            donors = Donors(batch, [donor_of[id(prompt)] for prompt in batch.prompts], names)
+            donors = Donors(batch, [self.prompts[self.donor_row(row)] for row in batch.rows], names)
             weights = right_margins(batch, donors.prompts) - right_margins(batch, batch.prompts)
             patcher = sweep.patcher(batch, weights)
             whole = patcher.scores_of(donors) - patcher.unpatched

@@ -1,18 +1,16 @@
-"""Where is the answer picked and bound to its label? Patch tokens between two rotations."""
+"""Patch tokens between two rotations, to see where the answer is bound to its label."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from kappa_lens.analysis.causal.pairs import Pairs
+from kappa_lens.analysis.causal.pairs import RotationPairs
 from kappa_lens.analysis.causal.sweep import CausalSweep, Sources, aligned, donated, replacements
 from kappa_lens.data.prompter import Roles, shared_length
 from kappa_lens.data.prompts import Prompt, PromptFormat
 from kappa_lens.data.questions import Question
 from kappa_lens.engine import MODEL, PROBE, Donors, Patcher, Values
-from kappa_lens.probing.activations import hook_name
 from kappa_lens.probing.probes import Probes
 from kappa_lens.study.result import Study
 from kappa_lens.utils.adapters import Hook
@@ -33,7 +31,7 @@ def patch_rotations(
     fwd_hooks: Sequence[Hook] = (),
     progress: bool = True,
 ) -> pd.DataFrame:
-    """One row a layer and role: those tokens' `resid_post` is taken from the next rotation.
+    """Take each role's `resid_post` from the next rotation, one layer and role a row.
 
     `model` and `knowledge` are how far the model's and the best knowledge probe's logits move
     towards that rotation's answer, with 95% intervals. `model_whole` and `knowledge_whole` are how
@@ -57,42 +55,47 @@ def patch_rotations(
         fwd_hooks=fwd_hooks,
         progress=progress,
     )
-    pairs = Pairs.of(sweep)
-    parts = {id(prompt): sweep.engine.prompter.roles(prompt) for prompt in pairs.prompts}
+    pairs = RotationPairs.of(sweep)
+    prompts = pairs.prompts
+    parts = list(map(sweep.engine.prompter.roles, prompts))
     # Until two prompts part, their activations are the same, unless a user's hook tells them apart.
     skips_shared = not sweep.engine.model.user_points
 
-    def sources(role: str, prompt: Prompt, donor: Prompt) -> Sources:
-        order = [donor.order.index(option) for option in prompt.order]
-        ours = _runs(role, prompt, parts[id(prompt)], range(len(order)))
-        found = aligned(ours, _runs(role, donor, parts[id(donor)], order))
+    def sources_of(role: str, row: int) -> Sources:
+        donor_row = pairs.donor_row(row)
+        prompt, donor = prompts[row], prompts[donor_row]
+        donor_slots = [donor.order.index(option) for option in prompt.order]
+        targets = _token_runs(role, prompt, parts[row], range(len(donor_slots)))
+        found = aligned(targets, _token_runs(role, donor, parts[donor_row], donor_slots))
         shared = shared_length(prompt.tokens, donor.tokens) if skips_shared else 0
         return {at: source for at, source in found.items() if at != source or at >= shared}
 
     def measure(patcher: Patcher, donors: Donors) -> Values:
         batch, patches = patcher.batch, []
         for role in roles:
-            moves = list(map(partial(sources, role), batch.prompts, donors.prompts))
-            for layer in sweep.layers:
-                values = partial(donated, donors, hook_name("resid_post", layer), moves)
-                patches += replacements(batch, "resid_post", layer, moves, values)
+            sources = [sources_of(role, row) for row in batch.rows]
+            for name in sweep.names:
+                patches += replacements(batch, name, sources, donated(donors, name, sources))
         return {"effects": patcher.effects(patches)}
 
     spans = [
-        len(prompt.tokens) - (parts[id(prompt)].question.stop if skips_shared else 0)
-        for prompt in pairs.prompts
+        len(prompt.tokens) - (own.question.stop if skips_shared else 0)
+        for prompt, own in zip(prompts, parts, strict=True)
     ]
     found = pairs.run(measure, spans, "Patching")
     keys = [{"layer": layer, "role": role} for role in roles for layer in sweep.layers]
     effects = {"knowledge": found["effects"][..., PROBE], "model": found["effects"][..., MODEL]}
     whole = found["whole"].mean(0).tolist()
-    frame = pairs.sweep.table(pairs.prompts, keys, effects)
+    frame = pairs.sweep.table(prompts, keys, effects)
     is_unread = frame["layer"] > sweep.probes.best_layer  # a zero would look like lost knowledge
     frame.loc[is_unread, ["knowledge", "knowledge_low", "knowledge_high"]] = float("nan")
     return frame.assign(knowledge_whole=whole[PROBE], model_whole=whole[MODEL])
 
 
-def _runs(role: str, prompt: Prompt, parts: Roles, slots_by_text: Iterable[int]) -> Sequence[range]:
+def _token_runs(
+    role: str, prompt: Prompt, parts: Roles, slots_by_text: Iterable[int]
+) -> Sequence[range]:
+    """Return the runs of the prompt's tokens that have this role."""
     return {
         "question": [parts.question],
         "labels": parts.labels,

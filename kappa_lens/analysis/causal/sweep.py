@@ -1,7 +1,8 @@
-"""What the causal sweeps share: their checked arguments, replacing tokens, and their tables."""
+"""Check a causal sweep's arguments, build its patches, and tabulate their effects."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,8 @@ from kappa_lens.data.origin import about_options, require_same_stream
 from kappa_lens.data.prompts import Prompt, PromptFormat, fitted_format
 from kappa_lens.data.questions import Question
 from kappa_lens.data.splits import clusters
-from kappa_lens.edits.base import Edit
-from kappa_lens.edits.steering import ReadsOptions, Steering, require_within
-from kappa_lens.engine import Batch, Donors, Engine, Patch, Patcher, Tokens
+from kappa_lens.edits.base import Edit, require_within
+from kappa_lens.engine import Batch, Donors, Engine, Intervention, Patcher, Tail
 from kappa_lens.maths.intervals import mean_interval
 from kappa_lens.maths.options import margin_weights
 from kappa_lens.probing.activations import hook_name
@@ -26,6 +26,7 @@ from kappa_lens.study.config import checked_layers
 from kappa_lens.study.result import Study
 from kappa_lens.utils.adapters import Hook, require_hooks
 from kappa_lens.utils.errors import require_kind, warn
+from kappa_lens.utils.memory import DEFAULT_MEMORY
 
 Sources = Mapping[int, int]  # for each replaced position of a prompt, a position of its donor
 
@@ -53,16 +54,25 @@ class CausalSweep:
         prompt_format: PromptFormat | None,
         fwd_hooks: Sequence[Hook],
         edit: Edit | None = None,
-        **resources: Any,
+        memory: float = DEFAULT_MEMORY,
+        progress: bool,
     ) -> "CausalSweep":
+        """Check the arguments of a public sweep, and choose its questions and layers."""
         probes = fitted.probes if isinstance(fitted, Study) else fitted
         require_kind(probes, Probes, "a study or its .probes")
         require_last_residual(probes, "A causal sweep")
-        shown = prompt_format or fitted_format([probes])
-        reads_options, origins = isinstance(edit, ReadsOptions), [probes.origin]
-        engine = Engine(model, shown, fwd_hooks=fwd_hooks, options=reads_options, **resources)
         if edit is not None:
             require_kind(edit, Edit, 'study.edits["kappa-portable"]')
+        engine = Engine(
+            model,
+            prompt_format or fitted_format([probes]),
+            fwd_hooks=fwd_hooks,
+            options=edit is not None and edit.option_scorer is not None,
+            memory=memory,
+            progress=progress,
+        )
+        origins = [probes.origin]
+        if edit is not None:
             require_within([edit], engine.model.n_layers)
             origins.append(edit.origin)
         for origin in origins:
@@ -75,10 +85,11 @@ class CausalSweep:
 
     @property
     def names(self) -> list[str]:
+        """The hook names of `point` at the swept layers."""
         return [hook_name(self.point, layer) for layer in self.layers]
 
     def patcher(
-        self, batch: Batch, weights: Float[Tensor, "prompt option"], edit: Steering | None = None
+        self, batch: Batch, weights: Float[Tensor, "prompt option"], edit: Edit | None = None
     ) -> Patcher:
         layer = self.probes.best_layer
         return Patcher(batch, weights, self.probes.knowledge[layer], layer, edit)
@@ -89,15 +100,16 @@ class CausalSweep:
         keys: Sequence[Mapping[str, Any]],
         effects: Mapping[str, Float[Tensor, "prompt key"]],
     ) -> pd.DataFrame:
-        """One row a key, with the mean and interval of each effect."""
+        """Make a table with a row for each key, and the mean and interval of each effect."""
         notes = [*self.engine.prompter.notes(prompts), *self.engine.notes]
-        kin, rows = clusters([prompt.question for prompt in prompts]), list(map(dict, keys))
-        if len(set(kin)) < 2:
+        groups = clusters([prompt.question for prompt in prompts])
+        if len(set(groups)) < 2:
             notes.append("One question or group gives no intervals, and is its own mean; add more.")
         warn(*dict.fromkeys(notes), depth=2)
+        rows = [dict(key) for key in keys]
         for name, values in effects.items():
             for row, column in zip(rows, values.double().numpy().T, strict=True):
-                row |= mean_interval(column, kin).columns(name)
+                row |= mean_interval(column, groups).columns(name)
         return pd.DataFrame(rows)
 
 
@@ -111,13 +123,16 @@ def _swept_layers(layers: Sequence[int] | None, point: str, engine: Engine) -> l
 
 
 def right_margins(batch: Batch, prompts: Sequence[Prompt]) -> Float[Tensor, "prompt option"]:
-    """Weights for the margin of the slot that is right in each of `prompts`."""
+    """Return the weights that give the margin of the right slot in each of `prompts`."""
     answers = torch.tensor([prompt.answer for prompt in prompts])
     return margin_weights(answers, batch.n_options, batch.option_ids.shape[1])
 
 
 def aligned(targets: Iterable[range], sources: Iterable[range]) -> Sources:
-    """Each run of tokens is stretched over its target, so that their last tokens meet."""
+    """Pair each target position with a source position.
+
+    Each run of source tokens is stretched over its target, so that their last tokens meet.
+    """
     pairs: dict[int, int] = {}
     for target, source in zip(targets, sources, strict=False):
         if target and source:
@@ -127,39 +142,39 @@ def aligned(targets: Iterable[range], sources: Iterable[range]) -> Sources:
 
 
 def donated(
-    donors: Donors, name: str, sources: Sequence[Sources], row: int
-) -> Float[Tensor, "n d"]:
-    return donors.read(name, row, list(sources[row].values()))
+    donors: Donors, name: str, sources: Sequence[Sources]
+) -> list[Float[Tensor, "position d"] | None]:
+    """Read each donor's activations at its prompt's `sources`, or None where there are none."""
+    return [
+        donors.read(name, place, list(own.values())) if own else None
+        for place, own in enumerate(sources)
+    ]
 
 
 def replacements(
     batch: Batch,
-    point: str,
-    layer: int,
+    name: str,
     positions: Sequence[Iterable[int]],
-    values: Callable[[int], Float[Tensor, "#position d"]],
-    parts: int = 1,
-) -> list[Patch]:
-    """One patch for each of `parts` equal slices, such as heads, at each prompt's `positions`.
+    values: Sequence[Float[Tensor, "#position d"] | None],
+    n_parts: int = 1,
+) -> list[Intervention]:
+    """Return the patches that put each prompt's `values` at its `positions`.
 
-    `values` gives a row's new activations there.
+    There is one for each of `n_parts` equal slices of the activation, such as heads.
     """
     from_end = [
-        torch.tensor(list(wanted), dtype=torch.long) - len(prompt.tokens)
-        for prompt, wanted in zip(batch.prompts, positions, strict=True)
+        torch.tensor(list(own), dtype=torch.long) - len(prompt.tokens)
+        for prompt, own in zip(batch.prompts, positions, strict=True)
     ]
-    span = max((-int(places.min()) for places in from_end if len(places)), default=0)
-    new = {row: values(row) for row, places in enumerate(from_end) if len(places)}
+    span = max((-int(offsets.min()) for offsets in from_end if len(offsets)), default=0)
 
-    def of_part(part: int) -> Patch:
-        def shift(old: Tokens) -> Tokens:
-            change, width = torch.zeros_like(old), old.shape[-1] // parts
-            columns = slice(part * width, (part + 1) * width)
-            for row, wanted in new.items():
-                at = row, from_end[row], columns
-                change[at] = wanted[:, columns].to(old) - old[at]
-            return change
+    def replace_part(part: int, tail: Tail) -> Tail:
+        width = tail.shape[-1] // n_parts
+        columns = slice(part * width, (part + 1) * width)
+        patched = tail.clone()
+        for place, (offsets, new) in enumerate(zip(from_end, values, strict=True)):
+            if new is not None:
+                patched[place, offsets, columns] = new[:, columns].to(tail)
+        return patched
 
-        return Patch(point, layer, span, shift)
-
-    return list(map(of_part, range(parts)))
+    return [Intervention(name, span, partial(replace_part, part)) for part in range(n_parts)]

@@ -1,4 +1,4 @@
-"""What is known of one of a user's calls to a model."""
+"""Describe a user's call to a model, as far as an edit's hooks need to know it."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from jaxtyping import Int
 from torch import Tensor
 
-from kappa_lens.edits.hooks.caches import Memory
+from kappa_lens.edits.hooks.cache_memory import CacheMemory
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Call:
     tokens: Int[Tensor, "row new"] | None
     mask: Tensor | None
     past: int
-    memory: Memory
+    memory: CacheMemory
     generation: Generation | None
     knows_past: bool = True
     first_layer: int = 0

@@ -1,31 +1,33 @@
-"""The hooks that apply any edit in a user's own calls."""
+"""Apply any edit to the activations of a user's own calls."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from kappa_lens.data.origin import Origin
-from kappa_lens.edits.hooks.caches import Row
+from kappa_lens.edits.hooks.cache_memory import TrackedSequence
+from kappa_lens.edits.hooks.calls import Call
 from kappa_lens.edits.hooks.edited_model import EditedModel
-from kappa_lens.edits.hooks.following import Follower, Plan
-from kappa_lens.edits.hooks.places import FILL_INSIDE, Placing
+from kappa_lens.edits.hooks.placement import FILL_INSIDE, Placement
+from kappa_lens.edits.hooks.tracking import PassPlan, SequenceTracker
 from kappa_lens.edits.option_lists.transcript import PADDING, Located
-from kappa_lens.edits.steering import Counts, ReadsOptions, Residual, Steering, apply_edit, visited
 from kappa_lens.utils.errors import KappaLensError
 
+if TYPE_CHECKING:  # an edit makes its own hooks, so its module imports this one
+    from kappa_lens.edits.base import Edit
+
 Log = list[dict[str, Any]]
+Residuals = Float[Tensor, "batch position d_model"]
 Logits = Float[Tensor, "batch position vocabulary"]
 
 
 @dataclass(frozen=True)
-class _Answer:
-    """A label may follow the token at `offset` among the pass's own."""
+class _AnswerSite:
+    """A token that a question's label may follow. `offset` counts from the pass's first token."""
 
     row: int
     offset: int
@@ -34,65 +36,70 @@ class _Answer:
 
 
 class EditHooks:
-    """One edit and its place. `on_residual` and `on_logits` are the hooks themselves.
+    """The hook functions of one edit: `on_residual` and `on_logits`.
 
     Attributes:
-        layers: Those whose output it needs.
-        writes_logits: Whether it also needs the unembedding's.
-        has_acted: Whether any pass held its place; None before the first.
+        layers: The layers whose output the edit needs.
+        has_acted: Whether any pass held the edit's place; None before the first pass.
     """
 
     def __init__(
         self,
-        edit: Steering,
-        origin: Origin,
-        placing: Placing,
-        n_options: Counts | None = None,
+        edit: "Edit",
+        placement: Placement,
+        n_options: Int[Tensor, " row"] | None = None,
         log: Log | None = None,
     ) -> None:
-        self.origin, self.follower = origin, Follower(edit, origin, placing, n_options)
-        self._edit, self._log = edit, log
-        self._reader = edit if isinstance(edit, ReadsOptions) and edit.layers else None
-        self.writes_logits = bool(self._reader and not self._reader.in_stream)
-        self._shifted = [] if self.writes_logits else visited(edit)
-        self.layers = sorted({*self._shifted, *([self._reader.read_layer] if self._reader else [])})
+        self.edit = edit
+        self._log = log
+        self._scorer = edit.option_scorer if edit.layers else None
+        self._shifted_layers = [] if edit.writes_logits else edit.visited_layers()
+        self.tracker = SequenceTracker(edit, self._scorer, placement, n_options)
+        scored_layers = [self._scorer.layer] if self._scorer else []
+        self.layers = sorted({*self._shifted_layers, *scored_layers})
         self.has_acted: bool | None = None
 
-    def on_residual(self, target: EditedModel, layer: int, residual: Residual) -> Residual:
+    def on_residual(self, target: EditedModel, layer: int, residual: Residuals) -> Residuals:
+        """Read or edit the output of `layer`."""
         self.require_reached(target)
-        call, (batch, new) = target.current_call(residual), residual.shape[:2]
-        if (plan := call.plans.get(self)) is None:
-            plan = call.plans[self] = self.follower.plan(target, call, batch, new)
-            self.has_acted = self.has_acted or any(plan.spans)
-        if self._reader and layer == self._reader.read_layer:
-            _read(self._reader, plan, residual)
-        if layer not in self._shifted:
+        call = target.current_call(residual)
+        if self not in call.plans:
+            n_rows, n_new = residual.shape[:2]
+            call.plans[self] = self.tracker.plan(target, call, n_rows, n_new)
+            self.has_acted = self.has_acted or any(call.plans[self].spans)
+        plan = call.plans[self]
+
+        if self._scorer and layer == self._scorer.layer:
+            plan.add_scores(self._scorer.score_tokens(residual.detach()))
+        if layer not in self._shifted_layers:
             return residual
-        if self._reader:
-            return self._shift_answers(self._reader, plan, layer, residual)
-        return self._shift(plan, layer, residual)
+        if self._scorer:
+            return self._shift_answer_sites(self._scored_plan(call), layer, residual)
+        return self._shift_spans(plan, layer, residual)
 
     def on_logits(self, target: EditedModel, logits: Logits) -> Logits:
-        """These are the unembedding's, before any scale or soft cap."""
-        call, reader = target.current_call(), self._reader
-        assert reader is not None
-        plan = _after_reading(reader, call.plans.get(self))
-        # A caller may have asked for the logits of only some tokens.
-        offsets = range(len(plan.rows[0]) - plan.past)
-        kept = offsets[-logits.shape[1] :] if call.kept is None else [offsets[n] for n in call.kept]
-        edited, (scale, cap) = logits, target.logit_scale_and_cap
-        for answer in _answers(reader, plan, kept):
-            row, column = answer.row, kept.index(answer.offset)
-            before = _capped(scale * logits[row, column].double(), cap)
-            labels, after = reader._choose(
-                before, answer.question, answer.scores, cap, logits.dtype
+        """Edit the unembedding's output, which has not yet been scaled or soft-capped."""
+        call = target.current_call()
+        plan = self._scored_plan(call)
+        offsets = _offsets_with_logits(call, plan, n_logits=logits.shape[1])
+        sites = self._answer_sites(plan, offsets)
+        if not sites:
+            return logits
+
+        transform = target.logit_transform
+        edited = logits.clone()
+        for site in sites:
+            column = offsets.index(site.offset)
+            final_logits = transform(logits[site.row, column].double())
+            labels, values = self.edit.label_logits(
+                final_logits, site.question, site.scores, cap=transform.cap, dtype=logits.dtype
             )
-            edited = logits.clone() if edited is logits else edited
-            edited[row, column, labels] = (_uncapped(after, cap) / scale).to(logits.dtype)
-            self._record(plan, answer, norm=0.0)
+            edited[site.row, column, labels] = transform.inverse(values).to(logits.dtype)
+            self._record(plan, site, norm=0.0)
         return edited
 
     def require_reached(self, target: EditedModel) -> None:
+        """Refuse a pass that starts after the first layer that the edit needs."""
         call = target.watcher.call
         if call and call.first_layer > self.layers[0]:
             raise KappaLensError(
@@ -100,41 +107,70 @@ class EditHooks:
                 "needs; start no later than that, or make this call without the edit."
             )
 
-    def _shift(self, plan: Plan, layer: int, residual: Residual) -> Residual:
-        if not (rows := [row for row, span in enumerate(plan.spans) if span]):
+    def _shift_spans(self, plan: PassPlan, layer: int, residual: Residuals) -> Residuals:
+        rows = [row for row, span in enumerate(plan.spans) if span]
+        if not rows:
             return residual
-        # A prompt that is shorter than the span repeats its first position.
         ends = torch.tensor([[plan.spans[row].stop] for row in rows])
-        offsets = (ends + torch.arange(-max(map(len, plan.spans)), 0)).clamp(min=0)
+        widest = max(map(len, plan.spans))
+        # A prompt that is shorter than the span repeats its first position.
+        offsets = (ends + torch.arange(-widest, 0)).clamp(min=0)
         index = torch.tensor(rows)[:, None], offsets
-        before, counts = residual[index].float(), self.follower.n_options(plan)[rows]
-        after = apply_edit(self._edit, layer, before, counts, plan.state)
+
+        before = residual[index].float()
+        n_options = self.tracker.n_options(plan)[rows]
+        after = self.edit.edited_residual(layer, before, n_options, plan.state)
         return residual if after is before else _replaced(residual, index, after)
 
-    def _shift_answers(
-        self, reader: ReadsOptions, plan: Plan, layer: int, residual: Residual
-    ) -> Residual:
-        answers = _answers(reader, _after_reading(reader, plan), range(residual.shape[1]))
-        if not answers:
+    def _shift_answer_sites(self, plan: PassPlan, layer: int, residual: Residuals) -> Residuals:
+        sites = self._answer_sites(plan, range(residual.shape[1]))
+        if not sites:
             return residual
-        scores = pad_sequence([answer.scores for answer in answers], batch_first=True)
-        state = reader._first_state([answer.question for answer in answers], scores)
-        index = tuple(torch.tensor([[answer.row, answer.offset] for answer in answers]).T)
-        counts = torch.tensor([len(answer.scores) for answer in answers])
-        before = residual[index].float()
-        after = apply_edit(reader, layer, before[:, None], counts, state)[:, 0]
-        norms = (after - before).norm(dim=-1) / before.norm(dim=-1)
-        for answer, norm in zip(answers, norms.tolist(), strict=True):
-            self._record(plan, answer, norm)
-        return _replaced(residual, index, after)
+        scores = pad_sequence([site.scores for site in sites], batch_first=True)
+        state = self.edit.initial_state([site.question for site in sites], scores)
+        n_options = torch.tensor([len(site.scores) for site in sites])
+        rows = torch.tensor([site.row for site in sites])
+        offsets = torch.tensor([site.offset for site in sites])
 
-    def _record(self, plan: Plan, answer: _Answer, norm: float) -> None:
+        before = residual[rows, offsets].float()
+        after = self.edit.edited_residual(layer, before[:, None], n_options, state)[:, 0]
+        norms = (after - before).norm(dim=-1) / before.norm(dim=-1)
+        for site, norm in zip(sites, norms.tolist(), strict=True):
+            self._record(plan, site, norm)
+        return _replaced(residual, (rows, offsets), after)
+
+    def _scored_plan(self, call: Call) -> PassPlan:
+        """Return this pass's plan, whose tokens must have been scored by now."""
+        assert self._scorer is not None
+        plan = call.plans.get(self)
+        if plan is None or not plan.is_scored:
+            raise KappaLensError(
+                f"Layer {self._scorer.layer} was not read; attach all of hooks(), and call the "
+                "model from its tokens, without start_at_layer."
+            )
+        return plan
+
+    def _answer_sites(self, plan: PassPlan, offsets: Iterable[int]) -> list[_AnswerSite]:
+        """Find the tokens among `offsets` at which the edit answers a question."""
+        sites = []
+        for row, (sequence, span) in enumerate(zip(plan.sequences, plan.spans, strict=True)):
+            for offset in offsets:
+                position = plan.past + offset
+                if offset not in span or sequence.transcript.tokens[position] == PADDING:
+                    continue
+                question = self.edit.screen(sequence.transcript.question_at(position))
+                if isinstance(question, Located):
+                    scores = _option_scores(sequence, question)
+                    sites.append(_AnswerSite(row, offset, question, scores))
+        return sites
+
+    def _record(self, plan: PassPlan, site: _AnswerSite, norm: float) -> None:
         if self._log is None:
             return
-        question, scores = answer.question, answer.scores
+        question, scores = site.question, site.scores
         record = {
-            "row": answer.row,
-            "position": plan.past + answer.offset,
+            "row": site.row,
+            "position": plan.past + site.offset,
             "choice": question.labels[int(scores.argmax())],
             "labels": list(question.labels),
             "options": list(question.options),
@@ -146,54 +182,27 @@ class EditHooks:
         self._log.append(record)
 
 
-def _replaced(residual: Residual, index: tuple[Tensor, ...], values: Tensor) -> Residual:
+def _offsets_with_logits(call: Call, plan: PassPlan, n_logits: int) -> Sequence[int]:
+    """Say which of the pass's tokens get logits, since a caller may ask for only some."""
+    offsets = range(len(plan.sequences[0]) - plan.past)
+    if call.kept is None:
+        return offsets[-n_logits:]
+    return [offsets[index] for index in call.kept]
+
+
+def _replaced(residual: Residuals, index: tuple[Tensor, ...], values: Tensor) -> Residuals:
     edited = residual.clone()
     edited[index] = values.to(residual.dtype)
     return edited
 
 
-def _read(reader: ReadsOptions, plan: Plan, residual: Residual) -> None:
-    scores = residual.detach().float() @ reader._vectors.to(residual.device)
-    for row, new in zip(plan.rows, scores.tolist(), strict=True):
-        row.scores[plan.past :] = new
-    plan.has_read = True
-
-
-def _after_reading(reader: ReadsOptions, plan: Plan | None) -> Plan:
-    if plan is None or not plan.has_read:
-        raise KappaLensError(
-            f"Layer {reader.read_layer} was not read; attach all of hooks(), and call the model "
-            "from its tokens, without start_at_layer."
-        )
-    return plan
-
-
-def _answers(reader: ReadsOptions, plan: Plan, offsets: Iterable[int]) -> list[_Answer]:
-    answers = []
-    for number, (row, span) in enumerate(zip(plan.rows, plan.spans, strict=True)):
-        for offset in offsets:
-            if offset in span and row.transcript.tokens[plan.past + offset] != PADDING:
-                question = reader._question_at(row.transcript, plan.past + offset)
-                if isinstance(question, Located):
-                    answers.append(_Answer(number, offset, question, _scores(row, question)))
-    return answers
-
-
-def _scores(row: Row, question: Located) -> Float[Tensor, " option"]:
+def _option_scores(sequence: TrackedSequence, question: Located) -> Float[Tensor, " option"]:
     scores = []
     for end in question.ends:
-        at_end, after = row.scores[end : end + 2]
-        if at_end is None or after is None:
+        at_end, at_next = sequence.scores[end : end + 2]
+        if at_end is None or at_next is None:
             raise KappaLensError(
                 f"The options went into the cache without the edit; {FILL_INSIDE}."
             )
-        scores.append(at_end[0] + after[1])
+        scores.append(at_end[0] + at_next[1])
     return torch.tensor(scores)
-
-
-def _capped(logits: Tensor, cap: float) -> Tensor:
-    return logits if cap == math.inf else cap * (logits / cap).tanh()
-
-
-def _uncapped(logits: Tensor, cap: float) -> Tensor:
-    return logits if cap == math.inf else cap * (logits / cap).atanh()

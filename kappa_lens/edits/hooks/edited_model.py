@@ -1,19 +1,26 @@
-"""A model that an edit is applied to: a Bridge, a `HookedTransformer` or a plain one."""
+"""Describe the model under an edit: a Bridge, a `HookedTransformer` or a plain one."""
 
-import math
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
+from jaxtyping import Float
 from torch import Tensor
 
 from kappa_lens.data.origin import Origin, require_same_stream
 from kappa_lens.data.prompts import format_of
 from kappa_lens.edits.hooks.calls import Call
-from kappa_lens.edits.hooks.plain import describe_plain, is_plain
+from kappa_lens.edits.hooks.hugging_face import describe_plain, is_plain
 from kappa_lens.edits.hooks.watching import Watcher
 from kappa_lens.edits.option_lists.locator import Locator
-from kappa_lens.utils.adapters import describe, is_lens_model
+from kappa_lens.utils.adapters import (
+    LogitTransform,
+    describe,
+    is_lens_model,
+    padding_ids,
+    text_config,
+)
 from kappa_lens.utils.errors import KappaLensError
 
 
@@ -21,75 +28,67 @@ class EditedModel:
     """What an edit with this `origin` needs to know of the watcher's model."""
 
     def __init__(self, watcher: Watcher, origin: Origin) -> None:
-        self.watcher, self._origin, self._is_checked = watcher, origin, False
+        self.watcher = watcher
+        self._origin = origin
+        self._is_checked = False
 
     def check(self, depth: int = 1) -> None:
-        """That the edit was fitted on this model, once."""
+        """Check, the first time only, that the edit was fitted on this model."""
         if not self._is_checked:
             model = self.watcher.model
             here = describe_plain(model) if is_plain(model) else describe(model)
             require_same_stream(self._origin, here, depth + 1)
             self._is_checked = True
 
-    def current_call(self, residual: Tensor | None = None) -> Call:
+    def current_call(self, residual: Float[Tensor, "row position d_model"] | None = None) -> Call:
+        """Return the running pass, whose tokens must match the `residual` if one is given."""
         call = self.watcher.call
-        tokens = None if call is None or residual is None else call.tokens
-        if call is None or (tokens is not None and tokens.shape != residual.shape[:2]):  # type: ignore[union-attr]
-            raise KappaLensError(
-                "The edit did not see this pass's tokens enter the model; call the whole model, "
-                "and not one of its blocks or a copy of it."
-            )
-        return call
+        if call is not None:
+            tokens = call.tokens
+            if residual is None or tokens is None or tokens.shape == residual.shape[:2]:
+                return call
+        raise KappaLensError(
+            "The edit did not see this pass's tokens enter the model; call the whole model, "
+            "and not one of its blocks or a copy of it."
+        )
 
     @cached_property
     def tokenizer(self) -> Any:
-        """None for a plain model, unless one is stored with it."""
+        """The model's tokenizer. A plain model has one only if it is stored with the weights."""
         model = self.watcher.model
         if is_lens_model(model):
             return model.tokenizer
-        return _stored_tokenizer(name) if (name := model.config.name_or_path) else None
+        name = model.config.name_or_path
+        return _stored_tokenizer(name) if name else None
 
     @cached_property
     def locator(self) -> Locator:
-        """For an edit that has none of its own. With no tokenizer, its `scaffold` serves."""
+        """A locator for edits that carry none.
+
+        Without a tokenizer, it knows only the tokens of the fitted prompts' scaffold.
+        """
         shown = format_of(self._origin)
         if self.tokenizer is None:
             known = dict(self._origin.get("scaffold", []))
             # Any other token may end a line, and so come before a label.
-            size = self._config.vocab_size if known else 0
+            size = text_config(self.watcher.model).vocab_size if known else 0
             pieces = (known.get(token, "x\n") for token in range(size))
             return Locator("\0".join(pieces), "", [0], shown.symbols, [shown.answer_prefix])
         return Locator.of(self.tokenizer, (), shown.symbols, shown.answer_prefix)
 
     @cached_property
     def padding(self) -> list[int]:
-        listed = [getattr(self._config, f"{name}_token_id", None) for name in ("pad", "eos")]
-        return [token for token in listed if isinstance(token, int)]
+        """The tokens that may pad a row, according to the model's configuration."""
+        return padding_ids(text_config(self.watcher.model))
 
     @cached_property
-    def logit_scale_and_cap(self) -> tuple[float, float]:
-        return logit_scale_and_cap(self.watcher.model)
-
-    @property
-    def _config(self) -> Any:
-        return _config_of(self.watcher.model)
-
-
-def logit_scale_and_cap(model: Any) -> tuple[float, float]:
-    """What some families do after the unembedding: `cap · tanh(scale · logit / cap)`."""
-
-    def setting(*names: str) -> float | None:
-        values = (getattr(_config_of(model), name, None) for name in names)
-        return next((value for value in values if value and value > 0), None)
-
-    scale = (setting("logit_scale", "lm_head_multiplier") or 1) / (setting("logits_scaling") or 1)
-    cap = setting("final_logit_softcapping", "logits_soft_cap", "output_logits_soft_cap")
-    return scale, cap or math.inf
-
-
-def _config_of(model: Any) -> Any:
-    inner = getattr(model, "original_model", model)
-    return inner.config.get_text_config() if hasattr(inner, "config") else model.cfg
+    def logit_transform(self) -> LogitTransform:
+        """What the model does to the output of its unembedding."""
+        model = self.watcher.model
+        transform = LogitTransform.of(model)
+        if getattr(text_config(model), "model_type", "").startswith("minicpm"):
+            return replace(transform, scale=1.0)  # it scales the unembedding's input instead
+        return transform
 
 
 @lru_cache(maxsize=4)

@@ -1,8 +1,8 @@
-"""What an edit that reads options does at the end of one prompt."""
+"""Explain what the portable edit does at the end of one prompt."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
@@ -15,12 +15,14 @@ from kappa_lens.data.questions import Question
 from kappa_lens.edits.hooks.attaching import attached, uncompiled
 from kappa_lens.edits.hooks.edit_hooks import EditHooks, Log
 from kappa_lens.edits.hooks.edited_model import EditedModel
-from kappa_lens.edits.hooks.places import Placing
+from kappa_lens.edits.hooks.placement import Placement
 from kappa_lens.edits.hooks.watching import Watcher
 from kappa_lens.edits.option_lists.transcript import Transcript
-from kappa_lens.edits.steering import ReadsOptions
 from kappa_lens.utils.adapters import is_lens_model
 from kappa_lens.utils.errors import KappaLensError
+
+if TYPE_CHECKING:  # an edit explains itself, so its module imports this one
+    from kappa_lens.edits.portable import PortableKappa
 
 _NO_LIMIT = 10**9  # the model itself refuses a prompt that is too long
 
@@ -51,10 +53,15 @@ class Explanation:
         return self.reason is None
 
     def to_frame(self) -> pd.DataFrame:
-        """One row an option."""
-        columns = self.labels, self.options, self.scores, self.before, self.after
-        names = "label", "option", "score", "before", "after"
-        return pd.DataFrame(dict(zip(names, map(list, columns), strict=True)))
+        """Return a table with one row for each option."""
+        columns = {
+            "label": self.labels,
+            "option": self.options,
+            "score": self.scores,
+            "before": self.before,
+            "after": self.after,
+        }
+        return pd.DataFrame({name: list(values) for name, values in columns.items()})
 
     def __repr__(self) -> str:
         if not self.acts:
@@ -63,17 +70,20 @@ class Explanation:
         return f"The edit acts.\n{table}"
 
 
-def explain(edit: ReadsOptions, origin: Origin, model: Any, prompt: Any) -> Explanation:
-    target = EditedModel(Watcher.of(model := uncompiled(model)), origin)
+def explain(edit: "PortableKappa", model: Any, prompt: Any) -> Explanation:
+    """Run the prompt without and with the edit, and report what the hooks read."""
+    model = uncompiled(model)
+    target = EditedModel(Watcher.of(model), edit.origin)
     target.check(depth=3)
-    tokens = _tokens_of(prompt, target, origin, edit._locator.header)
+    locator = edit.option_scorer.locator
+    tokens = _tokens_of(prompt, target, edit.origin, locator.header)
     if not edit.layers:
         return Explanation("It is empty, because no edit helped on validation.")
     last = len(tokens) - 1
-    question = edit._question_at(Transcript(edit._locator).extend(tokens), last)
+    question = edit.screen(Transcript(locator).extend(tokens).question_at(last))
     if isinstance(question, str):
         return Explanation(question)
-    labels = torch.tensor(edit._locator.label_tokens(question.labels))
+    labels = torch.tensor(locator.label_tokens(question.labels))
 
     @torch.no_grad()
     def shares() -> list[float]:
@@ -82,8 +92,9 @@ def explain(edit: ReadsOptions, origin: Origin, model: Any, prompt: Any) -> Expl
         logits = (output if is_lens_model(model) else output.logits)[0, -1].float().cpu()
         return logits[labels].logsumexp(0).softmax(-1).tolist() if len(labels) else []
 
-    before, log = shares(), Log()
-    with attached(EditHooks(edit, origin, Placing(at=last), log=log), model, target):
+    before = shares()
+    log: Log = []
+    with attached(EditHooks(edit, Placement(at=last), log=log), model, target):
         after = shares()
     return Explanation(None, question.labels, question.options, log[0]["scores"], before, after)
 
@@ -104,7 +115,7 @@ def _tokens_of(prompt: Any, target: EditedModel, origin: Origin, header: str) ->
         raise KappaLensError("The prompt is empty; give a text that ends where the answer is due.")
     # A text that has been through a chat template, or begins with BOS, needs none added.
     tokens = tokenizer.encode(prompt, add_special_tokens=False)
-    is_begun = tokens[0] in tokenizer.all_special_ids or (
-        header and tokenizer.decode(prompter.reply_header).strip() in prompt
-    )
-    return tokens if is_begun else prompter.encode_plain(prompt)
+    is_templated = header and tokenizer.decode(prompter.reply_header).strip() in prompt
+    if is_templated or tokens[0] in tokenizer.all_special_ids:
+        return tokens
+    return prompter.encode_plain(prompt)

@@ -1,12 +1,10 @@
-"""Watches a user's calls to a model, so that an edit's hooks know what each pass was given.
+"""Watch a user's calls to a model, so that an edit's hooks know what each pass was given.
 
 A hook point sees one activation, and no token ids, mask or cache. PyTorch's own hooks see those
 where they enter the model. `generate` has no hook, so it is wrapped to learn its prompt.
 """
 
-import gc
 import inspect
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -20,18 +18,20 @@ from jaxtyping import Int
 from torch import Tensor
 from torch.nn import Module
 
-from kappa_lens.edits.hooks.caches import CACHE_ARGUMENTS, Memory, cache_among, length_of
+from kappa_lens.edits.hooks.cache_memory import CACHE_ARGUMENTS, CacheMemory, cache_among, length_of
 from kappa_lens.edits.hooks.calls import Call, Generation
-from kappa_lens.utils.adapters import is_lens_model
+from kappa_lens.edits.hooks.hugging_face import decoder_of
+from kappa_lens.utils.adapters import is_lens_model, positions_in
 from kappa_lens.utils.errors import KappaLensError
 from kappa_lens.utils.patches import TemporaryPatches, lock_of
 
 _ROOTS: weakref.WeakKeyDictionary[Module, "Watcher"] = weakref.WeakKeyDictionary()
 _PARTS: weakref.WeakKeyDictionary[Module, "Watcher"] = weakref.WeakKeyDictionary()
-_FOUND: dict[int, list[weakref.ref[Any]]] = {}  # by the census at the time
 
 
 class _Thread(threading.local):
+    """What one thread is doing with a watched model."""
+
     call: Call | None = None
     generation: Generation | None = None
     root_arguments: dict[str, Any] | None = None  # from the model's entry to its decoder's
@@ -41,7 +41,10 @@ class _Thread(threading.local):
 
 
 class _Unwatched(threading.local):
-    """A copy of a watched model keeps its hooks, which must not take the original's last pass."""
+    """Whether this thread is running a copy of a watched model.
+
+    A copy keeps the edit's hooks, which must not take the original's last pass for their own.
+    """
 
     is_running = False
 
@@ -50,7 +53,7 @@ _UNWATCHED = _Unwatched()
 
 
 class Watcher:
-    """One for each model, however many edits are on it. It does not keep the model alive.
+    """Records the calls to one model for all the edits on it, without keeping it alive.
 
     Attributes:
         checks: Each may refuse a pass that starts late, and so may skip every hook.
@@ -58,8 +61,10 @@ class Watcher:
     """
 
     def __init__(self, model: Module) -> None:
-        self._model, self._thread = weakref.ref(model), _Thread()
-        self._users, self._hooks = 0, TemporaryPatches()
+        self._model = weakref.ref(model)
+        self._thread = _Thread()
+        self._users = 0
+        self._hooks = TemporaryPatches()
         self._wrapped: list[tuple[weakref.ref[Module], str, Any]] = []
         self._points: dict[str, weakref.ref[Module]] = {}
         self.checks: list[Callable[[], None]] = []
@@ -83,12 +88,13 @@ class Watcher:
         return None if _UNWATCHED.is_running else self._thread.call
 
     def has_point(self, name: str, context: dict[str, Any]) -> bool:
-        """Whether the hook point of that name and `ctx` is this model's."""
+        """Tell whether the hook point of that name and `ctx` is this model's."""
         if name not in self._points and name in getattr(self.model, "hook_dict", ()):
             self._points[name] = weakref.ref(self.model.hook_dict[name])
         return name in self._points and getattr(self._points[name](), "ctx", None) is context
 
     def start(self) -> None:
+        """Attach to the model, unless another edit has done so. Pair each call with `stop`."""
         with lock_of(self.model):
             self._users += 1
             if self._users == 1:
@@ -103,12 +109,10 @@ class Watcher:
             if (owner := reference()) is not None:
                 vars(owner).pop(name, None)
                 vars(owner).update({name: own} if own else {})
-        self._hooks, self._wrapped, self._points, self._thread = (
-            TemporaryPatches(),
-            [],
-            {},
-            _Thread(),
-        )
+        self._hooks = TemporaryPatches()
+        self._wrapped = []
+        self._points = {}
+        self._thread = _Thread()
 
     def _attach(self, model: Any) -> None:
         inner = getattr(model, "original_model", model) if is_lens_model(model) else model
@@ -123,24 +127,32 @@ class Watcher:
             self._before(decoder, _enter_decoder)
             self._hooks.hold(decoder.register_forward_hook(_leave_decoder))
         for owner, wrapper in product({model, inner}, (generate, generate_stream)):
-            if hasattr(type(owner), name := wrapper.__name__):
+            name = wrapper.__name__
+            if hasattr(type(owner), name):
                 own = vars(owner).get(name)
                 is_ours = getattr(own, "__func__", None) is wrapper  # as a copied model's may be
                 self._wrapped.append((weakref.ref(owner), name, None if is_ours else own))
-                _PARTS[owner], vars(owner)[name] = self, MethodType(wrapper, owner)
+                _PARTS[owner] = self
+                vars(owner)[name] = MethodType(wrapper, owner)
 
     def _before(self, module: Module, hook: Callable[..., None]) -> None:
         _PARTS[module] = self
         self._hooks.hold(module.register_forward_pre_hook(hook, with_kwargs=True))
 
-    def _open(self, tokens: Tensor | None, mask: Any, cache: Any) -> Call:
-        thread, (past, memory) = self._thread, Memory.recalled(cache)
-        is_plain_mask = isinstance(mask, Tensor) and mask.ndim == 2
-        mask = mask if is_plain_mask else None
-        thread.call = Call(tokens, mask, 1 if past is None else past, memory, thread.generation)
-        thread.call.knows_past = past is not None
-        thread.call.is_refill = thread.is_refilling
-        return thread.call
+    def _open(self, tokens: Int[Tensor, "row new"] | None, mask: Any, cache: Any) -> Call:
+        """Begin a new pass in this thread."""
+        past, memory = CacheMemory.recall(cache)
+        is_padding_mask = isinstance(mask, Tensor) and mask.ndim == 2
+        self._thread.call = Call(
+            tokens=tokens,
+            mask=mask if is_padding_mask else None,
+            past=1 if past is None else past,
+            memory=memory,
+            generation=self._thread.generation,
+            knows_past=past is not None,
+            is_refill=self._thread.is_refilling,
+        )
+        return self._thread.call
 
     def _check(self) -> None:
         for check in list(self.checks):
@@ -150,7 +162,9 @@ class Watcher:
         self._thread.root_arguments = arguments
 
     def enter_decoder(self, decoder: Module, arguments: dict[str, Any]) -> None:
-        outer, self._thread.root_arguments = self._thread.root_arguments or {}, None
+        """Begin a pass of a Bridge or a plain model, first undoing any misplaced edit."""
+        outer = self._thread.root_arguments or {}
+        self._thread.root_arguments = None
         # A multimodal model embeds the tokens itself.
         tokens, embedded = arguments.get("input_ids"), arguments.get("inputs_embeds")
         if embedded is not None and (given := outer.get("input_ids")) is not None:
@@ -165,7 +179,9 @@ class Watcher:
             starts = (getattr(block, "_start_at_layer_idx", None) for block in self.model.blocks)
             call.first_layer = next(filter(None, starts), 0)
             self._check()
-        for rewind in self.rewinds if not call.is_refill else ():
+        if call.is_refill:
+            return
+        for rewind in self.rewinds:
             if (again := rewind(call)) is not None:
                 self._refill(decoder, call, name, arguments, again)
 
@@ -182,29 +198,37 @@ class Watcher:
         inputs = {"input_ids": tokens.to(like), name: cache, "use_cache": True}
         if call.mask is not None:
             inputs["attention_mask"] = mask = call.mask[:, : call.past]
-        if arguments.get("position_ids") is not None and call.mask is not None:
-            inputs["position_ids"] = (mask.cumsum(-1) - 1).clamp(min=0)[:, -count:]
+            if arguments.get("position_ids") is not None:
+                inputs["position_ids"] = positions_in(mask, count)
         self._thread.is_refilling = True
         try:
             decoder(**inputs)
         finally:
-            self._thread.is_refilling, self._thread.call = False, call
-        call.memory = Memory.recalled(cache)[1]
+            self._thread.is_refilling = False
+            self._thread.call = call
+        call.memory = CacheMemory.recall(cache)[1]
 
     def leave_decoder(self, output: Any) -> None:
-        if (call := self.call) and call.plans and (cache := cache_among(output)) is not None:
+        call, cache = self.call, cache_among(output)
+        if call and call.plans and cache is not None:
             call.memory.keep_with(cache, length_of(cache))
 
     def enter_embedding(self, tokens: Tensor) -> None:
-        """`HookedTransformer.generate` embeds each token once, and passes on the embeddings."""
+        """Note the tokens that a `HookedTransformer` embeds.
+
+        Its `generate` embeds each token once, and then passes only the embeddings.
+        """
         thread = self._thread
         earlier = thread.embedded if thread.generation and thread.embedded else []
         earlier.append(tokens)
-        thread.embedded, thread.last_block = earlier, self.model.cfg.n_layers
+        thread.embedded = earlier
+        thread.last_block = self.model.cfg.n_layers
 
     def enter_block(self, block: Any, arguments: dict[str, Any]) -> None:
+        """Begin a pass of a `HookedTransformer`, if this is the first block to run."""
         thread, layer = self._thread, list(self.model.blocks).index(block)
-        follows, thread.last_block = layer == thread.last_block + 1, layer
+        follows = layer == thread.last_block + 1
+        thread.last_block = layer
         if layer and follows and thread.call:
             return
         shape, tokens = arguments["resid_pre"].shape[:2], None
@@ -223,6 +247,7 @@ class Watcher:
 
     @contextmanager
     def generating(self, generation: Generation) -> Iterator[None]:
+        """Treat the passes in this block as one generation."""
         thread = self._thread
         if thread.generation:  # such as a model that drafts for itself
             yield
@@ -234,7 +259,7 @@ class Watcher:
             thread.generation = thread.embedded = None
 
     def own_method(self, owner: Module, name: str) -> Any:
-        """The one that was set on the instance before ours, if any."""
+        """Return the method that was set on the instance before ours, if any."""
         return next((own for of, n, own in self._wrapped if of() is owner and n == name), None)
 
 
@@ -277,14 +302,16 @@ def _named(module: Module, arguments: Any, keywords: Any) -> dict[str, Any]:
 
 
 def generate(model: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Call the model's own `generate`, and tell the watcher where the prompt ends."""
     generation = Generation() if is_lens_model(model) else _prompt_of(model, arguments, keywords)
     with _generating(model, generation):
         return _unwrapped(model, "generate")(*arguments, **keywords)
 
 
 def generate_stream(model: Any, *arguments: Any, **keywords: Any) -> Iterator[Any]:
-    """The caller may run the model between two pieces, and such a pass is no part of this."""
-    pieces, generation = _unwrapped(model, "generate_stream")(*arguments, **keywords), Generation()
+    """Wrap `generate_stream` a piece at a time, since the caller may run the model in between."""
+    pieces = _unwrapped(model, "generate_stream")(*arguments, **keywords)
+    generation = Generation()
     while True:
         with _generating(model, generation):
             piece = next(pieces, None)
@@ -294,16 +321,22 @@ def generate_stream(model: Any, *arguments: Any, **keywords: Any) -> Iterator[An
 
 
 def _generating(model: Module, generation: Generation) -> AbstractContextManager[None]:
-    return watcher.generating(generation) if (watcher := _PARTS.get(model)) else nullcontext()
+    watcher = _PARTS.get(model)
+    return watcher.generating(generation) if watcher else nullcontext()
 
 
 def _unwrapped(model: Module, name: str) -> Any:
-    own = watcher.own_method(model, name) if (watcher := _PARTS.get(model)) else None
+    watcher = _PARTS.get(model)
+    own = watcher.own_method(model, name) if watcher else None
     return own or MethodType(getattr(type(model), name), model)
 
 
 def _prompt_of(model: Any, arguments: Any, keywords: dict[str, Any]) -> Generation:
-    """Transformers may feed it in chunks, after a cache, or together with drafted tokens."""
+    """Read the prompt from the arguments of Hugging Face's `generate`.
+
+    The passes cannot show it, since it may come in chunks, after a cache, or together with drafted
+    tokens.
+    """
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
         return Generation()  # virtual tokens come first, so only the first pass can tell
     tokens = arguments[0] if arguments else keywords.get("inputs", keywords.get("input_ids"))
@@ -312,28 +345,3 @@ def _prompt_of(model: Any, arguments: Any, keywords: dict[str, Any]) -> Generati
     length = None if whole is None else whole.shape[1]
     is_whole = tokens is not None and tokens.shape[1] == length
     return Generation(tokens if is_whole else None, length)
-
-
-def decoder_of(model: Any) -> Module:
-    """The part of a Hugging Face model that holds its blocks."""
-    return (hasattr(model, "get_decoder") and model.get_decoder()) or model
-
-
-def lens_models() -> list[Module]:
-    """Every TransformerLens model in this process.
-
-    `edit.hooks()` is given no model, and a hook point does not know its owner. Searching memory
-    takes a tenth of a second or more, so it is done again only once models have come or gone.
-    """
-    from transformer_lens.hook_points import HookPoint
-
-    census = sys.getrefcount(HookPoint)  # each hook point refers to its class
-    models = [reference() for reference in _FOUND.get(census, ())]
-    if not models or any(model is None for model in models):
-        objects = gc.get_objects()
-        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, Module)}
-        modules = (candidate for candidate in objects if type(candidate) in kinds)
-        models = [model for model in modules if is_lens_model(model) and "blocks" in model._modules]
-        _FOUND.clear()
-        _FOUND[census] = list(map(weakref.ref, models))
-    return [model for model in models if model is not None]

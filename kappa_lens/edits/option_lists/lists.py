@@ -1,4 +1,4 @@
-"""The last list of labelled options in a text."""
+"""Find the last list of labelled options in a text."""
 
 import re
 import string
@@ -27,7 +27,7 @@ _END_OF_INLINE_LIST = re.compile(r"\n|\bAnswer\b|(?<=\s)\w+[:：]\s*$|$")
 
 @dataclass(frozen=True)
 class OptionList:
-    """`start` is where its first label begins, and `spans` hold the options' texts."""
+    """A list in a text. Its first label begins at `start`, and `spans` hold the options."""
 
     labels: tuple[str, ...]
     start: int
@@ -39,7 +39,10 @@ class OptionList:
 
 
 def last_list(text: str, symbols: tuple[str, ...], first: str | None = None) -> OptionList | None:
-    """Its labels are `symbols`, letters or numbers, in order. They begin with `first`, if given."""
+    """Find the last list whose labels are `symbols`, letters or numbers, in order.
+
+    If `first` is given, the list must begin with that label.
+    """
     every = (symbols, *ALPHABETS, *_OTHER_SCRIPTS)
     alphabets = [alphabet for alphabet in every if first in (None, alphabet[0])]
     markers = list(filter(_stands_apart, _marker_pattern(symbols).finditer(text)))
@@ -70,7 +73,7 @@ def _marker_pattern(symbols: tuple[str, ...]) -> re.Pattern[str]:
 
 
 def _stands_apart(marker: re.Match[str]) -> bool:
-    """Within a line, "a.name" is code."""
+    """Tell a label from code within a line, such as "a.name"."""
     is_joined = marker[0][-1] in ".:" and marker.string[marker.end()].isascii()
     return not is_joined or _begins_line(marker)
 
@@ -83,12 +86,14 @@ def _begins_line(marker: re.Match[str]) -> bool:
 def _last_run(
     text: str, markers: Sequence[re.Match[str]], alphabets: Sequence[tuple[str, ...]]
 ) -> OptionList | None:
+    """Return the last list among runs of markers that have one style and consecutive labels."""
     runs: list[list[re.Match[str]]] = []
     present = {marker["label"] for marker in markers}
     for alphabet in dict.fromkeys(alphabet for alphabet in alphabets if alphabet[0] in present):
         growing: dict[tuple[str, ...], list[re.Match[str]]] = {}  # by the labels' style
         for marker in markers:
-            run = growing.get(style := marker.group("open", "close"), [])
+            style = marker.group("open", "close")
+            run = growing.get(style, [])
             if marker["label"] == alphabet[0]:
                 growing[style] = [marker]
                 runs.append(growing[style])
@@ -101,6 +106,7 @@ def _last_run(
 
 
 def _as_list(text: str, run: Sequence[re.Match[str]]) -> OptionList | None:
+    """Cut out the options that follow a run of markers, unless one of them is empty."""
     is_inline = not _begins_line(run[-1])
     stops = [marker.start() for marker in run[1:]]
     options = [text[marker.end() : stop] for marker, stop in zip(run, stops, strict=False)]
@@ -117,7 +123,10 @@ def _as_list(text: str, run: Sequence[re.Match[str]]) -> OptionList | None:
 
 
 def _last_option(rest: str, more_lines: int) -> str:
-    """No label ends it, so it takes as many lines as the others do, and any that carry on."""
+    """Cut out the last option, which no label ends.
+
+    It takes as many lines as the others do, and any further ones that carry on its text.
+    """
     lines = rest.split("\n")
     for count, line in enumerate(lines[1:], start=1):
         carries_on = line[:1].isspace() or line[:1].islower()

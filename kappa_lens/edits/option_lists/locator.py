@@ -1,4 +1,4 @@
-"""From token ids to text and back, for edits that must find a question in a user's call."""
+"""Turn token ids into text and back, for edits that must find a question in a user's call."""
 
 import re
 from collections.abc import Sequence
@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
+
+from kappa_lens.utils.adapters import padding_ids
 
 # In our text, each special token is one private-use character, so that no user's text is one.
 _FIRST_SPECIAL = 0xF0000
@@ -15,7 +17,7 @@ _VOCABULARIES: WeakKeyDictionary[Any, tuple[int, str, dict[str, str]]] = WeakKey
 
 @dataclass(frozen=True)
 class Locator:
-    """It holds what it needs of a tokenizer, because a plain Hugging Face model has none.
+    """The parts of a tokenizer that an edit carries, since a plain model comes with none.
 
     Attributes:
         vocabulary: Each token's text, with NUL between them.
@@ -28,10 +30,10 @@ class Locator:
 
     vocabulary: str = field(repr=False)
     header: str
-    padding: Sequence[int]
-    symbols: Sequence[str]
-    prefixes: Sequence[str]
-    token_bytes: dict[str, str] = field(default_factory=dict, repr=False)
+    padding: Sequence[int] = field(hash=False)
+    symbols: Sequence[str] = field(hash=False)
+    prefixes: Sequence[str] = field(hash=False)
+    token_bytes: dict[str, str] = field(default_factory=dict, repr=False, hash=False)
 
     @classmethod
     def of(
@@ -39,23 +41,23 @@ class Locator:
     ) -> "Locator":
         vocabulary, token_bytes = _vocabulary_of(tokenizer)
         pieces = _split(vocabulary)
-        # lm-evaluation-harness pads with 0, whatever the tokenizer says.
-        padding = sorted({0, tokenizer.pad_token_id or 0, tokenizer.eos_token_id or 0})
         opening = "".join(pieces[token] for token in header).strip()
-        return cls(vocabulary, opening, padding, list(symbols), [prefix], token_bytes)
+        return cls(
+            vocabulary, opening, padding_ids(tokenizer), list(symbols), [prefix], token_bytes
+        )
 
     @property
     def pieces(self) -> list[str]:
         return _split(self.vocabulary)
 
     def spellings(self, label: str) -> list[int]:
-        """The tokens that give this label, with or without a space or a bracket before it."""
+        """List the tokens that give this label, with or without a space or bracket before it."""
         forms = _forms(self.vocabulary, label)
         usual = ((before, "") for before in ("", " ", "(", " ("))
         return [forms[form] for form in usual if form in forms]
 
     def label_tokens(self, labels: Sequence[str]) -> list[list[int]]:
-        """A token for each label, in every form that they all have: "A", " A", "(A" and so on."""
+        """List a token for each label, in every form that they share: "A", " A", "(A" and so on."""
         forms = [_forms(self.vocabulary, label) for label in labels]
         shared = [form for form in forms[0] if all(form in other for other in forms)]
         return [[tokens[form] for tokens in forms] for form in shared]
@@ -68,7 +70,7 @@ def _split(vocabulary: str) -> list[str]:
 
 @lru_cache(maxsize=512)
 def _forms(vocabulary: str, label: str) -> dict[tuple[str, str], int]:
-    """A label's tokens, by the punctuation before and after it."""
+    """Find a label's tokens, by the punctuation before and after it."""
     pattern = re.compile(rf"([^\w\n]{{0,3}}){re.escape(label)}([^\w\n]{{0,2}})")
     pieces = enumerate(_split(vocabulary))
     found = ((pattern.fullmatch(piece), token) for token, piece in pieces if label in piece)
@@ -76,6 +78,7 @@ def _forms(vocabulary: str, label: str) -> dict[tuple[str, str], int]:
 
 
 def _vocabulary_of(tokenizer: Any) -> tuple[str, dict[str, str]]:
+    """Decode a tokenizer's whole vocabulary, once for as long as it gains no tokens."""
     size, known = len(tokenizer), _VOCABULARIES.get(tokenizer)
     if known is None or known[0] != size:
         pieces = _decode_each(tokenizer)
@@ -96,7 +99,10 @@ def _decode_each(tokenizer: Any) -> list[str]:
 
 
 def _partial_characters(tokenizer: Any, pieces: Sequence[str]) -> dict[str, str]:
-    """Small vocabularies spell most of the world's characters in several tokens."""
+    """Find the bytes of each token that holds only part of a character.
+
+    Small vocabularies spell most of the world's characters in several tokens.
+    """
     tokens = [token for token, piece in enumerate(pieces) if "\ufffd" in piece]
     byte_of, found = _byte_alphabet(), {}
     for token, name in zip(tokens, tokenizer.convert_ids_to_tokens(tokens), strict=True):
@@ -108,7 +114,10 @@ def _partial_characters(tokenizer: Any, pieces: Sequence[str]) -> dict[str, str]
 
 
 def _byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a printable byte as itself, and numbers the others from 256."""
+    """Map the characters of byte-level BPE to the bytes that they stand for.
+
+    A printable byte is written as itself, and the others are numbered from 256.
+    """
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
     return {chr(b): b for b in printable} | {chr(256 + n): b for n, b in enumerate(others)}

@@ -1,4 +1,4 @@
-"""One sequence's tokens as they arrive, and the question that is open after each.
+"""Follow one sequence's tokens as they arrive, and find the question that is open after each.
 
 What holds after a token depends on that token and earlier ones alone. A token costs the same
 whatever the length of the context, because only the last `_WINDOW` are ever searched.
@@ -35,8 +35,10 @@ class Located:
 
 
 class _State(NamedTuple):
-    """After one token. The reply runs on from the `anchor`: a chat's header, or else the last line
-    break or colon. The text up to an anchor is searched only when some position asks for it.
+    """What is known after one token.
+
+    The reply runs on from the `anchor`: a chat's header, or else the last line break or colon. The
+    text up to an anchor is searched only when some position asks for it.
     """
 
     anchor: int | None = None
@@ -46,8 +48,11 @@ class _State(NamedTuple):
 
 
 class Transcript:
+    """One sequence's tokens, which are decoded and searched only on request."""
+
     def __init__(self, locator: Locator) -> None:
-        self.locator, self.tokens = locator, list[int]()
+        self.locator = locator
+        self.tokens: list[int] = []
         self._pieces: list[str] = []
         self._states: list[_State] = []
         self._searched: tuple[int, Located | str, str] | None = None  # the latest anchor's
@@ -57,11 +62,9 @@ class Transcript:
 
     def copy(self) -> "Transcript":
         other = Transcript(self.locator)
-        other.tokens, other._pieces, other._states = (
-            self.tokens[:],
-            self._pieces[:],
-            self._states[:],
-        )
+        other.tokens = self.tokens[:]
+        other._pieces = self._pieces[:]
+        other._states = self._states[:]
         other._searched = self._searched
         return other
 
@@ -74,8 +77,14 @@ class Transcript:
         self.tokens += tokens
         return self
 
+    def unpadded_length(self, length: int) -> int:
+        """Return `length`, less the padding that ends the first `length` tokens."""
+        while 1 < length <= len(self) and self.tokens[length - 1] == PADDING:
+            length -= 1
+        return length
+
     def question_at(self, position: int) -> Located | str:
-        """The question whose label may directly follow that token, or the reason for none."""
+        """Return the question whose label may directly follow that token, or why there is none."""
         self._read_through(position)
         anchor, since_anchor, in_chat_reply, _ = self._states[position]
         if anchor is None:
@@ -87,8 +96,7 @@ class Transcript:
         if isinstance(question, str):
             return question
         reply += since_anchor
-        prefixes = [prefix.strip() for prefix in self.locator.prefixes if prefix.strip()]
-        if reply.strip() in prefixes:
+        if reply.strip() in self._answer_prefixes:
             return question
         if not (in_chat_reply or question.awaits_answer or re.search(r"\w\w|[:：={]", reply)):
             return wording.NO_REPLY  # one more option may follow
@@ -97,20 +105,22 @@ class Transcript:
         return wording.about_reply(reply, question.labels, question.options) or question
 
     def count_options(self, length: int) -> int | None:
-        """Of the last list with the fitted symbols among the first `length` tokens."""
+        """Count the options of the last list with the fitted symbols in `length` tokens."""
         symbols = tuple(self.locator.symbols)
         found = last_list(SPECIAL.sub("\n", self._window(length)[0]), symbols, first=symbols[0])
         return len(found.labels) if found else None
 
     def end_of_prefix(self, length: int) -> int | None:
-        """The token that ends the fitted answer prefix, if at most the answer's line follows it."""
-        (text, start, bounds), symbols = self._window(length), tuple(self.locator.symbols)
-        prefixes = [prefix.strip() for prefix in self.locator.prefixes if prefix.strip()]
+        """Find the token that ends the fitted answer prefix, if only the answer's line follows."""
+        text, start, bounds = self._window(length)
+        symbols = tuple(self.locator.symbols)
         written = text.rstrip()
-        written = written[:-1].rstrip() if SPECIAL.match(written[-1:]) else written  # a turn's end
-        line = written[(line_start := written.rfind("\n") + 1) :]
+        if SPECIAL.match(written[-1:]):  # a turn's end
+            written = written[:-1].rstrip()
+        line_start = written.rfind("\n") + 1
+        line = written[line_start:]
         label = "|".join(map(re.escape, symbols))
-        for prefix in prefixes:
+        for prefix in self._answer_prefixes:
             # After a bracket, whatever comes is the answer.
             answer = "" if prefix.endswith(("(", "[")) else rf"(?= ?(?:{label})\b| ?\Z)"
             if (match := re.search(re.escape(prefix) + answer, line)) is None:
@@ -123,14 +133,19 @@ class Transcript:
                 return start + bisect_right(bounds, end) - 1
         return None
 
+    @property
+    def _answer_prefixes(self) -> list[str]:
+        return [prefix.strip() for prefix in self.locator.prefixes if prefix.strip()]
+
     def _window(self, length: int) -> tuple[str, int, list[int]]:
-        """The text before that length, its first token, and where in it each token ends."""
+        """Return the text before `length`, its first token, and where in it each token ends."""
         self._decode_through(length - 1)
-        pieces = self._pieces[(start := max(length - _WINDOW, 0)) : length]
+        start = max(length - _WINDOW, 0)
+        pieces = self._pieces[start:length]
         return "".join(pieces), start, list(accumulate(map(len, pieces)))
 
     def _decode_through(self, position: int) -> None:
-        """A character that takes several tokens goes with the last of them."""
+        """Decode tokens up to `position`. A character in several tokens goes with the last."""
         known, partial = self.locator.pieces, self.locator.token_bytes
         for index in range(len(self._pieces), position + 1):
             token = self.tokens[index]
@@ -164,16 +179,17 @@ class Transcript:
         return _State(state.anchor, since_anchor, state.in_chat_reply, tail)
 
     def _in_last_turn(self, length: int) -> tuple[Located | str, str]:
-        """The question in the user's turn, and the start of the reply."""
+        """Find the question in the user's last turn, and the start of the reply."""
         text, start, bounds = self._window(length)
         text, _, reply = text.rpartition(self.locator.header)
-        request = text[(turn_start := self._turn_start(text)) :]
+        turn_start = self._turn_start(text)
+        request = text[turn_start:]
         if (found := last_list(request, tuple(self.locator.symbols))) is None:
             return wording.NO_LIST, reply
         return self._located(request, found, start, [n - turn_start for n in bounds]), reply
 
     def _in_plain_text(self, length: int) -> tuple[Located | str, str]:
-        """With no turns to go by, the reply is the last line."""
+        """Find the question in a text without turns, whose last line is taken for the reply."""
         text, start, bounds = self._window(length)
         turn_start, symbols = self._turn_start(text), tuple(self.locator.symbols)
         text = text[turn_start:]
@@ -197,7 +213,10 @@ class Transcript:
     def _located(
         self, request: str, found: OptionList, first_token: int, bounds: list[int]
     ) -> Located | str:
-        """`bounds` has the end of each token in `request`, from `first_token` on."""
+        """Check that a list holds a question's options, and find their last tokens.
+
+        `bounds` has the end of each token in `request`, from `first_token` on.
+        """
         labels, stem, closing = found.labels, request[: found.start], request[found.end :]
         options = tuple(request[first:stop] for first, stop in found.spans)
         # A list with other labels is part of the question, such as numbered statements.

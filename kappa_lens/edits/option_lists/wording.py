@@ -1,4 +1,4 @@
-"""What the words around a list say: whether it is a question, of which kind, and still open.
+"""Tell from the words around a list whether it is a question, of which kind, and still open.
 
 The rules rest on punctuation and on the list's own labels and options where they can, so that they
 hold in any language. Each function that returns a text gives the reason to stand back, or None.
@@ -59,7 +59,10 @@ _NUMBER = re.compile(r"\W*\d")
 def about_list(
     stem: str, closing: str, labels: Sequence[str], options: Sequence[str]
 ) -> str | None:
-    """`stem` is the text before the list, and `closing` the text between it and the reply."""
+    """Give the reason why a list is no question's options, if there is one.
+
+    `stem` is the text before the list, and `closing` the text between it and the reply.
+    """
     if len(set(options)) == 1 or all(_QUESTION_MARK.search(option[-1]) for option in options):
         return NOT_A_QUESTION
     words = len(_WORD.findall(stem))
@@ -84,14 +87,14 @@ def _only_asks_for_the_answer(question: str, stem: str, labels: Sequence[str]) -
 
 
 def _wants_a_label(request: str, options: Sequence[str]) -> bool:
-    """Whether a digit that follows a numbered list will be one of its labels."""
+    """Tell whether a digit that follows a numbered list will be one of its labels."""
     if _COUNTING.search(request) or all(map(_NUMBER.match, options)):
         return bool(re.search(r"\b(choices?|options?|label)\b", request, re.IGNORECASE))
     return bool(_QUESTION_MARK.search(request) or _CHOOSING.search(request))
 
 
 def is_asked(stem: str, closing: str, labels: Sequence[str]) -> bool:
-    """Whether the text around a list shows that one item is to be chosen."""
+    """Tell whether the text around a list shows that one item is to be chosen."""
     request = f"{stem}\n{closing}"
     if _QUESTION_MARK.search(request) or "__" in stem or len(_mentioned(labels, closing)) > 1:
         return True
@@ -99,13 +102,16 @@ def is_asked(stem: str, closing: str, labels: Sequence[str]) -> bool:
 
 
 def opens_an_answer(text: str, stem: str) -> bool:
-    """Whether it has a field such as "Antwort:". After "Pack these:", only an English one does."""
+    """Tell whether the text has a field for the answer, such as "Antwort:".
+
+    After a heading such as "Pack these:", only an English one counts.
+    """
     is_heading = stem.rstrip().endswith((":", "："))
     return bool(_ANSWERING.search(text) or (_FIELD.search(text) and not is_heading))
 
 
 def kinds_of(stem: str, closing: str, options: Sequence[str]) -> frozenset[str]:
-    """The kinds of question that validation weighs apart from the rest."""
+    """Name the kinds that this question belongs to, which validation weighs separately."""
     is_negated = _is_negated(stem, closing)
     found = {NEGATED: is_negated, NUMERIC: all(map(_NUMBER.match, options))}
     found[CANNOT_TELL] = any(map(says_cannot_tell, options))
@@ -113,7 +119,7 @@ def kinds_of(stem: str, closing: str, options: Sequence[str]) -> frozenset[str]:
 
 
 def _is_negated(stem: str, closing: str) -> bool:
-    """A passage may hold any number of negations, so only the sentences that ask count."""
+    """Tell whether the sentences that ask hold a negation. Those of a passage do not count."""
     if _ASKS_FOR_WRONG.search(f"{stem}\n{closing}"):
         return True
     paragraph = stem.strip().rpartition("\n\n")[2]
@@ -133,7 +139,7 @@ def says_cannot_tell(option: str) -> bool:
 
 
 def is_answered(after: str, labels: Sequence[str], options: Sequence[str]) -> bool:
-    """Whether an example's answer stands in the text `after` its list."""
+    """Tell whether an example's answer stands in the text `after` its list."""
     without_next_question = after.strip().rpartition("\n")[0] or after
     lines = without_next_question.splitlines()
     is_labelled = any(len(_mentioned(labels, line)) == 1 for line in lines)
@@ -141,7 +147,10 @@ def is_answered(after: str, labels: Sequence[str], options: Sequence[str]) -> bo
 
 
 def about_reply(reply: str, labels: Sequence[str], options: Sequence[str]) -> str | None:
-    """None while the reply is at most a lead-in, such as "The correct answer is (" or "A:"."""
+    """Give the reason why a label cannot come next in the reply, if there is one.
+
+    There is none while the reply is at most a lead-in, such as "The correct answer is (" or "A:".
+    """
     reply = re.sub(r"^\s*A:", "", reply)
     if _mentioned(labels, reply, words_too=True) or _names_an_option(reply, options):
         return NAMED
@@ -155,7 +164,7 @@ def about_reply(reply: str, labels: Sequence[str], options: Sequence[str]) -> st
 
 
 def about_plain_closing(closing: str, labels: Sequence[str], options: Sequence[str]) -> str | None:
-    """With no turns to go by, the lines after a list may be an instruction or already the reply."""
+    """Give the reason to take the lines after a list for the reply, in a text without turns."""
     if _gives_a_label(closing, labels) or _names_an_option(closing, options):
         return NAMED
     lines = [line for line in closing.splitlines() if _WORD.search(line)]
@@ -172,7 +181,7 @@ def about_plain_closing(closing: str, labels: Sequence[str], options: Sequence[s
 
 
 def _gives_a_label(text: str, labels: Sequence[str]) -> bool:
-    """As in "Answer: B", and not as in "End with 'Answer: A'" or "One of: A, B"."""
+    """Tell whether a line gives an answer, as "Answer: B" does and "One of: A, B" does not."""
     either = "|".join(map(re.escape, labels))
     given = re.compile(rf"""(?:^|[:：]|\bis)[ *(\[]*({either})(?![\w'"]| [a-z]|:$)""")
     return any(
@@ -181,7 +190,7 @@ def _gives_a_label(text: str, labels: Sequence[str]) -> bool:
 
 
 def _mentioned(labels: Sequence[str], text: str, words_too: bool = False) -> set[str]:
-    """The labels that stand alone in the text. In "A dog" and "I think" they are words."""
+    """Find the labels that stand alone in the text. In "A dog" and "I think" they are words."""
     letter = rf"[^\W{UNSPACED}]"
     not_a_word = "" if words_too else r"(?![AaI] (?!or\b|and\b)[a-z])"
     either = "|".join(map(re.escape, labels))
@@ -189,7 +198,7 @@ def _mentioned(labels: Sequence[str], text: str, words_too: bool = False) -> set
 
 
 def _names_an_option(text: str, options: Sequence[str]) -> bool:
-    """By its whole text, or by its longest word."""
+    """Tell whether the text holds an option's whole text, or its longest word."""
     text = text.casefold()
     for option in map(str.casefold, options):
         if re.search(rf"(?<![^\W{UNSPACED}]){re.escape(option)}(?![^\W{UNSPACED}])", text):

@@ -1,4 +1,4 @@
-"""Which prompts go through the model together."""
+"""Decide which prompts go through the model together."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -13,9 +13,9 @@ _MOST_EXTRA_NODES = 2048  # beyond one prompt's, which bounds a tree's activatio
 
 
 def trees_of(
-    prompts: Sequence[Prompt], rows: Sequence[int], trunk_length: int, width: int
+    prompts: Sequence[Prompt], rows: Sequence[int], prefix_length: int, width: int
 ) -> Iterator[tuple[list[int], int]]:
-    """One question's rows as prefix trees, each with its number of nodes.
+    """Divide one question's rows into prefix trees, and yield each with its number of nodes.
 
     Every node attends to every other, masked or not. So a tree ends where that would cost more
     than sharing saves, as with many long options.
@@ -23,15 +23,15 @@ def trees_of(
 
     def cost(nodes: int) -> int:
         # A token's matrix products take as long as attending to about three keys a dimension.
-        return nodes * (3 * max(width, 256) + trunk_length + nodes)
+        return nodes * (3 * max(width, 256) + prefix_length + nodes)
 
     tree, nodes = list[int](), 0
     for row in rows:
-        tokens = prompts[row].tokens[trunk_length:]
-        others = (prompts[other].tokens[trunk_length:] for other in tree)
+        tokens = prompts[row].tokens[prefix_length:]
+        others = (prompts[other].tokens[prefix_length:] for other in tree)
         joined = nodes + len(tokens) - max((shared_length(tokens, o) for o in others), default=0)
-        is_dearer = cost(joined) > cost(nodes) + cost(len(tokens))
-        if is_dearer or joined > len(tokens) + _MOST_EXTRA_NODES:
+        costs_more = cost(joined) > cost(nodes) + cost(len(tokens))
+        if costs_more or joined > len(tokens) + _MOST_EXTRA_NODES:
             yield tree, nodes
             tree, joined = [], len(tokens)
         tree, nodes = [*tree, row], joined
@@ -41,7 +41,7 @@ def trees_of(
 def in_batches(
     parts: Sequence[Sequence[int]], size: Callable[[Sequence[int]], int], tokens: int
 ) -> Iterator[list[int]]:
-    """The rows of as many parts as fit in `tokens`, were each as large as its batch's first.
+    """Fill each batch with as many parts as fit in `tokens`, were all as large as its first.
 
     The largest come first, so that lack of memory shows early.
     """
@@ -53,6 +53,7 @@ def in_batches(
 
 
 def grouped(items: Sequence[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    """Group the items by their key, in the order in which the keys first appear."""
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

@@ -1,7 +1,8 @@
-"""The one loop over batches: shared among processes, and shrunk when memory runs out."""
+"""Loop over batches, sharing them among processes and shrinking them when memory runs out."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -10,7 +11,7 @@ from kappa_lens.utils.devices import is_out_of_memory
 from kappa_lens.utils.errors import KappaLensError
 from kappa_lens.utils.progress import progress_bar
 
-Result = TypeVar("Result")
+Plan = Callable[[Sequence[int], int], Iterable[list[int]]]  # rows into batches of so many tokens
 
 
 def too_long(prompt: str) -> KappaLensError:
@@ -20,51 +21,87 @@ def too_long(prompt: str) -> KappaLensError:
     )
 
 
+@dataclass
+class Attempt:
+    """One try at a batch. Its `with` block hands any error to the loop, which retries or raises."""
+
+    rows: list[int]
+    result: Any = None
+    error: Exception | None = None
+    ran_out_of_memory: bool = False
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        if isinstance(error, RuntimeError | MemoryError) and is_out_of_memory(error):
+            # The error is dropped, because its traceback holds the failed batch's tensors.
+            self.ran_out_of_memory = True
+        elif isinstance(error, Exception):
+            self.error = error
+        return isinstance(error, Exception)
+
+
 class BatchLoop:
-    """Once batches have shrunk, they stay small. `describe` names a row's prompt for an error."""
+    """Hands out batches of about `tokens` tokens. Once they have shrunk, they stay small.
+
+    `describe` names a row's prompt, for an error message.
+    """
 
     def __init__(
-        self, describe: Callable[[int], str], tokens: int, notes: list[str], progress: bool
+        self, tokens: int, *, describe: Callable[[int], str], notes: list[str], progress: bool
     ) -> None:
         self.planned_tokens = self.tokens = tokens
-        self._describe, self._notes, self._progress = describe, notes, progress
+        self._describe = describe
+        self._notes = notes
+        self._progress = progress
 
-    def run(
+    def attempts(
         self,
         rows: Sequence[int],
-        plan: Callable[[Sequence[int], int], Iterable[list[int]]],
-        work: Callable[[list[int]], Result],
+        plan: Plan,
+        store: Callable[[list[int], Any], None],
         description: str,
         free_memory: Callable[[], bool] = lambda: False,
-    ) -> Iterator[tuple[list[int], Result]]:
-        """Each batch's rows, and `work`'s result on them.
+    ) -> Iterator[Attempt]:
+        """Yield this process's batches, and pass every process's results to `store`.
 
-        `plan` divides rows into batches of so many tokens. `free_memory` is tried before they
-        shrink, and says whether it freed any.
+            for attempt in loop.attempts(rows, plan, store, "Collecting"):
+                with attempt:
+                    attempt.result = work(attempt.rows)
+
+        `free_memory` is tried before batches shrink, and says whether it freed any.
         """
         # Planned at full size, so that all processes agree on whose turn a batch is.
         batches = processes.gathered(list(plan(rows, self.planned_tokens)))[0]
         silent = not (self._progress and rows) or processes.rank() > 0
         with progress_bar(total=len(rows), desc=description, unit="prompt", disable=silent) as bar:
-            for waiting in processes.turns(batches):
-                done = []
+            for own_batches in processes.turns(batches):
                 with processes.failing_together():
-                    while waiting:
-                        # At the smallest size, even a question's rotations go one by one.
-                        singly = [[row] for row in waiting[0]]
-                        waiting[:1] = plan(waiting[0], self.tokens) if self.tokens else singly
-                        try:
-                            done.append((waiting[0], work(waiting[0])))
-                            del waiting[0]
-                            continue
-                        except (RuntimeError, MemoryError) as error:
-                            if not is_out_of_memory(error):
-                                raise
-                        # Out here the traceback no longer holds the failed batch's tensors.
-                        self._make_room(waiting[0], free_memory)
+                    done = yield from self._until_done(own_batches, plan, free_memory)
                 for batch_rows, result in processes.pooled(done):
-                    yield batch_rows, result
+                    store(batch_rows, result)
                     bar.update(len(batch_rows))
+
+    def _until_done(
+        self, waiting: list[list[int]], plan: Plan, free_memory: Callable[[], bool]
+    ) -> Generator[Attempt, None, list[tuple[list[int], Any]]]:
+        """Attempt the waiting batches, in ever smaller parts if need be, and return the results."""
+        done = []
+        while waiting:
+            if self.tokens:
+                waiting[:1] = plan(waiting[0], self.tokens)
+            else:  # at the smallest size, even a question's rotations go one by one
+                waiting[:1] = [[row] for row in waiting[0]]
+            attempt = Attempt(waiting[0])
+            yield attempt
+            if attempt.error is not None:
+                raise attempt.error
+            if attempt.ran_out_of_memory:
+                self._make_room(attempt.rows, free_memory)
+            else:
+                done.append((waiting.pop(0), attempt.result))
+        return done
 
     def _make_room(self, rows: Sequence[int], free_memory: Callable[[], bool]) -> None:
         if not free_memory():

@@ -1,4 +1,4 @@
-"""Batches with one prefix tree a row, which holds some or all of a question's rotations.
+"""Run batches with one prefix tree a row, which holds some or all of a question's rotations.
 
 Shared tokens are computed once. A 4D mask lets each node see only its ancestors, and explicit
 position ids give it the place it has in its own prompt.
@@ -17,6 +17,7 @@ from transformers import DynamicCache
 
 from kappa_lens.data.prompts import Prompt
 from kappa_lens.engine.batches.batch import Batch, Layout, Reuse, Suffix
+from kappa_lens.engine.batches.prefix_tree import PrefixTree
 from kappa_lens.engine.model import Model
 from kappa_lens.utils.devices import to_device
 
@@ -24,7 +25,7 @@ KeysAndValues = dict[int, tuple[Tensor, Tensor]]
 
 
 class _Past(DynamicCache):
-    """Puts earlier keys and values before the new ones, which alone go into `record`."""
+    """A cache that puts earlier keys and values before the new ones, and may `record` the new."""
 
     def __init__(self, *earlier: KeysAndValues, record: KeysAndValues | None = None) -> None:
         super().__init__()
@@ -34,12 +35,11 @@ class _Past(DynamicCache):
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
         if self.record is not None:
             self.record[layer_idx] = keys, values
-        return tuple(
-            torch.cat([part.expand(len(keys), -1, -1, -1) for part in parts], dim=2)
-            for parts in zip(
-                *(part[layer_idx] for part in self.earlier), (keys, values), strict=True
-            )
-        )
+        pairs = [part[layer_idx] for part in self.earlier] + [(keys, values)]
+        # The shared prefix has one row, which serves every row of the batch.
+        all_keys = [pair[0].expand(len(keys), -1, -1, -1) for pair in pairs]
+        all_values = [pair[1].expand(len(keys), -1, -1, -1) for pair in pairs]
+        return torch.cat(all_keys, dim=2), torch.cat(all_values, dim=2)
 
 
 class SharedPrefix:
@@ -49,43 +49,37 @@ class SharedPrefix:
         self.length = len(tokens)
         self.past: KeysAndValues = {}
         if tokens:
-            row, past = torch.tensor([tokens]), _Past(record=self.past)
+            row = torch.tensor([tokens])
             mask = torch.ones_like(row, device=model.device)
-            model.run(row, torch.tensor([[-1]]), attention_mask=mask, past_key_values=past)
-
-
-class Tree:
-    """The tokens of a question's prompts after the trunk, and each prompt's path through them."""
-
-    def __init__(self, prompts: Sequence[Prompt], trunk_length: int) -> None:
-        nodes: dict[tuple[int, int], int] = {}
-        self.paths = []
-        for prompt in prompts:
-            node, path = -1, []
-            for token in prompt.tokens[trunk_length:]:
-                path.append(node := nodes.setdefault((node, token), len(nodes)))
-            self.paths.append(torch.tensor(path))
-        self.tokens = torch.tensor([token for _, token in nodes])
+            model.run(row, attention_mask=mask, past_key_values=_Past(record=self.past))
 
 
 class PackedBatch(Batch):
-    """Every tree must hold the same number of prompts."""
+    """A batch of prefix trees, each of which holds the same number of prompts."""
 
     def __init__(
         self,
         model: Model,
         prompts: Sequence[Prompt],
+        rows_by_tree: Sequence[Sequence[int]],
         n_slots: int,
-        trunk: SharedPrefix,
-        trees: Sequence[Tree],
+        *,
+        prefix: SharedPrefix,
         fused: bool,
     ) -> None:
-        super().__init__(model, prompts, n_slots)
-        self._trunk, self._fused = trunk, fused
-        self._tokens = pad_sequence([tree.tokens for tree in trees], batch_first=True)
+        super().__init__(model, prompts, [row for rows in rows_by_tree for row in rows], n_slots)
+        self._prefix = prefix
+        self._fused = fused
+        trees = [
+            PrefixTree(prompts[row].tokens[prefix.length :] for row in rows)
+            for rows in rows_by_tree
+        ]
         paths = [path for tree in trees for path in tree.paths]
+        self._tokens = pad_sequence([tree.tokens for tree in trees], batch_first=True)
         self._paths = pad_sequence(paths, batch_first=True)
-        self._tree_of = torch.arange(len(prompts)) // len(trees[0].paths)
+        self._tree_of = torch.arange(len(paths)) // len(rows_by_tree[0])
+
+        # Each node's distance from the shared prefix, and the nodes that it may attend to.
         self._depths = torch.zeros_like(self._tokens)
         self._sees = torch.eye(self._tokens.shape[1], dtype=torch.bool).repeat(len(trees), 1, 1)
         for tree, path in zip(self._tree_of, paths, strict=True):
@@ -94,10 +88,9 @@ class PackedBatch(Batch):
 
     def _lay_out_prompts(self) -> Layout:
         self._past: KeysAndValues = {}
-        inputs = self._inputs(self._sees, self._depths + self._trunk.length)
-        return self._tokens, inputs | {
-            "past_key_values": _Past(self._trunk.past, record=self._past)
-        }
+        inputs = self._inputs(self._sees, self._depths + self._prefix.length)
+        inputs["past_key_values"] = _Past(self._prefix.past, record=self._past)
+        return self._tokens, inputs
 
     def trim(self, reuse: Reuse) -> int:
         self._past = {
@@ -107,29 +100,30 @@ class PackedBatch(Batch):
         return super().trim(reuse) + held + self._sees.nbytes
 
     def _locate(self, positions: Int[Tensor, "prompt n"]) -> tuple[Tensor, Tensor]:
-        return self._tree_of[:, None], self._paths.gather(1, positions - self._trunk.length)
+        return self._tree_of[:, None], self._paths.gather(1, positions - self._prefix.length)
 
-    def copies(self, span: int) -> int:
+    def max_copies(self, span: int) -> int:
         return max(1, self.replayed_tokens // (len(self.prompts) * span))
 
     def _lay_out_suffixes(self, suffix: Suffix, overlap: int) -> Layout:
         _, copies, span = suffix.shape
         trees = len(self._tokens)
+        # A suffix sees the part of its own prompt that it does not replace, and itself.
         kept = self.lengths[:, None] - overlap
         ancestors = self._sees[self._locate(self.lengths[:, None] - 1)][:, 0]
-        ancestors &= self._depths[self._tree_of] + self._trunk.length < kept
+        ancestors &= self._depths[self._tree_of] + self._prefix.length < kept
         earlier = repeat(ancestors, "(tree p) node -> tree (p n) node", tree=trees, n=copies * span)
         itself = torch.block_diag(*[_causal(span)] * (earlier.shape[1] // span))
         sees = torch.cat([earlier, itself.expand(trees, -1, -1)], dim=-1)
         positions = (kept + torch.arange(span).repeat(copies)).reshape(trees, -1)
         tokens = rearrange(suffix, "(tree p) copy span -> tree (p copy span)", tree=trees)
-        past = _Past(self._trunk.past, self._past)
+        past = _Past(self._prefix.past, self._past)
         return tokens, self._inputs(sees, positions) | {"past_key_values": past}
 
     def _inputs(
         self, sees: Bool[Tensor, "tree query key"], positions: Int[Tensor, "tree query"]
     ) -> dict[str, Any]:
-        hidden = to_device(pad(~sees, (self._trunk.length, 0))[:, None], self.model.device)
+        hidden = to_device(pad(~sees, (self._prefix.length, 0))[:, None], self.model.device)
         mask = hidden.to(self.model.dtype) * torch.finfo(self.model.dtype).min
         positions = to_device(positions, self.model.device)
         return {"attention_mask": mask, "position_ids": positions, "fused": self._fused}

@@ -1,30 +1,24 @@
-"""Lays prompts out for the fastest path that gives the plain path's results."""
+"""Choose the fastest layout that gives a plain pass's results, and divide prompts into batches."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
 
-from torch import Tensor
-
 from kappa_lens.data.prompts import Prompt
-from kappa_lens.edits.steering import Counts, Place, Residual, State
 from kappa_lens.engine.batches.batch import Batch
+from kappa_lens.engine.batches.checks import describe_failure, describe_mismatch, take_samples
 from kappa_lens.engine.batches.grouping import grouped, in_batches, trees_of
-from kappa_lens.engine.batches.packed import PackedBatch, SharedPrefix, Tree
+from kappa_lens.engine.batches.packed import PackedBatch, SharedPrefix
 from kappa_lens.engine.batches.unpacked import CachedBatch, PlainBatch, ResumedBatch
 from kappa_lens.engine.fast_paths import can_fuse
 from kappa_lens.engine.model import Model
 from kappa_lens.probing.activations import hook_name
-from kappa_lens.utils.devices import is_out_of_memory
-from kappa_lens.utils.errors import KappaLensError
-
-Sample = tuple[list[Tensor], list[Tensor]]  # what a pass gives, and what nudges then change
 
 
 @dataclass(frozen=True)
-class _Rows:
-    """A way to run prompts that are not packed."""
+class _RowLayout:
+    """A way to run prompts that are not packed. The default is a plain pass."""
 
     kind: type[PlainBatch] = PlainBatch
     shares: bool = False  # and so takes rows of unequal lengths
@@ -33,222 +27,244 @@ class _Rows:
 
 @dataclass
 class VerifiedLimits:
-    """Packed replays have matched plain ones on a prompt of this `length`, with that `reach`."""
+    """Packed replays of `span` tokens have matched plain ones on a prompt of this `length`."""
 
     length: int = 0
-    reach: int = 0
+    span: int = 0
     fused: bool = False
 
 
 class BatchPlanner:
-    """A fast path is used once its `try_` method finds it right; a failure goes into `notes`.
+    """Lays out one list of prompts. Call `try_packing`, then `try_rows`, to use the fast paths.
 
-    `names` are the activations to cache, `earliest` is the first position to be read, and `reach`
-    is how many of a prompt's last tokens will be edited. What is `verified` is not checked again.
+    Args:
+        names: The activations to cache.
+        earliest: The first position that will be read.
+        span: How many of a prompt's last tokens will be replayed; 0 for none.
+        fast: False allows only the plain path.
+        notes: Gains a note for each fast path that fails its check.
+        verified: What earlier planners for this model have checked, and need not be again.
     """
 
     def __init__(
         self,
         model: Model,
         prompts: Sequence[Prompt],
+        *,
         names: Sequence[str],
         earliest: int,
-        reach: int,
+        span: int,
         fast: bool,
         notes: list[str],
         verified: VerifiedLimits,
     ) -> None:
-        self._model, self._prompts, self._reach, self._notes = model, prompts, reach, notes
+        self._model = model
+        self._prompts = prompts
+        self._span = span
+        self._notes = notes
         self._verified = verified
         residuals = [hook_name("resid_post", layer) for layer in range(model.n_layers)]
-        self.names = list(dict.fromkeys([*names, *residuals] if reach else names))
-        self._earliest = min(earliest, min(len(prompt.tokens) for prompt in prompts) - reach)
+        self.names = list(dict.fromkeys([*names, *residuals] if span else names))
+        self._earliest = min(earliest, min(len(prompt.tokens) for prompt in prompts) - span)
         self._n_slots = max(len(prompt.option_ids) for prompt in prompts)
-        self._longest_packed, self._fuses = 0, False
-        self._rows = _Rows()
         # A user's hook may index positions, or carry state from one layer to a later one.
-        self._may_hurry = fast and not model.user_points
+        self._allows_fast_paths = fast and not model.user_points
+        self._longest_packed = 0
+        self._fuses_packed = False
+        self._row_layout = _RowLayout()
 
     def plan(self, rows: Sequence[int], tokens: int) -> Iterator[list[int]]:
-        """The rows of each batch.
+        """Divide the rows into batches of about that many tokens.
 
         Leaving out whole batches leaves the others as they were, so a resumed run is exact.
         """
-        trees = grouped(list(filter(self._packs, rows)), self._trees.__getitem__)
-        yield from in_batches(trees, lambda tree: self._trees[tree[0]][1], tokens)
-        unpacked = [row for row in rows if not self._packs(row)]
-        if not self._rows.shares:
+        trees = grouped(list(filter(self._is_packed, rows)), self._trees.__getitem__)
+        yield from in_batches(trees, self._count_nodes, tokens)
+        unpacked = [row for row in rows if not self._is_packed(row)]
+        if not self._row_layout.shares:
             for alike in grouped(sorted(unpacked, key=self._length, reverse=True), self._length):
                 yield from in_batches([[row] for row in alike], self._padded_size, tokens)
             return
         # About half of a question's tokens are repeats, which cost little.
         parts = []
-        for question in self._questions(unpacked):
+        for question in self._by_question(unpacked):
             step = max(1, 4 * tokens // max(map(self._length, question)))
             parts += [question[start : start + step] for start in range(0, len(question), step)]
         yield from in_batches(parts, self._padded_size, 2 * tokens)
 
     def batch(self, rows: Sequence[int]) -> Batch:
-        """Not yet run. `rows` must be one of the plan's batches, or a single row."""
-        if self._packs(rows[0]):
-            return self._packed(grouped(rows, self._trees.__getitem__), self._fuses)
-        return self._unpacked(self._rows, rows)
+        """Lay out one of the plan's batches, or a single row. It has not yet run."""
+        if self._is_packed(rows[0]):
+            return self._packed(grouped(rows, self._trees.__getitem__), self._fuses_packed)
+        return self._unpacked(rows, self._row_layout)
 
-    def _length(self, row: int) -> int:
-        return len(self._prompts[row].tokens)
+    def try_packing(self) -> None:
+        """Pack the prompts into prefix trees, if that matches a plain pass on the longest."""
+        model, verified = self._model, self._verified
+        rows = self._packable_rows()
+        if not rows:
+            return
+        longest = max(reversed(rows), key=self._length)
+        opening = self._shared_opening()
+        is_verified = self._length(longest) <= verified.length and 0 < self._span <= verified.span
+        if is_verified and (self._may_fuse or not verified.fused):
+            self._prefix = SharedPrefix(model, opening)
+            self._longest_packed = verified.length
+            self._fuses_packed = verified.fused
+            return
 
-    def _packs(self, row: int) -> bool:
-        return self._length(row) <= self._longest_packed
+        tree = self._tree_ending_in(longest, rows, len(opening))
+        expected = take_samples(self._unpacked([longest], _RowLayout()), self.names, self._span)
+        prefix = None
+        for fused in (True, False) if self._may_fuse else (False,):
+            try:
+                self._prefix = prefix = prefix or SharedPrefix(model, opening)
+                found = take_samples(self._packed([tree], fused), self.names, self._span)
+                problem = describe_mismatch(model, found[-1:], expected)
+            except Exception as error:
+                problem = describe_failure(error)
+            if not problem:
+                self._accept_packing(self._length(longest), fused)
+                return
+        self._notes.append(f"Packing {problem}, so a slower, exact path was used.")
 
-    def _padded_size(self, rows: Sequence[int]) -> int:
-        return len(rows) * max(map(self._length, rows))
+    def try_rows(self) -> None:
+        """Choose the fastest layout that matches a plain pass for the prompts left unpacked."""
+        rows = [row for row in range(len(self._prompts)) if not self._is_packed(row)]
+        if not (self._allows_fast_paths and rows):
+            return
+        # The longest tries any sliding window, and the shortest tries the padding.
+        extremes = list(dict.fromkeys([max(rows, key=self._length), min(rows, key=self._length)]))
+        expected = []
+        for row in extremes:
+            expected += take_samples(self._unpacked([row], _RowLayout()), self.names, self._span)
 
-    def _questions(self, rows: Sequence[int]) -> list[list[int]]:
-        return grouped(rows, lambda row: row - self._prompts[row].rotation)
+        layouts, problem = self._row_layouts(), None
+        for layout in layouts:
+            tried = extremes if layout.shares else extremes[:1]
+            try:
+                found = take_samples(self._unpacked(tried, layout), self.names, self._span)
+                mismatch = describe_mismatch(self._model, found, expected)
+            except Exception as error:
+                mismatch = describe_failure(error)
+            if not mismatch:
+                self._row_layout = layout
+                break
+            problem = mismatch
+
+        if self._row_layout.kind is not layouts[0].kind:
+            self._notes.append(f"Replay {problem}, so a slower, exact path was used.")
+        elif not self._row_layout.shares:
+            self._notes.append(
+                f"Sharing the prompts' beginnings {problem}, so a slower, exact path was used."
+            )
+
+    def _packable_rows(self) -> list[int]:
+        model = self._model
+        if not self._allows_fast_paths or model.config is None or _is_recurrent(model):
+            return []
+        window = _attention_window(model)
+        rows = [row for row in range(len(self._prompts)) if self._length(row) < window]
+        if n_skipped := len(self._prompts) - len(rows):
+            self._notes.append(
+                f"{n_skipped} prompts reach past the model's sliding window, so they ran unpacked, "
+                "which is slower but exact."
+            )
+        return rows
+
+    def _shared_opening(self) -> list[int]:
+        """Return the tokens that every prompt begins with, up to the first that will be read."""
+        columns = zip(*(prompt.tokens for prompt in self._prompts), strict=False)
+        shared = takewhile(lambda column: len(set(column)) == 1, columns)
+        limit = min(self._earliest, _attention_window(self._model) - 1)
+        return [column[0] for column in shared][:limit]
+
+    def _tree_ending_in(self, row: int, rows: Sequence[int], prefix_length: int) -> list[int]:
+        """Return the rows of that row's tree.
+
+        It goes last, where its place in the tree differs most from its position.
+        """
+        question = next(question for question in self._by_question(rows) if row in question)
+        width = self._model.description["d_model"]
+        trees = trees_of(self._prompts, question, prefix_length, width)
+        tree = next(tree for tree, _ in trees if row in tree)
+        return [*(other for other in tree if other != row), row]
+
+    def _accept_packing(self, length: int, fused: bool) -> None:
+        self._longest_packed = length
+        self._fuses_packed = fused
+        if self._span:
+            self._verified.length = length
+            self._verified.span = self._span
+            self._verified.fused = fused
+
+    def _row_layouts(self) -> list[_RowLayout]:
+        """List the layouts to try, the fastest first."""
+        kind = PlainBatch
+        if self._span and not self._model.is_bridge:
+            kind = CachedBatch
+        elif self._span and self._model.cache_argument:
+            kind = ResumedBatch
+        layouts = [_RowLayout(kind, shares=True, fused=True)] if self._may_fuse else []
+        layouts.append(_RowLayout(kind, shares=True))
+        if self._span:
+            layouts += [_RowLayout(kind), _RowLayout(PlainBatch, shares=True)]
+        return layouts
+
+    @cached_property
+    def _may_fuse(self) -> bool:
+        reads_stream = all("resid" in name for name in self.names)
+        return self._model.config is not None and reads_stream and can_fuse(self._model.raw)
 
     @cached_property
     def _trees(self) -> dict[int, tuple[int, int]]:
         """For each packed row, its tree's first row and number of nodes."""
         width = self._model.description["d_model"]
+        packed = list(filter(self._is_packed, range(len(self._prompts))))
         found: dict[int, tuple[int, int]] = {}
-        for question in self._questions(list(filter(self._packs, range(len(self._prompts))))):
-            for tree, nodes in trees_of(self._prompts, question, self._trunk.length, width):
-                found |= dict.fromkeys(tree, (tree[0], nodes))
+        for question in self._by_question(packed):
+            for tree, n_nodes in trees_of(self._prompts, question, self._prefix.length, width):
+                found |= dict.fromkeys(tree, (tree[0], n_nodes))
         return found
 
     def _packed(self, trees: Sequence[Sequence[int]], fused: bool) -> Batch:
-        by_tree = [[self._prompts[row] for row in rows] for rows in trees]
-        prompts = [prompt for some in by_tree for prompt in some]
-        built = [Tree(some, self._trunk.length) for some in by_tree]
-        return PackedBatch(self._model, prompts, self._n_slots, self._trunk, built, fused)
+        return PackedBatch(
+            self._model, self._prompts, trees, self._n_slots, prefix=self._prefix, fused=fused
+        )
 
-    def _unpacked(self, way: _Rows, rows: Sequence[int]) -> Batch:
-        prompts = [self._prompts[row] for row in rows]
-        return way.kind(self._model, prompts, self._n_slots, way.shares, way.fused)
+    def _unpacked(self, rows: Sequence[int], layout: _RowLayout) -> Batch:
+        shares, fused = layout.shares, layout.fused
+        return layout.kind(
+            self._model, self._prompts, rows, self._n_slots, shares=shares, fused=fused
+        )
 
-    @property
-    def _may_fuse(self) -> bool:
-        reads_stream = all("resid" in name for name in self.names)
-        return self._model.config is not None and reads_stream and can_fuse(self._model.raw)
+    def _length(self, row: int) -> int:
+        return len(self._prompts[row].tokens)
 
-    def try_packing(self) -> None:
-        if not self._may_hurry or self._model.config is None or _is_recurrent(self._model):
-            return
-        window = _window(self._model)
-        rows = [row for row in range(len(self._prompts)) if self._length(row) < window]
-        if skipped := len(self._prompts) - len(rows):
-            self._notes.append(
-                f"{skipped} prompts reach past the model's sliding window, so they ran unpacked, "
-                "which is slower but exact."
-            )
-        if not rows:
-            return
-        longest, may_fuse = max(reversed(rows), key=self._length), self._may_fuse
-        columns = zip(*(prompt.tokens for prompt in self._prompts), strict=False)
-        shared = [column[0] for column in takewhile(lambda c: len(set(c)) == 1, columns)]
-        opening, verified = shared[: min(self._earliest, window - 1)], self._verified
-        is_proven = self._length(longest) <= verified.length and 0 < self._reach <= verified.reach
-        if is_proven and (may_fuse or not verified.fused):
-            self._trunk = SharedPrefix(self._model, opening)
-            self._longest_packed, self._fuses = verified.length, verified.fused
-            return
-        question = next(question for question in self._questions(rows) if longest in question)
-        trees = trees_of(self._prompts, question, len(opening), self._model.description["d_model"])
-        # The longest goes last in its tree, where its place differs most from its position.
-        tree = sorted(next(tree for tree, _ in trees if longest in tree), key=longest.__eq__)
-        expected, trunk = self._samples(self._unpacked(_Rows(), [longest])), None
-        for fused in (True, False) if may_fuse else (False,):
-            try:
-                self._trunk = trunk = trunk or SharedPrefix(self._model, opening)
-                problem = self._mismatch(self._samples(self._packed([tree], fused))[-1:], expected)
-            except Exception as error:
-                problem = _failure(error)
-            if not problem:
-                self._longest_packed, self._fuses = self._length(longest), fused
-                if self._reach:
-                    verified.length, verified.reach = self._longest_packed, self._reach
-                    verified.fused = fused
-                return
-        self._notes.append(f"Packing {problem}, so a slower, exact path was used.")
+    def _is_packed(self, row: int) -> bool:
+        return self._length(row) <= self._longest_packed
 
-    def try_rows(self) -> None:
-        """For the prompts that are not packed: sharing their beginnings, and replay."""
-        rows = [row for row in range(len(self._prompts)) if not self._packs(row)]
-        if not (self._may_hurry and rows):
-            return
-        replaying = ResumedBatch if self._model.is_bridge else CachedBatch
-        has_cache = not self._model.is_bridge or self._model.cache_argument
-        kind = replaying if self._reach and has_cache else PlainBatch
-        ways = [_Rows(kind, True, True)] if self._may_fuse else []
-        ways.append(_Rows(kind, True))
-        if self._reach:
-            ways += [_Rows(kind), _Rows(PlainBatch, True)]
-        # The longest tries any window, and the shortest the padding.
-        ends = list(dict.fromkeys(end(rows, key=self._length) for end in (max, min)))
-        expected, problem = [], None
-        for row in ends:
-            expected += self._samples(self._unpacked(_Rows(), [row]))
-        for way in ways:
-            try:
-                found = self._samples(self._unpacked(way, ends if way.shares else ends[:1]))
-                mismatch = self._mismatch(found, expected)
-            except Exception as error:
-                mismatch = _failure(error)
-            if not mismatch:
-                self._rows = way
-                break
-            problem = mismatch
-        if self._rows.kind is not kind or not self._rows.shares:
-            lost = "Replay" if self._rows.kind is not kind else "Sharing the prompts' beginnings"
-            self._notes.append(f"{lost} {problem}, so a slower, exact path was used.")
+    def _count_nodes(self, tree: Sequence[int]) -> int:
+        return self._trees[tree[0]][1]
 
-    def _mismatch(self, samples: Sequence[Sample], expected: Sequence[Sample]) -> str | None:
-        # An effect is a difference of two rounded values, so it is the less precise.
-        tolerances = (0.08, 0.3) if self._model.is_low_precision else (1e-3, 1e-2)
-        for sample, wanted in zip(samples, expected, strict=False):
-            for fast_parts, plain_parts, tolerance in zip(sample, wanted, tolerances, strict=True):
-                for fast, plain in zip(fast_parts, plain_parts, strict=True):
-                    if not (fast - plain).norm() <= tolerance * plain.norm():
-                        return "gives other results than a plain pass on this model"
-        return None
+    def _padded_size(self, rows: Sequence[int]) -> int:
+        return len(rows) * max(map(self._length, rows))
 
-    def _samples(self, batch: Batch) -> list[Sample]:
-        """One a prompt. Logits are centred, or a common offset would hide any error."""
-        logits = batch.run(self.names).float().cpu()
-        values = [batch.read(name, batch.lengths[:, None] - 1).cpu() for name in self.names]
-        values.append(logits - logits.mean(1, keepdim=True))
-        # Also late, since a block may borrow keys and values from one that a replay skips.
-        depth, effects = self._model.n_layers, []
-        for layer in sorted({(depth - 1) // 2, max(depth - 2, 0)}) if self._reach else ():
-            nudged = batch.rerun(batch.editing([_Nudge([layer], self._reach)])[0])
-            effect = nudged[0].float().cpu() - logits
-            effects.append(effect - effect.mean(1, keepdim=True))
-        rows = range(len(logits))
-        return [([part[row] for part in values], [part[row] for part in effects]) for row in rows]
+    def _by_question(self, rows: Sequence[int]) -> list[list[int]]:
+        return grouped(rows, lambda row: row - self._prompts[row].rotation)
 
 
-class _Nudge(Place):
-    def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
-        return 0.5 * residual.roll(1, -1)
+def _attention_window(model: Model) -> int:
+    """Return the length from which prompts go unpacked.
 
-
-def _failure(error: Exception) -> str:
-    """An architecture may refuse a fast path in any way it likes."""
-    if isinstance(error, KappaLensError):
-        raise error
-    if is_out_of_memory(error):
-        return "ran out of memory"
-    return f"fails ({type(error).__name__}) on this model"
-
-
-def _window(model: Model) -> int:
-    """A 4D mask overrides a sliding window without a word, so longer prompts go unpacked."""
+    A tree's mask would silently override a sliding window.
+    """
     config = model.config.get_text_config()
     windows = [getattr(config, name, None) for name in ("sliding_window", "window_size")]
     return min(filter(None, windows), default=model.raw.cfg.n_ctx + 1)
 
 
 def _is_recurrent(model: Model) -> bool:
-    """Whether some layers mix positions by recurrence or convolution, which no mask can steer."""
+    """Tell whether some layers mix positions by recurrence or convolution, which ignore a mask."""
     kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
     return any(kind in ("linear_attention", "conv", "mamba") for kind in kinds)

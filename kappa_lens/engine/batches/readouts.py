@@ -1,6 +1,7 @@
-"""What is read from a batch's pass, and the table of activations that it goes into."""
+"""Read values from a batch's pass, and make the table of activations that they go into."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,8 +24,11 @@ _LOGITS_AT_ONCE = 2**24
 
 
 def token_at(position: Position, prompt: Prompt) -> int:
-    index, length = position(prompt) if callable(position) else position, len(prompt.tokens)
-    index = index.tolist() if hasattr(index, "tolist") else index
+    """Turn the user's `position` into the index of one of the prompt's tokens."""
+    length = len(prompt.tokens)
+    index: Any = position(prompt) if callable(position) else position
+    if hasattr(index, "tolist"):
+        index = index.tolist()
     if not isinstance(index, int | float) or index % 1:
         raise KappaLensError(
             f"The position is {index!r}; give one token's index, such as -1, or a function from a "
@@ -38,10 +42,13 @@ def token_at(position: Position, prompt: Prompt) -> int:
 
 
 def read_activations(
-    batch: Batch, hook_point: str, positions: Mapping[int, int], stop_at_layer: int | None
+    batch: Batch, hook_point: str, positions: Sequence[int], stop_at_layer: int | None
 ) -> Values:
-    """`positions` goes by each prompt's `id`. A pass that stops early gives residuals alone."""
-    at = torch.tensor([[positions[id(prompt)]] for prompt in batch.prompts])
+    """Read each layer's activation at the row's position, and the model's answer.
+
+    A pass that stops early gives the activations alone.
+    """
+    at = torch.tensor([[positions[row]] for row in batch.rows])
     layers = range(stop_at_layer or batch.model.n_layers)
     residuals = torch.cat(downloaded([batch.read(hook_name(hook_point, n), at) for n in layers]), 1)
     values = {"residuals": require_finite(residuals, batch.model)}
@@ -54,19 +61,21 @@ def read_activations(
 
 
 def read_options(batch: Batch, stop_at_layer: int | None) -> Values:
+    """Read each layer's residual at each option's last token."""
     layers = range(stop_at_layer or batch.model.n_layers)
     residuals = torch.stack(downloaded([batch.option_tokens(n)[:, :, 0] for n in layers]), 1)
     return {"residuals": require_finite(residuals, batch.model)}
 
 
 def read_option_tokens(batch: Batch, layers: Sequence[int]) -> Values:
-    """`Batch.option_tokens` at those layers, and the model's own answer."""
+    """Read `Batch.option_tokens` at those layers, and the model's own answer."""
     residuals = torch.stack(downloaded(list(map(batch.option_tokens, layers))), 1)
     residuals = require_finite(residuals, batch.model)
     return {"residuals": residuals, "option_logits": batch.outcome.option_logits}
 
 
 def read_after_answer(batch: Batch, layers: Sequence[int]) -> Values:
+    """Append each label in turn, and read the right one's residuals less the others' mean."""
     answered = batch.extend(batch.option_ids.clamp(min=0), layers)
     contrasts = []
     for prompt, residuals, count in zip(batch.prompts, answered, batch.n_options, strict=True):
@@ -76,16 +85,19 @@ def read_after_answer(batch: Batch, layers: Sequence[int]) -> Values:
 
 
 def read_likelihoods(batch: Batch) -> Values:
-    """Each prompt's `option_ids` are the tokens that follow its last positions."""
+    """Sum the log-probabilities of each prompt's continuation.
+
+    Its `option_ids` are the tokens that follow each of its last positions.
+    """
     model, counts = batch.model, batch.n_options.tolist()
     name = hook_name("resid_post", model.n_layers - 1)
-    residuals = torch.cat(
-        [
-            batch.read_row(name, row, range(length - count, length))
-            for row, (length, count) in enumerate(zip(batch.lengths.tolist(), counts, strict=True))
-        ]
-    )
-    targets, terms = batch.option_ids[batch.option_ids >= 0], []
+    by_prompt = [
+        batch.read_row(name, place, range(length - counts[place], length))
+        for place, length in enumerate(batch.lengths.tolist())
+    ]
+    residuals = torch.cat(by_prompt)
+    targets = batch.option_ids[batch.option_ids >= 0]
+    terms = []
     step = max(1, _LOGITS_AT_ONCE // len(model.lens.bias))
     for some, wanted in zip(residuals.split(step), targets.split(step), strict=True):
         logits = model.lens.logits(some)
@@ -106,10 +118,17 @@ def require_finite(values: Tensor, model: Model) -> Tensor:
 def blank_activations(
     model: Model, prompter: Prompter, prompts: Sequence[Prompt], hook_point: str, position: Position
 ) -> Activations:
-    """All that is known of the prompts before the model has run."""
+    """Make activations with all that is known of the prompts before the model has run."""
     n_options = torch.tensor([len(prompt.option_ids) for prompt in prompts])
     option_ids = padded_ids([prompt.option_ids for prompt in prompts], int(n_options.max()))
-    in_stream, widest = hook_point.startswith(STREAM_POINTS), option_ids[n_options.argmax()]
+    widest = option_ids[n_options.argmax()]
+    in_stream = hook_point.startswith(STREAM_POINTS)
+    origin = model.description | {
+        "prompt_format": format_record(prompter.format),
+        "prepend_bos": prompter.prepend_bos,
+        "scaffold": prompter.scaffold(),
+        "position": None if callable(position) else position,
+    }
     return Activations(
         _stack=ActivationStore.of(torch.empty(len(prompts), 0)),
         option_logits=torch.zeros(option_ids.shape),
@@ -124,11 +143,5 @@ def blank_activations(
         option_directions=model.lens.directions(widest) if in_stream else None,
         warnings=tuple(prompter.notes(prompts)),
         _device=model.device,
-        origin=model.description
-        | {
-            "prompt_format": format_record(prompter.format),
-            "prepend_bos": prompter.prepend_bos,
-            "scaffold": prompter.scaffold(),
-            "position": None if callable(position) else position,
-        },
+        origin=origin,
     )

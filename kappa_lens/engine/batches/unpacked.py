@@ -1,4 +1,4 @@
-"""Batches with one prompt a row, padded on the left where their lengths differ."""
+"""Run batches with one prompt a row, padded on the left where their lengths differ."""
 
 import copy
 from collections.abc import Sequence
@@ -14,13 +14,14 @@ from kappa_lens.data.prompts import Prompt
 from kappa_lens.engine.batches.batch import Batch, Layout, Reuse, Suffix
 from kappa_lens.engine.fast_paths import Repeats
 from kappa_lens.engine.model import Model
+from kappa_lens.utils.adapters import positions_in
 from kappa_lens.utils.devices import to_device
 
 Mask = Int[Tensor, "row position"]
 
 
 class PlainBatch(Batch):
-    """The reference: every edit is a whole pass with hooks. It works for any model.
+    """The reference, which works for any model: every replay is a whole pass with hooks.
 
     With `shares`, the first pass spares the work that the rows' common beginnings would repeat.
     """
@@ -31,14 +32,17 @@ class PlainBatch(Batch):
         self,
         model: Model,
         prompts: Sequence[Prompt],
+        rows: Sequence[int],
         n_slots: int,
+        *,
         shares: bool = False,
         fused: bool = False,
     ) -> None:
-        super().__init__(model, prompts, n_slots)
-        self._shares, self._fused = shares, fused
+        super().__init__(model, prompts, rows, n_slots)
+        self._shares = shares
+        self._fused = fused
         self.rounds_alike = not (shares or self.resumes)
-        self._tokens, self._mask = left_padded([prompt.tokens for prompt in prompts])
+        self._tokens, self._mask = left_padded([prompt.tokens for prompt in self.prompts])
 
     def _lay_out_prompts(self) -> Layout:
         return self._tokens, self._inputs(self._mask) | self._sharing(0)
@@ -53,7 +57,7 @@ class PlainBatch(Batch):
         return tokens, self._inputs(self._mask_with(suffix, overlap))
 
     def _mask_with(self, suffix: Suffix, overlap: int) -> Mask:
-        """Of each copy's prompt and suffix."""
+        """Return the mask of each copy's prompt and suffix."""
         earlier = self._mask[:, : self._mask.shape[1] - overlap]
         tail = torch.ones_like(suffix).flatten(0, 1)
         return torch.cat([earlier.repeat_interleave(suffix.shape[1], 0), tail], dim=1)
@@ -70,19 +74,19 @@ class PlainBatch(Batch):
         return {"repeats": Repeats.among(rows)} if self._shares else {}
 
 
-class _OverCache(PlainBatch):
-    """Replays suffixes alone, each over a copy of its prompt's key-value cache."""
+class _BatchWithCache(PlainBatch):
+    """A batch that replays suffixes alone, each over a copy of its prompt's key-value cache."""
 
     resumes = True
 
-    def copies(self, span: int) -> int:
+    def max_copies(self, span: int) -> int:
         # Each copy holds its own keys and values, which are smaller than a token's activations.
         by_memory = 16 * self.replayed_tokens // self._tokens.numel()
         return max(1, min(by_memory, self.replayed_tokens // len(self.prompts)))
 
 
-class ResumedBatch(_OverCache):
-    """For a Bridge that cannot be packed.
+class ResumedBatch(_BatchWithCache):
+    """A batch for a Bridge that cannot be packed.
 
     Recurrent states and sliding windows cannot be rolled back, so each length of suffix needs a
     pass that stops before it.
@@ -100,26 +104,27 @@ class ResumedBatch(_OverCache):
     def _lay_out_suffixes(self, suffix: Suffix, overlap: int) -> Layout:
         if overlap not in self._pasts:
             self._pasts[overlap] = self._past_before(overlap)
-        past, (prompts, copies, span) = copy.deepcopy(self._pasts[overlap]), suffix.shape
-        past.reorder_cache(
-            to_device(torch.arange(prompts).repeat_interleave(copies), self.model.device)
-        )
+        n_prompts, n_copies, span = suffix.shape
+        past = copy.deepcopy(self._pasts[overlap])
+        sources = torch.arange(n_prompts).repeat_interleave(n_copies)
+        past.reorder_cache(to_device(sources, self.model.device))
         # The copy is used once, and a state that is overwritten in place would break gradients.
         past.update_recurrent_state = lambda state, *_, **__: state
         inputs = self._inputs(self._mask_with(suffix, overlap), new=span)
         return suffix.flatten(0, 1), inputs | {"past_key_values": past, "use_cache": True}
 
     def _past_before(self, overlap: int) -> Any:
-        past, kept = empty_past(self.model, len(self.prompts)), self._tokens.shape[1] - overlap
+        past = empty_past(self.model, len(self.prompts))
+        kept = self._tokens.shape[1] - overlap
         if kept:
             inputs = self._inputs(self._mask[:, :kept]) | self._sharing(overlap)
             inputs |= {"past_key_values": past, "use_cache": True}
-            self.model.run(self._tokens[:, :kept], torch.full((len(self.prompts), 1), -1), **inputs)
+            self.model.run(self._tokens[:, :kept], **inputs)
         return past
 
 
-class CachedBatch(_OverCache):
-    """For a `HookedTransformer`, which cannot be packed."""
+class CachedBatch(_BatchWithCache):
+    """A batch for a `HookedTransformer`, which cannot be packed."""
 
     def _lay_out_prompts(self) -> Layout:
         self._past = empty_past(self.model, len(self.prompts))
@@ -142,18 +147,14 @@ class CachedBatch(_OverCache):
 
 
 def left_padded(rows: Sequence[Sequence[int]]) -> tuple[Int[Tensor, "row position"], Mask]:
+    """Pad the rows on the left, and return their tokens and their mask."""
     tensors = [torch.tensor(row) for row in rows]
     tokens = pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side="left")
     return tokens.clamp(min=0), (tokens >= 0).long()
 
 
-def positions_in(mask: Mask, new: int | None = None) -> Int[Tensor, "row new"]:
-    """Of each row's last `new` tokens, by default all."""
-    return (mask.cumsum(-1) - 1).clamp(min=0)[:, -(new or 0) :]
-
-
 def empty_past(model: Model, rows: int) -> Any:
-    """The model's own kind of key-value cache."""
+    """Make an empty key-value cache of the model's own kind."""
     if model.is_bridge:
         return DynamicCache(config=model.raw.original_model.config)
     # Only TransformerLens 3 has it.

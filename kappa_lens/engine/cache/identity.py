@@ -1,4 +1,4 @@
-"""What decides a model's outputs, so that nothing cached is ever used for another model."""
+"""Identify what decides a model's outputs, so that no cached result serves another model."""
 
 from importlib.metadata import version
 from typing import Any
@@ -20,7 +20,7 @@ _NO_EFFECT = (
 
 
 def model_fingerprint(model: Model) -> str | None:
-    """Of its weights and settings; None if some weights are not in memory.
+    """Return a digest of its weights and settings, or None if some are not in memory.
 
     Every weight is read every time, since nothing records a change made in place.
     """
@@ -47,7 +47,10 @@ def model_fingerprint(model: Model) -> str | None:
 
 
 def _scales(layer: Any) -> Any:
-    """A quantised layer keeps them outside its parameters. Its `state_dict` may repack it."""
+    """Return a quantised layer's scales, which are no parameters.
+
+    Its `state_dict` would have them too, but may repack the layer.
+    """
     if state := getattr(layer.weight, "quant_state", None):
         return state.as_dict(packed=True)
     scales = getattr(layer.weight, "SCB", None)  # until its first pass
@@ -63,7 +66,7 @@ def _matmul_precision() -> str:
 
 
 def runs_foreign_code(model: Model) -> bool:
-    """Whether a hook, a patched method or a model's own code would run. No digest covers those."""
+    """Tell whether a hook, a patched method or remote code would run. No digest covers those."""
     if model.user_points:
         return True
     functions = [
@@ -83,7 +86,7 @@ def runs_foreign_code(model: Model) -> bool:
 
 
 def _settings(owner: Any) -> dict[str, Any]:
-    """The settings that are plain values, such as a norm's epsilon or an adapter's switch."""
+    """Return the settings that are plain values, such as a norm's epsilon."""
 
     def is_plain(value: Any) -> bool:
         if isinstance(value, dict | list | tuple):

@@ -1,35 +1,44 @@
-"""Results by prompt: loaded where the cache has them, and stored as the rest are computed."""
+"""Load each prompt's results where the cache has them, and store the rest as they come."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+from torch import Tensor
 
 from kappa_lens.engine.cache.shards import Shards, Values, take
 from kappa_lens.utils.activation_store import ActivationStore
 from kappa_lens.utils.fingerprint import fingerprint
 from kappa_lens.utils.memory import Budget
 
-_LARGE = "residuals"  # the one value that may outgrow memory, and so is held in a `ActivationStore`
+# The one value that may outgrow memory, and so is kept in an `ActivationStore`.
+_LARGE = "residuals"
 
 
 def distinct_keys(prompts: Iterable[Any]) -> list[str]:
-    """Repeats of a prompt are told apart, or a rerun would differ by rounding."""
+    """Give each prompt a key for the cache.
+
+    Repeats of a prompt get keys of their own, or a rerun would differ by rounding.
+    """
     seen: Counter[str] = Counter()
     keys = []
     for prompt in prompts:
-        seen[key := fingerprint(prompt)] += 1
+        key = fingerprint(prompt)
+        seen[key] += 1
         keys.append(f"{key}-{seen[key]}")
     return keys
 
 
 class Results:
-    """`values` has a place for each row of `keys`, in their order, which is written only once.
+    """Named tensors with a place for each row of `keys`, in their order. Each is written once.
 
     Add rows within `with results.shards:`.
     """
 
     def __init__(self, shards: Shards, keys: Mapping[int, str], budget: Budget) -> None:
-        self.shards, self._keys, self._budget = shards, keys, budget
+        self.shards = shards
+        self._keys = keys
+        self._budget = budget
         self.values: dict[str, Any] = {}
         self._place_of = {row: place for place, row in enumerate(keys)}
         self._lacking = set(keys)
@@ -42,19 +51,25 @@ class Results:
         return self._lacking & rows
 
     def add(self, rows: Sequence[int], values: Values) -> None:
-        if places := [place for place, row in enumerate(rows) if row in self._lacking]:
-            rows, values = [rows[place] for place in places], take(values, places)
-            self.shards.add([self._keys[row] for row in rows], values)
-            self._write(rows, values)
+        """Store the values of those of `rows` that are still lacking."""
+        places = [place for place, row in enumerate(rows) if row in self._lacking]
+        if not places:
+            return
+        rows = [rows[place] for place in places]
+        values = take(values, places)
+        self.shards.add([self._keys[row] for row in rows], values)
+        self._write(rows, values)
 
     def _write(self, rows: Sequence[int], values: Values) -> None:
+        places = [self._place_of[row] for row in rows]
         for name, tensor in values.items():
-            shape = len(self._keys), *tensor.shape[1:]
             if name not in self.values:
-                large = name == _LARGE
-                empty = (
-                    ActivationStore.zeros(shape, self._budget) if large else tensor.new_zeros(shape)
-                )
-                self.values[name] = empty
-            self.values[name][[self._place_of[row] for row in rows]] = tensor
+                self.values[name] = self._zeros(name, like=tensor)
+            self.values[name][places] = tensor
         self._lacking.difference_update(rows)
+
+    def _zeros(self, name: str, like: Tensor) -> Tensor | ActivationStore:
+        shape = len(self._keys), *like.shape[1:]
+        if name == _LARGE:
+            return ActivationStore.zeros(shape, self._budget)
+        return like.new_zeros(shape)

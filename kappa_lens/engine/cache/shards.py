@@ -1,4 +1,4 @@
-"""Results by prompt on disk, in files that are written once and never changed.
+"""Keep each prompt's results on disk, in files that are written once and never changed.
 
 A shard gets its name only when it is whole, and no two writers choose the same name. So a
 killed run, a full disk and runs that share the folder can leave it incomplete, but never wrong.
@@ -29,18 +29,20 @@ _SPARE_DISK = 2**29  # left for the results themselves
 
 
 class Shards:
-    """Trouble with the disk never stops a run; it is added to `notes`.
+    """The files in one folder of the cache. Trouble with the disk only adds to `notes`.
 
     Without a folder nothing is found or kept. Leaving a `with` block writes what is waiting, so
     an interrupted run keeps what it has done.
     """
 
     def __init__(self, folder: Path | None, notes: list[str]) -> None:
-        self._folder, self._notes = folder, notes
+        self._folder = folder
+        self._notes = notes
         self._keys: list[str] = []
         self._waiting: list[Values] = []
         self._written_at = time.monotonic()
-        self._writable, self._limit = folder is not None, cache_limit() if folder else 0.0
+        self._writable = folder is not None
+        self._limit = cache_limit() if folder else 0.0
 
     def __enter__(self) -> "Shards":
         return self
@@ -53,7 +55,7 @@ class Shards:
                     draft.unlink()
 
     def find(self, rows: Mapping[str, int]) -> Iterator[tuple[list[int], Values]]:
-        """The stored values of those `rows` whose keys are here, a shard at a time.
+        """Yield the stored values of those `rows` whose keys are here, a shard at a time.
 
         Every process gets the first one's, so that all work from the very same numbers.
         """
@@ -89,7 +91,8 @@ class Shards:
 
     def _flush(self) -> None:
         keys, parts = self._keys, self._waiting
-        self._keys, self._waiting, self._written_at = [], [], time.monotonic()
+        self._keys, self._waiting = [], []
+        self._written_at = time.monotonic()
         if not keys or not self._folder:
             return
         values = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
@@ -123,4 +126,5 @@ class Shards:
 
 
 def take(values: Values, places: Sequence[int]) -> Values:
+    """Select those places of every tensor."""
     return {name: tensor[list(places)] for name, tensor in values.items()}

@@ -1,4 +1,4 @@
-"""What a model does at each prompt's last token, with or without an edit."""
+"""Describe what a model does at each prompt's last token, with or without an edit."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from kappa_lens.data.prompts import Prompt
-from kappa_lens.edits.steering import Steering
+from kappa_lens.edits.base import Edit
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Outcome:
 
     @staticmethod
     def stack(outcomes: Sequence["Outcome"]) -> dict[str, Tensor]:
-        """Each field as [prompt, outcome, ...]. Edits with fewer layers get zeros for norms."""
+        """Stack each field as [prompt, outcome, ...]. Edits with fewer layers get zero norms."""
         norms = pad_sequence([outcome.edit_norms.T for outcome in outcomes]).permute(2, 1, 0)
         names = ("option_logits", "unedited_logits", "option_mass", "top_is_option")
         stacked = {name: torch.stack([getattr(o, name) for o in outcomes], 1) for name in names}
@@ -33,7 +33,10 @@ class Outcome:
     @classmethod
     def unstack(cls, stacked: Mapping[str, Tensor]) -> list["Outcome"]:
         count = stacked["option_mass"].shape[1]
-        return [cls(**{name: t[:, i] for name, t in stacked.items()}) for i in range(count)]
+        return [
+            cls(**{name: values[:, index] for name, values in stacked.items()})
+            for index in range(count)
+        ]
 
 
-FollowUp = Callable[[list[Outcome], Sequence[Prompt]], Sequence[Steering]]
+FollowUp = Callable[[list[Outcome], Sequence[Prompt]], Sequence[Edit]]

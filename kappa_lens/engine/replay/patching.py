@@ -1,21 +1,22 @@
-"""What changing an activation does to the model's logits and a probe's, many changes a call."""
+"""Measure what patching an activation does to the model's logits and to a probe's."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import groupby
 
 import torch
-from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
 from kappa_lens.data.prompts import Prompt
-from kappa_lens.edits.steering import State, Steering, apply_edit, visited
-from kappa_lens.engine.batches.batch import Batch, Change, Rerun, Tail
+from kappa_lens.edits.base import Edit
+from kappa_lens.engine.batches.batch import Batch
 from kappa_lens.engine.batches.readouts import require_finite
 from kappa_lens.engine.batches.unpacked import PlainBatch
-from kappa_lens.engine.replay.reading import Reading
+from kappa_lens.engine.replay.edits import ReplayedEdit
+from kappa_lens.engine.replay.intervention import Intervention, Tail, unchanged
+from kappa_lens.engine.replay.options import OptionFinder
 from kappa_lens.maths.mlp import MlpProbe
 from kappa_lens.maths.options import weighted
 from kappa_lens.maths.softmax import LinearProbe
@@ -24,27 +25,12 @@ from kappa_lens.utils.devices import is_out_of_memory
 from kappa_lens.utils.errors import KappaLensError
 from kappa_lens.utils.text import one_line
 
-Tokens = Float[Tensor, "prompt span d"]
-MODEL, PROBE = 0, 1  # the readers, along the last axis of scores and effects
-
-
-@dataclass(frozen=True)
-class Patch:
-    """`shift` is given one activation at each prompt's last `span` tokens, and says what to add."""
-
-    point: str
-    layer: int
-    span: int
-    shift: Callable[[Tokens], Tokens]
-
-    @property
-    def name(self) -> str:
-        return hook_name(self.point, self.layer)
+MODEL, PROBE = 0, 1  # the two readers, along the last axis of scores and effects
 
 
 @dataclass(frozen=True)
 class Patcher:
-    """A batch that has run, under `edit` if there is one.
+    """Scores patches on a batch that has run, under `edit` if there is one.
 
     A reader's *score* is the sum of its option logits times `weights`. The probe reads the last
     token after `probe_layer`.
@@ -54,180 +40,155 @@ class Patcher:
     weights: Float[Tensor, "prompt option"]
     probe: LinearProbe | MlpProbe
     probe_layer: int
-    edit: Steering | None = None
+    edit: Edit | None = None
 
     @cached_property
     def unpatched(self) -> Float[Tensor, "prompt reader"]:
-        return self._scores([], 1, 1, self.probe_layer)[:, 0]
+        """The scores without a patch. They come from a replay too, and so round alike."""
+        return self._scores([[Intervention(self._probed_name, 1, unchanged)]])[:, 0]
 
-    def effects(self, patches: Sequence[Patch]) -> Float[Tensor, "prompt patch reader"]:
-        """The change in both scores under each patch alone. Give them by span and then by layer."""
-        batch, found = self.batch, []
-        for together in self._calls(patches):
-            if not (span := together[0].span):
-                found.append(torch.zeros(len(batch.prompts), len(together), 2))
+    def effects(self, patches: Sequence[Intervention]) -> Float[Tensor, "prompt patch reader"]:
+        """Measure the change in both scores under each patch alone.
+
+        Neighbours in the list share a call, so order the patches by span and then by layer.
+        """
+        batch, by_call = self.batch, []
+        for together in self._group_into_calls(patches):
+            if not together[0].span:
+                by_call.append(torch.zeros(len(batch.prompts), len(together), 2))
                 continue
-            changes = [(name, partial(_patch, together, name)) for name in _names(together)]
-            layout = len(together), span, _last_untouched(together)
             before = self.unpatched[:, None]
             if batch.model.is_low_precision and not batch.rounds_alike:  # both sides take one path
-                before = self._scores([], *layout)
-            found.append(self._scores(changes, *layout) - before)
-        effects = torch.cat(found, dim=1)
-        effects[:, [patch.layer > self.probe_layer for patch in patches], PROBE] = 0  # not rounding
+                before = self._scores([[patch.disabled()] for patch in together])
+            by_call.append(self._scores([[patch] for patch in together]) - before)
+        effects = torch.cat(by_call, dim=1)
+        is_after_probe = [patch.layer > self.probe_layer for patch in patches]
+        effects[:, is_after_probe, PROBE] = 0  # anything else there is rounding
         return effects
 
-    def estimates(self, patches: Sequence[Patch]) -> Float[Tensor, "prompt patch reader"]:
-        """`effects` to first order, from one rerun: each shift times its activation's gradient."""
-        span, seen, taps = patches[0].span, {}, {}
+    def estimates(self, patches: Sequence[Intervention]) -> Float[Tensor, "prompt patch reader"]:
+        """Estimate `effects` from one replay, as each patch's change times the gradient there.
 
-        def tap(name: str, tail: Tail) -> Tail:
-            seen[name], taps[name] = tail.detach(), torch.zeros_like(tail, requires_grad=True)
-            return tail + taps[name]
+        The patches must have one span.
+        """
+        activations: dict[str, Tail] = {}
+        zeros: dict[str, Tail] = {}  # added to the activations, and so with the same gradients
 
+        def add_zeros(name: str, tail: Tail) -> Tail:
+            activations[name] = tail.detach()
+            zeros[name] = torch.zeros_like(tail, requires_grad=True)
+            return tail + zeros[name]
+
+        names = dict.fromkeys(patch.hook_name for patch in patches)
+        taps = [Intervention(name, patches[0].span, partial(add_zeros, name)) for name in names]
         with torch.enable_grad():
-            changes = [(name, partial(tap, name)) for name in _names(patches)]
-            after = min(_last_untouched(patches), self.probe_layer)
-            totals = self._scores(changes, 1, span, after, gradients=True).sum((0, 1)).unbind()
-        gradient = partial(torch.autograd.grad, retain_graph=True, materialize_grads=True)
-        try:
-            by_reader = [
-                dict(zip(taps, gradient(t, [*taps.values()]), strict=True)) for t in totals
-            ]
-        except RuntimeError as error:  # from a hook that works in place, say
-            if is_out_of_memory(error):
-                raise
-            raise KappaLensError(
-                f"The model gave no gradients ({one_line(error)}); leave out approximate=True."
-            ) from error
-        found = []
+            totals = self._scores([taps], gradients=True).sum((0, 1)).unbind()
+        by_reader = [_gradients(total, zeros) for total in totals]
+
+        estimates = []
         for patch in patches:
-            shift = patch.shift(seen[patch.name][:, 0, -span:])
-            slopes = torch.stack([slopes[patch.name][:, 0, -span:] for slopes in by_reader], -1)
-            found.append((shift[..., None] * slopes).sum((1, 2)).cpu())
-        return require_finite(torch.stack(found, dim=1), self.batch.model)
+            before = activations[patch.hook_name]
+            change = patch.function(before) - before
+            slopes = torch.stack([gradients[patch.hook_name] for gradients in by_reader], dim=-1)
+            estimates.append((change[..., None] * slopes).sum((1, 2)).cpu())
+        return require_finite(torch.stack(estimates, dim=1), self.batch.model)
 
     def scores_of(self, donors: "Donors") -> Float[Tensor, "prompt reader"]:
-        """The scores that each prompt's donor has, by the prompt's own weights."""
-        logits = torch.stack([batch.outcome.option_logits[row] for batch, row in donors.places])
-        return self._weighed(logits[:, None], donors.last_residuals(self.probe_layer)[:, None])[
-            :, 0
-        ]
+        """Score each prompt's donor with the prompt's own weights."""
+        residuals = donors.last_residuals(self.probe_layer)
+        return self._weigh(donors.option_logits()[:, None], residuals[:, None])[:, 0]
 
-    def _calls(self, patches: Sequence[Patch]) -> Iterator[list[Patch]]:
+    @property
+    def _probed_name(self) -> str:
+        return hook_name("resid_post", self.probe_layer)
+
+    @cached_property
+    def _finder(self) -> OptionFinder:
+        return OptionFinder(self.batch)
+
+    def _group_into_calls(self, patches: Sequence[Intervention]) -> Iterator[list[Intervention]]:
+        edit_span = self.edit.span if self.edit else 1
         for span, group in groupby(patches, lambda patch: patch.span):
             alike = list(group)
-            step = self.batch.copies(max(span, self.edit.span if self.edit else 1))
-            yield from (alike[start : start + step] for start in range(0, len(alike), step))
+            step = self.batch.max_copies(max(span, edit_span))
+            for start in range(0, len(alike), step):
+                yield alike[start : start + step]
 
     def _scores(
-        self, changes: Sequence[Change], copies: int, span: int, after: int, gradients: bool = False
+        self, copies: Sequence[Sequence[Intervention]], gradients: bool = False
     ) -> Float[Tensor, "prompt copy reader"]:
-        batch, probed = self.batch, hook_name("resid_post", self.probe_layer)
-        changes, read = list(changes), [batch.read(probed, batch.lengths[:, None] - 1)]
-
-        def record(tail: Tail) -> Tail:
-            read.append(tail[:, :, -1])
-            return tail
-
-        readings: list[Reading] = []
+        """Replay each list of patches, followed by the edit and then the probe's reading."""
+        batch = self.batch
+        interventions = [list(patches) for patches in copies]
+        edits = []
         if self.edit and self.edit.layers:
-            by_layer = list(self._editing(self.edit, readings))
-            changes += [(hook_name("resid_post", layer), change) for layer, change in by_layer]
-            span, after = max(span, self.edit.span), min(after, by_layer[0][0])
-        if after <= self.probe_layer:
-            changes.append((probed, record))
-        logits = batch.rerun(Rerun(copies, span, after, changes), gradients).transpose(0, 1)
-        if readings:
-            logits = readings[-1].chosen(logits.flatten(0, 1)).unflatten(0, (-1, copies))
-        ids = batch.option_ids.clamp(min=0).to(logits.device)
-        options = logits.take_along_dim(ids[:, None], dim=-1).float().cpu()
-        return self._weighed(options, read[-1].expand(-1, copies, -1))
+            # Each check waits for a GPU, and a faulty edit already shows in a lone copy.
+            checked = len(copies) == 1
+            edits = [ReplayedEdit(self.edit, batch, self._finder, checked) for _ in copies]
+            for own, edit in zip(interventions, edits, strict=True):
+                own += edit.interventions(patched_span=own[0].span)
+        probed: list[list[Tail]] = [[] for _ in copies]
+        for own, seen in zip(interventions, probed, strict=True):
+            own.append(Intervention(self._probed_name, 1, seen.append, only_reads=True))
 
-    def _weighed(
+        logits = batch.replay(interventions, gradients)
+        if edits:
+            logits = torch.stack(list(map(ReplayedEdit.final_logits, edits, logits)))
+        ids = batch.option_ids.clamp(min=0).to(logits.device)
+        option_logits = logits.transpose(0, 1).take_along_dim(ids[:, None], dim=-1)
+        residuals = torch.cat([seen[-1] for seen in probed], dim=1)
+        return self._weigh(option_logits.float().cpu(), residuals)
+
+    def _weigh(
         self,
         option_logits: Float[Tensor, "prompt copy option"],
         residuals: Float[Tensor, "prompt copy d_model"],
     ) -> Float[Tensor, "prompt copy reader"]:
-        readers = option_logits, self.probe.logits(residuals.cpu())
-        scores = torch.stack([weighted(logits, self.weights[:, None]) for logits in readers], -1)
-        return require_finite(scores, self.batch.model)
-
-    def _editing(
-        self, edit: Steering, readings: list[Reading]
-    ) -> Iterator[tuple[int, Callable[[Tail], Tail]]]:
-        """The edit's steps for one call. It sees each copy as a prompt of its own.
-
-        What it reads of the options joins `readings`.
-        """
-        state: State = {}
-
-        def read_options(reading: Reading, tail: Tail) -> Tail:
-            readings.append(reading.with_copies(self._option_residuals(reading, tail)))
-            state.update(readings[-1].first_state())
-            return tail
-
-        def step(layer: int, tail: Tail) -> Tail:
-            counts = self.batch.n_options.repeat_interleave(tail.shape[1])
-            rows = rearrange(tail, "prompt copy span d -> (prompt copy) span d")
-            edited = apply_edit(edit, layer, rows[:, -edit.span :].clone(), counts, state)
-            return torch.cat([rows[:, : -edit.span], edited], dim=1).view(tail.shape)
-
-        if self._reading:
-            yield self._reading.edit.read_layer, partial(read_options, self._reading)
-        yield from ((layer, partial(step, layer)) for layer in visited(edit))
-
-    @cached_property
-    def _reading(self) -> Reading | None:
-        return self.batch.reading(self.edit) if self.edit else None
-
-    def _option_residuals(
-        self, reading: Reading, tail: Tail
-    ) -> Float[Tensor, "prompt copy option 2 d"]:
-        """From `tail` where it reaches back to them, since a patch may have changed them."""
-        in_tail = reading.positions.flatten(1) - self.batch.lengths[:, None] + tail.shape[2]
-        in_tail = in_tail[:, None, :, None].to(tail.device)
-        rerun = tail.take_along_dim(in_tail.clamp(min=0), dim=2)
-        read = rerun.where(in_tail >= 0, reading.residuals.flatten(1, 2)[:, None])
-        return read.unflatten(2, (-1, 2))
+        by_reader = option_logits, self.probe.logits(residuals.cpu())
+        scores = [weighted(logits, self.weights[:, None]) for logits in by_reader]
+        return require_finite(torch.stack(scores, dim=-1), self.batch.model)
 
 
 class Donors:
-    """Another prompt for each of a batch's. Those that the batch lacks get a pass of their own."""
+    """Another prompt for each of a batch's, from which patches take their activations.
+
+    Those that the batch lacks get a pass of their own, which caches `names`.
+    """
 
     def __init__(self, batch: Batch, prompts: Sequence[Prompt], names: Sequence[str]) -> None:
-        self.prompts, self.places = prompts, list[tuple[Batch, int]]()
-        rows = {id(prompt): row for row, prompt in enumerate(batch.prompts)}
+        self.prompts = prompts
+        self._places: list[tuple[Batch, int]] = []
         for prompt in prompts:
-            if id(prompt) in rows:
-                self.places.append((batch, rows[id(prompt)]))
+            if prompt in batch.prompts:
+                self._places.append((batch, batch.prompts.index(prompt)))
             else:
-                alone = PlainBatch(batch.model, [prompt], batch.option_ids.shape[1])
+                alone = PlainBatch(batch.model, [prompt], [0], batch.option_ids.shape[1])
                 alone.run(names)
-                self.places.append((alone, 0))
+                self._places.append((alone, 0))
 
     def read(self, name: str, index: int, positions: Sequence[int]) -> Float[Tensor, "n d"]:
-        batch, row = self.places[index]
-        return batch.read_row(name, row, positions)
+        """Read one donor's activations at those of its positions."""
+        batch, place = self._places[index]
+        return batch.read_row(name, place, positions)
 
     def last_residuals(self, layer: int) -> Float[Tensor, "prompt d_model"]:
-        name, lasts = hook_name("resid_post", layer), [len(p.tokens) - 1 for p in self.prompts]
+        name = hook_name("resid_post", layer)
+        lasts = [len(prompt.tokens) - 1 for prompt in self.prompts]
         return torch.cat([self.read(name, index, [last]) for index, last in enumerate(lasts)])
 
-
-def _patch(patches: Sequence[Patch], name: str, tail: Tail) -> Tail:
-    """Each copy has one of `patches`."""
-    tail = tail.clone()
-    for copy, patch in enumerate(patches):
-        if patch.name == name:
-            tail[:, copy, -patch.span :] += patch.shift(tail[:, copy, -patch.span :])
-    return tail
+    def option_logits(self) -> Float[Tensor, "prompt option"]:
+        return torch.stack([batch.outcome.option_logits[place] for batch, place in self._places])
 
 
-def _names(patches: Sequence[Patch]) -> list[str]:
-    return list(dict.fromkeys(patch.name for patch in patches))
-
-
-def _last_untouched(patches: Sequence[Patch]) -> int:
-    """The last layer whose own work none of them changes."""
-    return min(patch.layer - (patch.point != "resid_post") for patch in patches)
+def _gradients(total: Float[Tensor, ""], inputs: dict[str, Tail]) -> dict[str, Tail]:
+    try:
+        gradients = torch.autograd.grad(
+            total, list(inputs.values()), retain_graph=True, materialize_grads=True
+        )
+    except RuntimeError as error:  # from a hook that works in place, say
+        if is_out_of_memory(error):
+            raise
+        raise KappaLensError(
+            f"The model gave no gradients ({one_line(error)}); leave out approximate=True."
+        ) from error
+    return dict(zip(inputs, gradients, strict=True))

@@ -1,4 +1,4 @@
-"""What edits remember about the tokens in a key-value cache, or in a recurrent state.
+"""Remember what edits know about the tokens in a key-value cache or a recurrent state.
 
 It is kept on the cache itself, so it follows a copy, and ends when the cache does.
 """
@@ -18,20 +18,20 @@ _MARK_SIZE = 32
 
 
 @dataclass
-class Row:
+class TrackedSequence:
     """What one edit knows of one sequence.
 
     Attributes:
-        scores: The reader's at each token, since any may turn out to end an option.
-        answer: Where the prompt was last taken to end.
+        scores: The option scorer's at each token, since any may turn out to end an option.
+        prompt_end: The position that was last taken for the prompt's last token.
         is_guess: Whether nothing but the end of a call showed that.
         edited_from: The first position of its latest span, once that has been edited.
-        n_options: Of the prompt's question.
+        n_options: The number of options in the prompt's question.
     """
 
     transcript: Transcript
     scores: list[list[float] | None] = field(default_factory=list)
-    answer: int | None = None
+    prompt_end: int | None = None
     is_guess: bool = False
     edited_from: int | None = None
     n_options: int | None = None
@@ -39,70 +39,78 @@ class Row:
     def __len__(self) -> int:
         return len(self.transcript)
 
-    def copy(self) -> "Row":
+    def copy(self) -> "TrackedSequence":
         return replace(self, transcript=self.transcript.copy(), scores=self.scores[:])
 
     def resize(self, length: int) -> None:
-        """To a cache that was rolled back, or that grew while the edit was off."""
+        """Match a cache that was rolled back, or that grew while the edit was off."""
         self.transcript.cut(length)
         del self.scores[length:]
         self.scores += [None] * (length - len(self.scores))
         self.transcript.extend([UNSEEN] * (length - len(self)))
-        if self.answer is not None and self.answer >= length:
-            self.answer, self.is_guess = None, False
+        if self.prompt_end is not None and self.prompt_end >= length:
+            self.prompt_end, self.is_guess = None, False
         if self.edited_from is not None and self.edited_from >= length:
             self.edited_from = None
 
 
 @dataclass
-class Memory:
-    """`rows` has each edit's. `marks` tell the cache's rows apart, as they were at `length`."""
+class CacheMemory:
+    """The sequences that each edit follows in one cache.
 
-    rows: dict[Hashable, list[Row]] = field(default_factory=dict)
+    `marks` tell the cache's rows apart, as they were when it held `length` tokens.
+    """
+
+    sequences: dict[Hashable, list[TrackedSequence]] = field(default_factory=dict)
     marks: Float[Tensor, "row value"] | None = None
     length: int | None = None
 
-    def __deepcopy__(self, _: Any) -> "Memory":
-        rows = {key: [row.copy() for row in some] for key, some in self.rows.items()}
-        return Memory(rows, self.marks, self.length)
+    def __deepcopy__(self, _: Any) -> "CacheMemory":
+        copies = {key: [row.copy() for row in rows] for key, rows in self.sequences.items()}
+        return CacheMemory(copies, self.marks, self.length)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, ()  # so that a saved cache opens without kappa_lens
 
     @staticmethod
-    def recalled(cache: Any) -> tuple[int | None, "Memory"]:
-        """How many tokens the cache holds, if that is known, and what was noted of its rows."""
-        if cache is None or (length := length_of(cache)) == 0:
-            return 0, Memory()
+    def recall(cache: Any) -> tuple[int | None, "CacheMemory"]:
+        """Return how many tokens the cache holds, if that is known, and its memory."""
+        length = 0 if cache is None else length_of(cache)
+        if length == 0:
+            return 0, CacheMemory()
         memory = getattr(_carrier(cache), _ATTRIBUTE, None)
-        memory = memory if isinstance(memory, Memory) else Memory()
+        if not isinstance(memory, CacheMemory):
+            memory = CacheMemory()
         if memory.marks is not None and memory.length == length:
             memory._follow_rows(_marks(cache, length))
         if length is None:  # a recurrent state does not count, but we may have
-            length = max((len(rows[0]) for rows in memory.rows.values()), default=None)
+            length = max((len(rows[0]) for rows in memory.sequences.values()), default=None)
         return length, memory
 
     def keep_with(self, cache: Any, length: int | None) -> None:
-        has_rows = any(len(rows) > 1 for rows in self.rows.values())
-        self.marks, self.length = _marks(cache, length) if has_rows else None, length
+        """Store this memory on the cache."""
+        has_rows = any(len(rows) > 1 for rows in self.sequences.values())
+        self.marks = _marks(cache, length) if has_rows else None
+        self.length = length
         setattr(_carrier(cache), _ATTRIBUTE, self)
 
     def _follow_rows(self, marks: Tensor | None) -> None:
-        """Beam search reorders, repeats and drops a cache's rows between passes."""
+        """Reorder the sequences like the cache's rows, which beam search repeats and drops."""
         assert self.marks is not None
         if marks is None or marks.equal(self.marks):
             return
         distances = (marks[:, None] - self.marks).abs().sum(-1)
-        parents, self.marks = distances.argmin(-1).tolist(), marks
-        for key, rows in self.rows.items():
-            self.rows[key] = [
+        parents = distances.argmin(-1).tolist()
+        self.marks = marks
+        for key, rows in self.sequences.items():
+            self.sequences[key] = [
                 rows[parent].copy() if parent in parents[:place] else rows[parent]
                 for place, parent in enumerate(parents)
             ]
 
 
 def length_of(cache: Any) -> int | None:
-    """None for a recurrent state that is in use."""
+    """Count the tokens in a cache. A recurrent state that is in use gives None."""
     if hasattr(cache, "past_keys"):  # one layer of a HookedTransformer's
         return cache.past_keys.shape[1]
     try:
@@ -113,7 +121,7 @@ def length_of(cache: Any) -> int | None:
 
 
 def cache_among(output: Any) -> Any:
-    """The one that a Hugging Face decoder returned, if any."""
+    """Find the cache in what a Hugging Face decoder returned, if there is one."""
     if isinstance(output, dict):
         return next((output[name] for name in CACHE_ARGUMENTS if name in output), None)
     parts = output if isinstance(output, tuple) else ()
@@ -125,7 +133,7 @@ def _carrier(cache: Any) -> Any:
 
 
 def _marks(cache: Any, length: int | None) -> Float[Tensor, "row value"] | None:
-    """A few of the deepest layer's latest values, which depend on all of a row's tokens."""
+    """Take a few of the deepest layer's latest values, which depend on all of a row's tokens."""
     for layer in reversed(getattr(cache, "layers", ())):
         keys, states = getattr(layer, "keys", None), getattr(layer, "recurrent_states", None)
         states = states.get(0) if isinstance(states, dict) else states

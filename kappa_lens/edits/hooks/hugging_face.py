@@ -1,4 +1,4 @@
-"""A Hugging Face model that TransformerLens has never touched."""
+"""Put hooks on a plain Hugging Face model, which has no hook points."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -19,6 +19,7 @@ def is_plain(model: Any) -> bool:
 
 
 def describe_plain(model: Any) -> dict[str, Any]:
+    """Describe a plain model as `describe` does a TransformerLens one."""
     embeddings = model.get_input_embeddings().weight
     return {
         "model": public_name(model.config.name_or_path) or type(model).__name__,
@@ -35,7 +36,7 @@ def plain_hooks(
     residuals: Mapping[int, Callable[[Tensor], Tensor]],
     logits: Callable[[Tensor], Tensor] | None,
 ) -> Iterator[None]:
-    """`residuals` change those blocks' outputs, and `logits` changes the unembedding's."""
+    """Hook the outputs of the blocks in `residuals`, and with `logits` the unembedding's."""
 
     def changing(own: torch.nn.Module, hook: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
         def after(module: torch.nn.Module, _: Any, output: Any) -> Any:
@@ -58,9 +59,14 @@ def plain_hooks(
         yield
 
 
+def decoder_of(model: Any) -> torch.nn.Module:
+    """Return the part of a Hugging Face model that holds its blocks."""
+    return (hasattr(model, "get_decoder") and model.get_decoder()) or model
+
+
 def _blocks(model: Any) -> torch.nn.ModuleList:
     depth = model.config.get_text_config().num_hidden_layers
-    for module in (model.get_decoder() or model).modules():
+    for module in decoder_of(model).modules():
         if isinstance(module, torch.nn.ModuleList) and len(module) == depth:
             return module
     raise KappaLensError(
