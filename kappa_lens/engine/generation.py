@@ -42,7 +42,7 @@ def continue_greedily(
     shown: Sequence[Prompt] = (),
 ) -> Int[Tensor, "prompt limit"]:
     """Generate each prompt's reply, and fill it up with −1 from its end token on."""
-    if model.is_stateful and len(set(map(len, prompts))) > 1:  # RWKV has no mask for padding
+    if len(prompts) > 1 and not _can_share_a_batch(model, prompts):
         singly = [
             continue_greedily(model, [prompt], limit, hooks_from, shown[row : row + 1])
             for row, prompt in enumerate(prompts)
@@ -82,6 +82,15 @@ def perplexity(model: Model, prompt: Tokens, reply: Tokens) -> float:
     logits, _ = model.run(tokens, torch.arange(-len(reply), 0)[None], attention_mask=mask)
     loss = torch.nn.functional.cross_entropy(logits[0].float().cpu(), torch.tensor(reply))
     return loss.exp().item()
+
+
+def _can_share_a_batch(model: Model, prompts: Sequence[Tokens]) -> bool:
+    if not model.is_stateful:
+        return True
+    # Hugging Face's RWKV mixes up a batch's rows when it is given one token at a time.
+    if model.cache_argument == "state":
+        return False
+    return len(set(map(len, prompts))) == 1  # a recurrence may have no mask for padding
 
 
 def _padded(model: Model, rows: Sequence[Tokens]) -> tuple[Tensor, Tensor]:

@@ -57,6 +57,13 @@ def test_our_generation_keeps_the_context(case):
     assert forgetful != [reply[:2] for reply in expected]
 
 
+def test_prompts_of_one_length_do_not_disturb_each_other(case):
+    model, plain, prompts = case
+    alike = [tokens[-30:] for tokens in prompts]
+    expected = [by_whole_passes(plain, tokens, 5) for tokens in alike]
+    assert Engine(model, progress=False).generate(alike, 5) == expected
+
+
 def test_an_edit_follows_the_state(case):
     model, plain, (tokens, *_) = case
     with Flip().applied(plain, at=len(tokens) - 1):
@@ -66,3 +73,21 @@ def test_an_edit_follows_the_state(case):
     assert found[0, -5:].tolist() == expected != by_whole_passes(plain, tokens, 5)
     engine = Engine(model, progress=False)
     assert engine.generate([tokens], 5, lambda at: Flip().hooks(model, at=at)) == [expected]
+
+
+def test_reasoning_and_a_traced_reply_keep_the_context(case):
+    model, plain, _ = case
+    rows = kl.collect(model, tiny.questions(10), progress=False)
+    prompt, decode = rows.prompts[0], model.tokenizer.decode
+    probes = kl.fit_probes(rows, progress=False)
+    frame = kl.trace_reply(model, probes, prompt.question, edit=Flip(), max_new_tokens=4)
+    assert frame["reply"].iloc[0] == decode(by_whole_passes(plain, prompt.tokens, 4))
+    with Flip().applied(plain, at=len(prompt.tokens) - 1):
+        assert frame["reply"].iloc[-1] == decode(by_whole_passes(plain, prompt.tokens, 4))
+
+    engine = Engine(model, kl.PromptFormat(reasoning=4), progress=False)
+    opening = engine.prompter.before_reasoning(engine.prompter.prompt(prompt.question))
+    thought = by_whole_passes(plain, opening.tokens, 4)
+    assert engine.prompts([prompt.question])[0] == engine.prompter.prompt(
+        prompt.question, 0, thought
+    )
