@@ -123,6 +123,22 @@ def test_under_an_edit(model, study, kappa, portable, name, at):
     assert frame["edit_whole"][0] == pytest.approx(torch.stack(gains)[:, 1].mean().item(), abs=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:Portable KAPPA stands back, or misreads")
+def test_options_of_several_lines_are_read_where_the_hooks_find_them(model, study, portable):
+    question = kl.Question("Which?", ["one\nAnd more", "two", "three\nOr four\nOr five"], 0)
+    edit, probes = replace(portable, read_layer=1, alpha=30.0), tiny.best_at(study.probes, 2)
+    prompts, point = prompts_of(model, [question]), "blocks.2.attn.hook_z"
+    frame = ablate(model, probes, [question], how="zero", layers=[2], edit=edit)
+    assert_row(
+        frame, 2, 1, expected(model, probes, prompts, point, 1, hooks=lambda _: edit.hooks())
+    )
+    gains = [
+        by_hand.margins(model, probes, p, edit.hooks()) - by_hand.margins(model, probes, p)
+        for p in prompts
+    ]
+    assert frame["edit_whole"][0] == pytest.approx(torch.stack(gains)[:, 1].mean().item(), abs=1e-4)
+
+
 @pytest.mark.parametrize("how", ["mean", "resample"])
 def test_a_users_hooks_apply_throughout(model, probes, how):
     def halve(z, hook):

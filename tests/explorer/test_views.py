@@ -10,6 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
+from kappa_lens.explorer import widget
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 CLOSE = {"atol": 1e-5, "rtol": 0}  # an edit may move the tiny model's probabilities by only 1e-4
@@ -79,6 +80,27 @@ def test_a_head_that_is_switched_off_writes_nothing_at_the_prompts_last_token(mo
     assert set(after["reply"]) == {greedy(model, prompt, hooks_at, 12)}
     with pytest.warns(kl.KappaLensWarning, match="cannot switch off heads"):
         assert not explorer.edit.layers
+
+
+def test_generate_under_its_hooks_writes_the_reply_that_it_shows(model, study):
+    explorer = kl.explore(model, study)
+    explorer.method = "kappa"
+    explorer.layer, explorer.alpha, explorer.heads = 1, 30, [(1, 2)]
+    tokens = torch.tensor([shown_prompt(explorer).tokens])
+    with model.hooks(fwd_hooks=explorer.hooks()):
+        written = model.generate(tokens, max_new_tokens=12, do_sample=False, verbose=False)
+    reply = model.tokenizer.decode(written[0, tokens.shape[1] :]).partition("<|end|>")[0]
+    before, after = explorer.to_frames()["reply"]["reply"].iloc[[0, -1]]
+    assert reply == after != before
+
+
+def test_a_move_sums_the_weights_once(model, study, monkeypatch):
+    explorer, sums, stamp = kl.explore(model, study), [], widget.weights_stamp
+    monkeypatch.setattr(widget, "weights_stamp", lambda *a: sums.append(a) or stamp(*a))
+    explorer.alpha += 1
+    with model.hooks(fwd_hooks=[("blocks.0.hook_resid_post", halve)]):
+        explorer.alpha += 1
+    assert len(sums) == 2
 
 
 def test_the_reply_is_greedy_with_the_edit_at_the_answers_token(model, study):

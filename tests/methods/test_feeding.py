@@ -16,6 +16,8 @@ from transformers import AutoModelForCausalLM
 
 import kappa_lens as kl
 from kappa_lens.edits.option_lists import transcript
+from kappa_lens.engine.batches.unpacked import empty_past
+from kappa_lens.engine.model import Model
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 CLOSE = {"atol": 5e-4, "rtol": 1e-3}
@@ -75,12 +77,12 @@ def logits_of(output):
     return getattr(output, "logits", output)
 
 
-def reference(model, edit, tokens, count, reply=()):
+def reference(model, edit, tokens, count, reply=(), named=False):
     """At the prompt's last token and after each of `reply`, with everything named."""
     ids = torch.tensor([[*tokens, *reply]])
     place = {"at": len(tokens) - 1, "n_options": count}
     # This edit has no one place: it acts wherever a direct answer may come.
-    is_anywhere = isinstance(edit, kl.PortableKappa) and not edit.in_stream
+    is_anywhere = edit.writes_logits and not named
     with edit.applied(model, **({} if is_anywhere and reply else place)):
         logits = logits_of(model(ids, attention_mask=torch.ones_like(ids)))
     return logits[0, len(tokens) - 1 :]
@@ -172,6 +174,38 @@ def test_one_pass_on_a_plain_model(plain, edit, prompts, way, named):
         assert_close(found, reference(plain, edit, tokens, count)[0], **CLOSE)
 
 
+def test_pieces_in_transformer_lens_over_a_copied_cache(model, edit, prompts):
+    argument = "past_key_values" if hasattr(model, "adapter") else "past_kv_cache"
+    for seed, (count, tokens) in enumerate(prompts.items()):
+        ids, cut = torch.tensor([tokens]), random.Random(seed).randrange(1, len(tokens) - edit.span)
+        cache, mask = empty_past(Model(model), 1), torch.ones_like(ids)
+        # A HookedTransformer's cache holds the mask of its own tokens.
+        later_mask = mask if hasattr(model, "adapter") else mask[:, cut:]
+        with edit.applied(model, at=len(tokens) - 1):
+            model(ids[:, :cut], attention_mask=mask[:, :cut], **{argument: cache})
+            rest = {"attention_mask": later_mask, argument: copy.deepcopy(cache)}
+            found = model(ids[:, cut:], **rest)[0, -1]
+        assert_close(found, reference(model, edit, tokens, count)[0], **CLOSE)
+
+
+def test_any_of_several_end_tokens_may_pad_a_row(plain, edits, prompts):
+    plain.config.eos_token_id = [1, 2]
+    with edits["kappa"].applied(plain):
+        logits = plain(padded(prompts.values(), "right", 2)[0]).logits
+    for (count, row), found in zip(prompts.items(), logits, strict=True):
+        assert_close(found[len(row) - 1], reference(plain, edits["kappa"], row, count)[0], **CLOSE)
+
+
+@pytest.mark.slow
+def test_a_lens_model_that_was_compiled_and_run_before(model, edits, prompts):
+    ids, fast = torch.tensor([prompts[3]]), torch.compile(model, backend="eager")
+    fast(ids)
+    for edit in (edits["kappa"], edits["portable"]):
+        with edit.applied(fast):
+            found = fast(ids, attention_mask=torch.ones_like(ids))[0, -1]
+        assert_close(found, reference(model, edit, prompts[3], 3)[0], **CLOSE)
+
+
 @pytest.mark.slow
 def test_a_compiled_model(plain, edits, prompts):
     for edit in (edits["kappa"], edits["portable"]):
@@ -191,8 +225,10 @@ def test_a_cache_that_holds_all_but_the_last_token(plain, edits, prompts):
 WAYS = ["cached", "uncached", "static", "chunks", "prefix", "prefix before", "lookup", "draft"]
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_generation_in_transformers(plain, edit, prompts, way):
+@pytest.mark.parametrize(
+    ("way", "named"), [*((way, False) for way in WAYS), ("chunks", True), ("prefix", True)]
+)
+def test_generation_in_transformers(plain, edit, prompts, way, named):
     for seed, (count, tokens) in enumerate(prompts.items()):
         ids, cut = torch.tensor([tokens]), random.Random(seed).randrange(3, 12)
         settings = {
@@ -204,14 +240,14 @@ def test_generation_in_transformers(plain, edit, prompts, way):
         }.get(way, {})
         if way == "prefix before":
             settings["past_key_values"] = plain(ids[:, :cut]).past_key_values
-        with edit.applied(plain):
+        with edit.applied(plain, **({"at": len(tokens) - 1} if named else {})):
             if way == "prefix":
                 settings["past_key_values"] = copy.deepcopy(plain(ids[:, :-20]).past_key_values)
             found = plain.generate(
                 ids, output_logits=True, return_dict_in_generate=True, **GREEDY, **settings
             )
         reply = found.sequences[0, len(tokens) :].tolist()
-        expected = reference(plain, edit, tokens, count, reply[:-1])
+        expected = reference(plain, edit, tokens, count, reply[:-1], named)
         assert_close(torch.cat(found.logits), expected, **CLOSE)
 
 

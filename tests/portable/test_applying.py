@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
+from kappa_lens.engine import Engine
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
@@ -214,6 +215,43 @@ class TestPlainModel:
             before = plain(torch.tensor([prompt.tokens])).logits[0, -1].detach()
             labels = list(prompt.option_ids)
             assert_close(after.softmax(0)[labels].sum(), before.softmax(0)[labels].sum())
+
+
+SCALED = {
+    "granite": {"logits_scaling": 4.0, "num_key_value_heads": 2},
+    "cohere": {"logit_scale": 0.25},
+    "minicpm3": {"dim_model_base": 8, "num_key_value_heads": 4, "scale_emb": 1}
+    | {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_nope_head_dim": 4, "qk_rope_head_dim": 4},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", SCALED)
+def test_hooks_and_replays_agree_under_a_scale_on_the_logits(family, tmp_path):
+    if family != "granite" and tiny.HAS_HOOKED_TRANSFORMER:
+        pytest.skip("needs TransformerLens 4; the earlier Bridge's Cohere differs even unedited")
+    settings = SCALED[family] | {"intermediate_size": 48}
+    model, questions = kl.load_model(tiny.save(tmp_path, family, **settings)), tiny.questions(3)
+    rows = kl.collect(model, questions, progress=False)
+    assert_close(rows.lens_logits[:, -1], rows.option_logits, **CLOSE)
+    edit = kl.PortableKappa(
+        read_layer=1,
+        reader=torch.linspace(-1, 1, tiny.WIDTH),
+        alpha=0.05,
+        origin=rows.origin,
+        _locator=Engine(model).locator,
+    )
+    (outcome,) = Engine(model, options=True, progress=False).steer(
+        kl.collect(model, questions, options=True, progress=False).prompts, [edit], ""
+    )
+    assert not torch.allclose(outcome.option_logits, rows.option_logits, atol=1e-2)
+    plain = tiny.hugging_face(family, **settings)
+    for prompt, replayed in zip(rows.prompts, outcome.option_logits, strict=True):
+        labels = list(prompt.option_ids)
+        with torch.no_grad(), edit.applied(plain):
+            on_plain = plain(torch.tensor([prompt.tokens])).logits[0, -1, labels]
+        assert_close(edited(model, edit, prompt.tokens)[labels], replayed[: len(labels)], **CLOSE)
+        assert_close(on_plain, replayed[: len(labels)], **CLOSE)
 
 
 def test_another_model_is_refused(portable, tmp_path):
