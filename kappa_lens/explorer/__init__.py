@@ -1,1 +1,1 @@
-"""The live explorer for notebooks."""
+"""Explore a study's questions and edits live, in a notebook."""

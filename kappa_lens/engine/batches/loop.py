@@ -1,6 +1,6 @@
 """Loop over batches, sharing them among processes and shrinking them when memory runs out."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,7 +63,7 @@ class BatchLoop:
         store: Callable[[list[int], Any], None],
         description: str,
         free_memory: Callable[[], bool] = lambda: False,
-    ) -> Iterator[Attempt]:
+    ) -> Generator[Attempt, None, None]:
         """Yield this process's batches, and pass every process's results to `store`.
 
             for attempt in loop.attempts(rows, plan, store, "Collecting"):

@@ -1,7 +1,7 @@
 """Run prompts in batches, skipping those whose results are cached."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 from kappa_lens.data.prompts import Prompt
@@ -131,7 +131,7 @@ class Runner:
             for results in readouts:
                 stack.enter_context(results.shards)
             attempts = self._loop.attempts(remaining, planner.plan, store, description, self._free)
-            for attempt in attempts:
+            for attempt in stack.enter_context(closing(attempts)):  # Ctrl-C ends its progress bar
                 with attempt:
                     attempt.result = read_batch(attempt.rows)
 
