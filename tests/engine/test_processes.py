@@ -1,6 +1,7 @@
 """Real processes: launched together, killed, and sharing one cache."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -21,6 +22,7 @@ pytestmark = [
 # The command, with a shard for every batch. It counts its batches, and may die as it writes.
 SCRIPT = """
 import os, pathlib, signal, sys
+import tiny
 from kappa_lens.cli import main
 from kappa_lens.engine.batches.batch import Batch
 from kappa_lens.engine.cache import shards
@@ -41,7 +43,8 @@ def counted(batch, *arguments):
     return run(batch, *arguments)
 
 pathlib.Path.replace, Batch.run = rename_or_die, counted
-sys.exit(main(arguments))
+with tiny.small_general_set():  # as in the tests' own process
+    sys.exit(main(arguments))
 """
 
 
@@ -60,6 +63,7 @@ def alone(flags, tmp_path_factory):
 @pytest.fixture
 def start(flags, tmp_path, cache_folder, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("PYTHONPATH", str(Path(tiny.__file__).parent), prepend=os.pathsep)
     (script := tmp_path / "script.py").write_text(SCRIPT)
 
     def launch(name, launcher=(), fatal_shard=0):
