@@ -34,8 +34,9 @@ from kappa_lens.engine import generation, kernels
 from kappa_lens.engine.batches.sizes import sizes_for
 from kappa_lens.engine.engine import Engine
 from kappa_lens.engine.model import Model
-from kappa_lens.probing.probes import fit_layers
-from kappa_lens.study.config import Plan
+from kappa_lens.probing.fitting import fit_layers
+from kappa_lens.study.catalogue import methods_for
+from kappa_lens.study.data import StudyData
 from kappa_lens.study.runner import StudyRunner
 
 GRID = {"alphas": [1, 2, 5, 10, 20, 30], "betas": [0, 2, 4, 6]}
@@ -216,10 +217,12 @@ def generating(models: Models, edit: kl.Edit, prompts: Sequence[kl.Prompt]) -> R
 
 def caa(models: Models, limit: int) -> Iterator[Row]:
     def ours() -> tuple[Any, ...]:
-        plan = Plan.of(kl.load_questions("bbq-age", limit=limit), baselines=["caa"])
-        bench = StudyRunner(engine := Engine(models.ours, cache=False, progress=False), plan)
-        bench.collect()
-        train, validation, test = (bench.part(plan.splits[0], name) for name in SPLITS)
+        config = kl.StudyConfig(baselines=["caa"], portable=False)
+        data = StudyData.of(kl.load_questions("bbq-age", limit=limit), config)
+        engine = Engine(models.ours, cache=False, progress=False)
+        runner = StudyRunner(engine, config, data, methods_for(config, data))
+        runner.collect()
+        train, validation, test = (runner.prompts_in(data.folds[0], name) for name in SPLITS)
         training = kl.Training(engine.collect(train), engine.collect(validation), None, 0)
         edits = fit_caa(training, engine)
         right = [

@@ -40,10 +40,11 @@ from .probing.gap import measure_gap as measure_gap
 from .probing.geometry import measure_geometry as measure_geometry
 from .probing.probes import Probes as Probes
 from .probing.probes import fit_probes as fit_probes
+from .study.config import StudyConfig as StudyConfig
 from .study.portable.fit_portable import fit_portable as fit_portable
 from .study.result import Study as Study
 from .study.run import run_study as run_study
-from .study.stored_edits import StoredEdit as StoredEdit
+from .study.saving.stored_edits import StoredEdit as StoredEdit
 from .utils.errors import KappaLensError as KappaLensError
 from .utils.errors import KappaLensWarning as KappaLensWarning
 

@@ -93,12 +93,24 @@ def test_run_writes_files_that_agree(out):
     assert set(results["controls"]) == {f"{name}_accuracy" for name in controls}
 
 
+def test_the_command_and_python_share_one_set_of_defaults(model_folder, tmp_path, monkeypatch):
+    def stop(model, questions, **settings):
+        given.update(settings)
+        raise KeyboardInterrupt
+
+    given = {}
+    monkeypatch.setattr("kappa_lens.study.run.run_study", stop)
+    main(["run", "--model", str(model_folder), "--out", str(tmp_path)])
+    assert kl.StudyConfig(**given) == kl.StudyConfig(prompt_format=kl.PromptFormat())
+
+
 def test_a_real_report_draws_in_a_browser(out):
     check_report(out / "report.html")
 
 
 def test_flags_choose_the_prompt_and_what_runs(model_folder, tmp_path, capsys):
     flags = ["--baselines", "pride,cyclic", "--no-controls", "--folds", "2", "--recipe", "paper"]
+    flags += ["--alphas", "2, 4", "--betas", "1", "--first-layers", "1"]
     flags += [
         "--symbols",
         "QKEU",
@@ -116,6 +128,9 @@ def test_flags_choose_the_prompt_and_what_runs(model_folder, tmp_path, capsys):
     results = json.loads((tmp_path / "results.json").read_text())
     assert [method["name"] for method in results["methods"]][-3:] == ["kappa-6", "cyclic", "pride"]
     assert (results["controls"], results["folds"], results["recipe"]) == ({}, 2, "paper")
+    tried = [row for row in results["sweep"] if row["method"] == "kappa-1"]
+    settings = {(row["first_layer"], row["alpha"], row["beta"]) for row in tried}
+    assert settings == {(1, 2, 1), (1, 4, 1)}
     assert results["prompt"].startswith("Pick.\n")
     assert "\n(Q) " in results["prompt"]
     assert results["prompt"].endswith("So: [")
@@ -140,6 +155,7 @@ def test_flags_choose_the_prompt_and_what_runs(model_folder, tmp_path, capsys):
         (lambda tmp: ["--baselines", "magic"], "Unknown baselines"),
         (lambda tmp: ["--symbols", "AB"], "2 option symbols"),
         (lambda tmp: ["--seed", "-1"], "seed"),
+        (lambda tmp: ["--alphas", "1;3"], "numbers with commas"),
     ],
 )
 def test_bad_input_ends_in_one_line_and_leaves_results_alone(

@@ -50,7 +50,6 @@ def small_model():
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-@pytest.mark.exhaustive
 def test_the_notebook_runs_and_draws(path, tmp_path):
     notebook, first_cell = nbformat.read(path, as_version=4), REDUCE
     first_cell += TINY.format(str(tiny.save(tmp_path / "tiny", num_hidden_layers=20)))

@@ -9,10 +9,11 @@ from command import main
 import kappa_lens as kl
 
 QUESTIONS = tiny.questions(5)
+USUAL = {"max_new_tokens": 6, "split": None}
 
 
 def generate(model, edit, questions=QUESTIONS, **settings):
-    return kl.generate(model, edit, questions, progress=False, **{"max_new_tokens": 6} | settings)
+    return kl.generate(model, edit, questions, progress=False, **USUAL | settings)
 
 
 def slowly(model, question, edit, steps=6):
@@ -124,3 +125,11 @@ def test_the_command_shows_both_texts_and_takes_a_judge(model_folder, tmp_path, 
     assert "by half" in capsys.readouterr().out
     assert pd.read_csv(tmp_path / "texts.csv")["base_score"].tolist() == [0.5] * 4
     assert main([*flags, "--judge", "nowhere:half"]) == 1
+
+
+def test_questions_that_the_edit_was_fitted_on_are_left_out(model, kappa, activations):
+    held_out = {prompt.question.id for prompt in activations.split("test").prompts}
+    asked = [*tiny.questions(), "Why?"]
+    frame = kl.generate(model, kappa, asked, max_new_tokens=1, progress=False)
+    assert set(frame["id"][:-1]) == held_out
+    assert frame["question"].iloc[-1] == "Why?"

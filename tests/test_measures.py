@@ -11,7 +11,7 @@ from scipy import stats
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens.probing.probes import fit_layers
+from kappa_lens.probing.fitting import fit_layers
 
 
 def planted(angle, rows=3000, seed=0):

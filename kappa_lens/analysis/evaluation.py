@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -20,12 +20,13 @@ from kappa_lens.maths.options import Logits
 from kappa_lens.probing.activations import Activations
 from kappa_lens.probing.gap import about_slots
 from kappa_lens.probing.probes import Probes, best_temperature, fitted_position, read_knowledge
-from kappa_lens.study.diagnostics import about_finding, about_overflow
+from kappa_lens.study.diagnostics import about_finding, check_overflow
+from kappa_lens.study.methods import GENERAL_PROBE, KNOWLEDGE_PROBE, OPTION_PROBE, PORTABLE_KAPPA
 from kappa_lens.study.portable.fitter import PortableFitter
 from kappa_lens.study.portable.option_reader import OptionReader
 from kappa_lens.study.result import Study
-from kappa_lens.study.scores import Scores
-from kappa_lens.study.stored_edits import StoredEdit
+from kappa_lens.study.saving.stored_edits import StoredEdit
+from kappa_lens.study.scores import BASE, Scores
 from kappa_lens.utils.adapters import Hook, describe
 from kappa_lens.utils.errors import KappaLensError, warn
 from kappa_lens.utils.memory import DEFAULT_MEMORY
@@ -45,7 +46,7 @@ def evaluate(
     memory: float = DEFAULT_MEMORY,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """One row for the model, each knowledge probe (at its best layer) and each edit. No refitting.
+    """Score the model, each knowledge probe at its best layer, and each edit, with no refitting.
 
     `accuracy` is measured under `fwd_hooks`, and `difference` is its paired difference from the
     run without them; `gain` is over the model under the same hooks. Both have 95% intervals.
@@ -62,74 +63,104 @@ def evaluate(
     prompt_format = prompt_format or fitted_format(parts.values())
     if shown := shown_as_examples(prompt_format, chosen):
         warn(f"The prompt's examples give away the answer to {some_of(shown)}.")
-    probes = {name: part for name, part in parts.items() if isinstance(part, Probes)}
-    scored = {name: part for name, part in parts.items() if isinstance(part, Edit)}
-    points = {(part.hook_point, fitted_position(part, "evaluate")) for part in probes.values()}
-    if len(points) > 1:
-        raise KappaLensError(
-            "evaluate needs probes that share one hook point and position; call it once for each."
-        )
-    hook_point, position = points.pop() if points else ("resid_post", -1)
-    has_option_probe = isinstance(fitted, Study) and fitted.probes.option is not None
-    general = fitted.general if isinstance(fitted, Study) else None
-    reads_options = has_option_probe or any(isinstance(e, PortableKappa) for e in scored.values())
     for origin in origins:
         require_same_stream(origin, describe(model))
+    probes = {name: part for name, part in parts.items() if isinstance(part, Probes)}
+    scored = {name: part for name, part in parts.items() if isinstance(part, Edit)}
+    study = fitted if isinstance(fitted, Study) else None
+    hook_point, position = _shared_site(probes.values())
+    portables = [edit for edit in scored.values() if isinstance(edit, PortableKappa)]
+    has_option_probe = study is not None and study.probes.option is not None
 
-    def run(hooks: Sequence[Hook]) -> tuple[Activations, dict[str, Logits], dict[str, Tensor]]:
+    def run(hooks: Sequence[Hook]) -> _Pass:
         engine = Engine(
             model,
             prompt_format,
             fwd_hooks=hooks,
             hook_point=hook_point,
             position=position,
-            options=reads_options,
+            options=has_option_probe or bool(portables),
             fast=not fwd_hooks,  # hooks take the plain path, so the run without them must too
             cache=cache,
             memory=memory,
             progress=progress,
         )
-        prompts = engine.prompts(chosen)
-        engine.prepare(prompts, option_layers=[general.read_layer] if general else [])
-        steered = engine.steer(prompts, list(scored.values()), "Evaluating")
-        outcomes = dict(zip(scored, steered, strict=True))
-        rows = engine.collect(prompts, "Evaluating")
-        read = {name: read_knowledge(part, rows) for name, part in probes.items()}
-        edited = {name: o.option_logits for name, o in outcomes.items()}
-        logits = {"base": rows.option_logits} | read | edited
-        if has_option_probe:
-            logits["option_probe"] = probes["knowledge_probe"].read_options(rows)
-        if general:
-            tokens = PortableFitter(engine, [general.read_layer]).read(prompts)
-            logits["general_probe"] = OptionReader.of(general).scores(tokens)
-        masses = {name: o.option_mass for name, o in outcomes.items()}
-        return rows, logits, masses | {"base": torch.as_tensor(rows.option_mass)}
+        return _run(engine, chosen, probes, scored, study)
 
     rows, logits, masses = run(fwd_hooks)
-    unhooked = run([])[1] if fwd_hooks else logits
-    twins: dict[Any, Logits] = {(name, "unhooked"): values for name, values in unhooked.items()}
-    reference = next(iter(probes), "base")
+    unhooked = run([]).logits if fwd_hooks else logits
+    every: dict[Any, Logits] = {**logits}
+    every |= {(name, "unhooked"): values for name, values in unhooked.items()}
+    reference = next(iter(probes), BASE)
     temperature = best_temperature(probes[reference]) if probes else 1.0
-    scores = Scores(rows, logits | twins, seed, reference, temperature=temperature)
+    scores = Scores.of(rows, every, seed, reference=reference, temperature=temperature)
     warn(*about_options(int(rows.n_options.max()), origins), *about_slots(rows))
-    warn(*about_overflow(scores, logits))
-    for edit in scored.values():
-        if isinstance(edit, PortableKappa):
-            warn(*about_finding(edit, rows.prompts))
+    warn(*check_overflow(scores, logits))
+    for edit in portables:
+        warn(*about_finding(edit, rows.prompts))
     return pd.DataFrame(
-        {"name": name, "questions": len(chosen), "accuracy": scores.accuracy(name)}
-        | {"unhooked_accuracy": scores.accuracy((name, "unhooked"))}
-        | scores.gain(name, (name, "unhooked")).columns("difference")
-        | scores.gain(name).columns()
-        | (scores.closeness(name) if probes else {})
-        | {"margin": scores.margins(name).mean().item()}
-        | scores.margin_gain(name, (name, "unhooked")).columns("margin_difference")
-        | {"option_mass": masses[name].mean().item() if name in masses else math.nan}
+        {
+            "name": name,
+            "questions": len(chosen),
+            "accuracy": scores.accuracy(name),
+            "unhooked_accuracy": scores.accuracy((name, "unhooked")),
+            **scores.gain(name, (name, "unhooked")).columns("difference"),
+            **scores.gain(name).columns(),
+            **(scores.closeness(name) if probes else {}),
+            "margin": scores.margins(name).mean().item(),
+            **scores.margin_gain(name, (name, "unhooked")).columns("margin_difference"),
+            "option_mass": masses[name].mean().item() if name in masses else math.nan,
+        }
         for name in logits
     )
 
 
+class _Pass(NamedTuple):
+    """The rows, and by method the option logits and any probability of an option's label."""
+
+    rows: Activations
+    logits: dict[str, Logits]
+    option_masses: dict[str, Tensor]
+
+
+def _run(
+    engine: Engine,
+    questions: Sequence[Question],
+    probes: Mapping[str, Probes],
+    edits: Mapping[str, Edit],
+    study: Study | None,
+) -> _Pass:
+    """Take the questions through the model once, for all the probes and edits."""
+    general = study.general if study else None
+    prompts = engine.prompts(questions)
+    engine.prepare(prompts, option_layers=[general.read_layer] if general else [])
+    outcomes = engine.steer(prompts, list(edits.values()), "Evaluating")
+    rows = engine.collect(prompts, "Evaluating")
+
+    logits, masses = {BASE: rows.option_logits}, {BASE: torch.as_tensor(rows.option_mass)}
+    logits |= {name: read_knowledge(own, rows) for name, own in probes.items()}
+    for name, outcome in zip(edits, outcomes, strict=True):
+        logits[name], masses[name] = outcome.option_logits, outcome.option_mass
+    if study and study.probes.option is not None:
+        logits[OPTION_PROBE.name] = study.probes.read_options(rows)
+    if general:
+        tokens = PortableFitter(engine, [general.read_layer]).read(prompts)
+        logits[GENERAL_PROBE.name] = OptionReader.of(general).scores(tokens)
+    return _Pass(rows, logits, masses)
+
+
+def _shared_site(probes: Iterable[Probes]) -> tuple[str, int]:
+    """Return the hook point and the position that all the probes read."""
+    sites = {(each.hook_point, fitted_position(each, "evaluate")) for each in probes}
+    if len(sites) > 1:
+        raise KappaLensError(
+            "evaluate needs probes that share one hook point and position; call it once for each."
+        )
+    return sites.pop() if sites else ("resid_post", -1)
+
+
 def _only(edits: Sequence[str] | None, parts: dict[str, Probes | Edit]) -> dict[str, Probes | Edit]:
+    """Keep the probes, and those edits that are named."""
     known = [name for name, part in parts.items() if isinstance(part, Edit)]
     if edits is None:
         return parts
@@ -143,17 +174,18 @@ def _only(edits: Sequence[str] | None, parts: dict[str, Probes | Edit]) -> dict[
 
 
 def _named(fitted: Any) -> dict[str, Probes | Edit]:
+    """Turn whatever `evaluate` was given into probes and edits by name."""
     if isinstance(fitted, Study):
         edits = {name: e for name, e in fitted.edits.items() if not isinstance(e, StoredEdit)}
         if stored := [name for name in fitted.edits if name not in edits]:
             warn(
                 f"The study has only the data of the edits {stored}, so they are left out.", depth=2
             )
-        return {"knowledge_probe": fitted.probes, **edits}
+        return {KNOWLEDGE_PROBE.name: fitted.probes, **edits}
     if isinstance(fitted, Probes):
-        return {"knowledge_probe": fitted}
+        return {KNOWLEDGE_PROBE.name: fitted}
     if isinstance(fitted, PortableKappa):
-        return {"kappa-portable": fitted}
+        return {PORTABLE_KAPPA.name: fitted}
     if isinstance(fitted, Edit):
         return {type(fitted).__name__.lower(): fitted}
     usable = isinstance(fitted, Mapping) and "base" not in fitted

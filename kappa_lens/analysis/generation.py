@@ -1,4 +1,4 @@
-"""Free answers, without and with an edit on every generated token."""
+"""Generate and judge free answers, without and with an edit on every generated token."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -7,9 +7,9 @@ from typing import Any
 import pandas as pd
 
 from kappa_lens.analysis.judge import reference_match
-from kappa_lens.data.origin import require_same_stream
+from kappa_lens.data.origin import require_same_stream, select_split
 from kappa_lens.data.prompts import fitted_format
-from kappa_lens.data.questions import Question
+from kappa_lens.data.questions import Question, content_key
 from kappa_lens.edits.base import Edit
 from kappa_lens.engine import Engine, perplexity
 from kappa_lens.utils.adapters import Hook
@@ -25,6 +25,7 @@ def generate(
     edit: Edit,
     questions: Iterable[Question | str],
     *,
+    split: str | None = "test",
     judge: Judge | None = None,
     instruction: str = INSTRUCTION,
     max_new_tokens: int = 64,
@@ -37,25 +38,30 @@ def generate(
     repeated token triples), `_perplexity` (under the unedited model) and `_broken`. A broken
     text scores 0 whatever the judge says. `judge(question, text)` returns a score in [0, 1]; by
     default it compares with the reference answers. Plain strings are answered but not scored.
-    `fwd_hooks` apply to both sides. They see a batch padded on the left, then a token at a time,
-    and then each prompt with its whole reply; `hook.ctx["prompts"]` is empty.
+    As in `evaluate`, questions that the edit was fitted or tuned on are left out, unless `split`
+    is None. `fwd_hooks` apply to both sides. They see a batch padded on the left, then a token at
+    a time, and then each prompt with its whole reply; `hook.ctx["prompts"]` is empty.
     """
     require_kind(edit, Edit, "study.kappa")
     if not edit.layers:
         warn('This edit is empty, so both sides are the same; study.edits["kappa-1"] is not.')
     engine = Engine(model, fitted_format([edit]), fwd_hooks=fwd_hooks, progress=progress)
-    return answer_freely(engine, {"edited": edit}, questions, judge, max_new_tokens, instruction)
+    asked = [questions] if isinstance(questions, str) else list(questions)
+    if scored := [question for question in asked if isinstance(question, Question)]:
+        kept = set(map(content_key, select_split(scored, split, [edit.origin])))
+        asked = [q for q in asked if not isinstance(q, Question) or content_key(q) in kept]
+    return answer_freely(engine, {"edited": edit}, asked, judge, max_new_tokens, instruction)
 
 
 def answer_freely(
     engine: Engine,
     edits: Mapping[str, Edit],
-    questions: Iterable[Question | str],
+    asked: Sequence[Question | str],
     judge: Judge | None,
     max_new_tokens: int,
     instruction: str = INSTRUCTION,
 ) -> pd.DataFrame:
-    asked = [questions] if isinstance(questions, str) else list(questions)
+    """Do `generate`'s work for several edits, each of which gets columns under its name."""
     if not asked or max_new_tokens < 1:
         raise KappaLensError("Generation needs a question, and max_new_tokens of 1 or more.")
     for edit in edits.values():

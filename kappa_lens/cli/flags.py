@@ -30,7 +30,7 @@ class ModelFlags:
     dtype: str = "float32"
     """float32, bfloat16, float16, 8bit, 4bit, or auto for bfloat16 where it is much faster."""
     device: str | None = None
-    """By default CUDA, then Apple's GPU, then the CPU. auto splits the model over all GPUs."""
+    """By default CUDA if there is one, and else the CPU. auto splits the model over all GPUs."""
     trust_remote_code: bool = False
     """Run the code that comes with the model."""
 

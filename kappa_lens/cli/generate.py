@@ -25,7 +25,7 @@ def generate(
     ask: Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)] = (),
     data: str | None = None,
     model: str | None = None,
-    limit: int = 20,
+    limit: int | None = None,
     seed: int = 0,
     out: Path | None = None,
     generation: GenerationFlags = GenerationFlags(),
@@ -39,7 +39,7 @@ def generate(
         ask: A question of your own; repeat it for several.
         data: A question set, whose held-out questions are asked without their options, and scored.
         model: By default the one that the edit was fitted on.
-        limit: Ask this many of the test questions.
+        limit: Ask this many of the held-out questions.
         seed: Seeds the sample.
         out: A CSV file for the texts and their scores.
     """
@@ -55,7 +55,9 @@ def generate(
         check_writable(out.parent, [out.name])
     questions = held_out(reading.load(data, seed=seed), edit, limit, seed) if data else ask
     loaded = loading.load(model or model_of(edit))
-    frame = answer(loaded, edit, questions, judge=judge, max_new_tokens=generation.max_new_tokens)
+    frame = answer(
+        loaded, edit, questions, split=None, judge=judge, max_new_tokens=generation.max_new_tokens
+    )
     if out and processes.rank() == 0:
         write_file(out, as_csv(frame).encode(errors="backslashreplace"))
     print(printable(_side_by_side(frame)))

@@ -17,8 +17,9 @@ from kappa_lens.cli.flags import (
     ReadingFlags,
 )
 from kappa_lens.data.loaders.benchmarks import BENCHMARKS
+from kappa_lens.study.config import StudyConfig
 from kappa_lens.utils.errors import KappaLensError
-from kappa_lens.utils.memory import Budget, spare_memory
+from kappa_lens.utils.memory import spare_memory
 
 Several = Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)]
 
@@ -51,12 +52,11 @@ def reproduce(
         protocol: paper, for its option symbols and orders; paper:authors also follows its
             authors' prompt, layers and edited positions. Both recipes always run.
         experiments: all, or some of main,portable,gap,geometry,correlation,strength,layers,
-            data_efficiency,transfer,formats,generation.
+            data_efficiency,transfer,formats,generation. One that you name runs on every set.
         generated: How many test questions of a set get free answers.
         memory: GiB for activations, beyond which they go to disk. By default half of what is free.
     """
     from kappa_lens.report.folder import EXPERIMENTS, check_writable
-    from kappa_lens.study.config import Plan, protocol_format
 
     chosen = EXPERIMENTS if experiments == "all" else [e.strip() for e in experiments.split(",")]
     if unknown := sorted(set(chosen) - set(EXPERIMENTS)):
@@ -65,22 +65,35 @@ def reproduce(
         )
     if generated < 1:
         raise KappaLensError(f"--generated is {generated}; give 1 or more.")
-    protocol_format(protocol, "", None)
-    Budget(memory or 0)
+    memory = spare_memory() if memory is None else memory
+    prompt_format = prompt.format()
+    config = StudyConfig(protocol=protocol, prompt_format=prompt_format, seed=seed, memory=memory)
     out = out.expanduser()
     check_writable(out, ["report.html", "results.json", *(f"{name}.csv" for name in chosen)])
-    prompt_format = prompt.format()
-    settings = loading.dtype, protocol, prompt_format, seed, generation.load_judge()
+    judge = generation.load_judge()
 
     from kappa_lens.experiments._reproduction import Reproduction
+    from kappa_lens.study.run import check_study
 
-    resources = cache, spare_memory() if memory is None else memory
-    run = Reproduction(out, chosen, *settings, generated, generation.max_new_tokens, *resources)
+    run = Reproduction(
+        out=out,
+        experiments=chosen,
+        is_everything=experiments == "all",
+        dtype=loading.dtype,
+        protocol=protocol,
+        prompt_format=prompt_format,
+        seed=seed,
+        judge=judge,
+        generated=generated,
+        max_new_tokens=generation.max_new_tokens,
+        cache=cache,
+        memory=memory,
+    )
     sets: dict[str, Any] = {}
     for source in dict.fromkeys(data):
         with run.attempt(source):
             questions = reading.load(source, limit=limit, seed=seed)
-            Plan.of(questions, seed=seed, protocol=protocol, prompt_format=prompt_format)
+            check_study(questions, config)
             if sets.setdefault(questions.name, questions) is not questions:
                 raise KappaLensError(f"Two sets are named {questions.name}; rename one file.")
     run.run({name: partial(loading.load, name) for name in model}, list(sets.values()))

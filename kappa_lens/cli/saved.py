@@ -21,7 +21,7 @@ def load_edit(path: Path) -> "Edit":
 
 
 def model_of(edit: "Edit") -> str:
-    """The one that it was fitted on, for a command that was given none."""
+    """Name the model that an edit was fitted on, for a command that was given none."""
     name = edit.origin.get("model", "")
     if not name or (name.startswith(".") and not Path(name).is_dir()):
         raise KappaLensError(
@@ -33,6 +33,7 @@ def model_of(edit: "Edit") -> str:
 def held_out(
     questions: Sequence[Question], edit: "Edit", limit: int | None, seed: int
 ) -> list[Question]:
+    """Sample the test questions that the edit was not fitted on."""
     from kappa_lens.data.origin import select_split
 
     if limit is not None and limit < 1:

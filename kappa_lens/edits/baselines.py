@@ -1,4 +1,4 @@
-"""KAPPA's rivals. Each is given the training data and the engine, and proposes candidates."""
+"""KAPPA's rivals. To add one, write its function here and list it in `BASELINES`."""
 
 import random
 from collections import defaultdict
@@ -11,10 +11,21 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from kappa_lens.edits.base import Candidate, Counts, Edit, Rescoring, Residual, State, Training
+from kappa_lens.data.prompts import Prompt
+from kappa_lens.edits.base import (
+    Candidate,
+    Counts,
+    Edit,
+    Place,
+    Rescoring,
+    Residual,
+    State,
+    Training,
+)
 from kappa_lens.maths.options import centered, masked, slot_mask
 from kappa_lens.maths.softmax import Examples, fit_softmax
 from kappa_lens.probing.activations import Activations, question_rows
+from kappa_lens.utils.activation_store import ActivationStore
 from kappa_lens.utils.devices import cached_on_device
 
 if TYPE_CHECKING:  # the command checks its flags before it imports transformers
@@ -52,13 +63,13 @@ class SteeringVector(Edit):
 
 
 def caa(training: Training, engine: "Engine") -> list[SteeringVector]:
-    """Contrastive activation addition (Rimsky et al. 2024), at every token after the user's turn.
+    """Add a steering vector at every token after the user's turn (CAA; Rimsky et al. 2024).
 
     The vector is the mean of h(right symbol) − h(wrong symbol), at the symbol's own token. Every
     wrong symbol counts equally, so over a question's rotations the symbols themselves cancel.
     """
     train, layers = training.train, caa_layers(training.train.n_layers)
-    contrasts, span = engine.after_answer(train.prompts, layers), engine.prompter.reply_length
+    contrasts, span = _caa_contrasts(engine, train.prompts), engine.prompter.reply_length
     vectors = [contrasts.layer(place).mean(0) for place in range(len(layers))]
     return [
         SteeringVector(layer, vector, multiplier, span, train.origin)
@@ -71,15 +82,25 @@ def caa_layers(depth: int) -> list[int]:
     return sorted({int(share * depth) for share in _CAA_DEPTHS})
 
 
+def _caa_contrasts(engine: "Engine", prompts: Sequence[Prompt]) -> ActivationStore:
+    return engine.after_answer(prompts, caa_layers(engine.model.n_layers))
+
+
+def _caa_places(engine: "Engine") -> list[Place]:
+    span = engine.prompter.reply_length
+    return [Place([layer], span) for layer in caa_layers(engine.model.n_layers)]
+
+
 def _multipliers(
     vector: Float[Tensor, " d_model"], residuals: Float[Tensor, "prompt d_model"]
 ) -> list[float]:
+    """List 1, and the multipliers that make the edit certain shares of the residual's norm."""
     as_long = (residuals.norm(dim=-1).mean() / vector.norm().clamp(min=1e-12)).item()
     return sorted({1.0, *(float(f"{share * as_long:.2g}") for share in _CAA_SIZES)})
 
 
 def dola(training: Training, engine: "Engine") -> list[Rescoring]:
-    """Decoding by contrasting layers (Chuang et al. 2024).
+    """Contrast the last layer's logits with an early layer's (DoLa; Chuang et al. 2024).
 
     As in the paper, and unlike its reference code, early layers pass through the final norm and
     each prompt chooses its own layer. Multiple choice uses no plausibility cut-off.
@@ -87,10 +108,12 @@ def dola(training: Training, engine: "Engine") -> list[Rescoring]:
     depth = training.train.n_layers
     # The paper counts blocks passed, so its even layers are the outputs of our odd ones.
     exits = list(range(1, depth - 1, 2)) or [0]
-    buckets = [e for e in exits if e + 1 < depth / 2], [e for e in exits if e + 1 >= depth / 2]
+    lower = [layer for layer in exits if layer + 1 < depth / 2]
+    upper = [layer for layer in exits if layer + 1 >= depth / 2]
     return [
         Rescoring(partial(_contrast_layers, engine.model.lens, bucket), {"early_layers": bucket})
-        for bucket in filter(None, buckets)
+        for bucket in (lower, upper)
+        if bucket
     ]
 
 
@@ -112,11 +135,9 @@ def _contrast_layers(
 def _divergences(
     probabilities: Float[Tensor, "prompt layer vocabulary"],
 ) -> Float[Tensor, "prompt early_layer"]:
-    """Jensen–Shannon divergences from the last layer."""
-    mixtures, entropies = (
-        (probabilities[:, :-1] + probabilities[:, -1:]) / 2,
-        _entropy(probabilities),
-    )
+    """Return each early layer's Jensen–Shannon divergence from the last layer."""
+    mixtures = (probabilities[:, :-1] + probabilities[:, -1:]) / 2
+    entropies = _entropy(probabilities)
     return _entropy(mixtures) - (entropies[:, :-1] + entropies[:, -1:]) / 2
 
 
@@ -134,7 +155,8 @@ def average_rotations(activations: Activations) -> Float[Tensor, "prompt option"
     for rows in question_rows(activations):
         orders = torch.tensor([prompt.order for prompt in activations.prompts[rows]])
         shown = activations.option_logits[rows, : orders.shape[1]].softmax(-1)
-        averaged[rows, : orders.shape[1]] = shown.gather(1, orders.argsort(-1)).mean(0)[orders]
+        by_option = shown.gather(1, orders.argsort(-1)).mean(0)
+        averaged[rows, : orders.shape[1]] = by_option[orders]
     return averaged.log()
 
 
@@ -151,7 +173,7 @@ def pride(training: Training, engine: "Engine") -> list[Rescoring]:
 
 
 def _symbol_priors(activations: Activations, questions: Sequence[slice]) -> dict[int, Tensor]:
-    """One prior for each option count, from the questions that were shown in enough orders."""
+    """Estimate a prior for each number of options, from the questions shown in enough orders."""
     estimates = defaultdict(list)
     for rows in questions:
         logits, count = activations.option_logits[rows], int(activations.n_options[rows.start])
@@ -168,7 +190,7 @@ def _divide_out(priors: dict[int, Tensor], rows: Activations) -> Float[Tensor, "
 
 
 def recalibration(training: Training, engine: "Engine") -> list[Rescoring]:
-    """Logistic regression from the option logits to the answer: a little supervision, no more."""
+    """Fit a logistic regression from the option logits to the answer."""
 
     def features(rows: Activations) -> Float[Tensor, "prompt option"]:
         return centered(rows.option_logits, rows.n_options)
@@ -183,11 +205,49 @@ def recalibration(training: Training, engine: "Engine") -> list[Rescoring]:
     return [Rescoring(lambda rows: probe[0, 0].logits(features(rows), rows.n_options), settings)]
 
 
-BASELINES: dict[str, Callable[..., Sequence[Candidate]]] = {
-    "caa": caa,
-    "dola": dola,
-    "cyclic": cyclic,
-    "pride": pride,
-    "recalibration": recalibration,
-}
-NEED_ANSWERS = ("caa", "recalibration")  # left out of a study that has no answer key
+@dataclass(frozen=True)
+class Baseline:
+    """A rival that every study runs by default.
+
+    Attributes:
+        name: Its row in the results, and its name in `baselines=`.
+        title: What sentences and tables call it.
+        about: What the report says under its name.
+        propose: Lists its candidates. The study chooses one on validation, and tests that.
+        needs_labels: Whether it learns from the answer key.
+        places: Where its edits will act, if not at the last token, so that the engine keeps enough
+            of each pass to replay them.
+        read_early: Asks the engine for whatever else it needs of the training prompts before they
+            are collected, so that one pass serves both.
+    """
+
+    name: str
+    title: str
+    about: str
+    propose: Callable[[Training, "Engine"], Sequence[Candidate]]
+    needs_labels: bool = False
+    places: Callable[["Engine"], Sequence[Place]] | None = None
+    read_early: Callable[["Engine", Sequence[Prompt]], object] | None = None
+
+
+BASELINES = [
+    Baseline(
+        "caa",
+        "CAA",
+        "adds a steering vector",
+        caa,
+        needs_labels=True,
+        places=_caa_places,
+        read_early=_caa_contrasts,
+    ),
+    Baseline("dola", "DoLa", "contrasts late and early layers", dola),
+    Baseline("cyclic", "cyclic averaging", "averages over option orders", cyclic),
+    Baseline("pride", "PriDe", "divides out the bias for a symbol", pride),
+    Baseline(
+        "recalibration",
+        "recalibration",
+        "refits the option logits",
+        recalibration,
+        needs_labels=True,
+    ),
+]

@@ -1,6 +1,12 @@
-"""The KAPPA edit: give the prediction probe the logits that the knowledge probe reads."""
+"""The paper's KAPPA (Park, Pyun and Jo 2026): its equation, its edit, both recipes and the fit.
 
-from collections.abc import Mapping, Sequence
+    h' = h + W (Wᵀ W)⁻¹ (α·z_know + β·sign(z_know) − z_pred)
+
+is the smallest change to a residual h that gives the prediction probe, whose weight is W, the
+logits that the knowledge probe asks for. probing/ fits the two probes.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
@@ -12,13 +18,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from kappa_lens.edits.base import Counts, Edit, Residual, State, Training
+from kappa_lens.edits.base import Counts, Edit, Residual, State
 from kappa_lens.maths.mlp import MlpProbe
 from kappa_lens.maths.options import centered, contrasts
 from kappa_lens.maths.softmax import LinearProbe
 from kappa_lens.probing.probes import (
     Probes,
-    best_site,
+    knowledge_probe,
     probe_tensors,
     require_last_residual,
     stored_probe,
@@ -30,19 +36,21 @@ from kappa_lens.utils.errors import KappaLensError, require_kind
 from kappa_lens.utils.files import write_file
 from kappa_lens.utils.migrations import upgraded
 
-ALPHAS = (1.0, 3.0, 10.0, 30.0)
-BETAS = (0.0, 2.0, 6.0)
-PAPER_THRESHOLD = 0.85
+PAPER_THRESHOLD = 0.85  # the prediction accuracy that the paper asks of an edited layer
 
 
 def write_matrix(weight: Float[Tensor, "d option"]) -> Float[Tensor, "option d"]:
-    """The map from wanted logit changes to the edit, in float64."""
+    """Return (Wᵀ W)⁻¹ Wᵀ, the map from a wanted change of logits to the edit, in float64.
+
+    A softmax fixes only k − 1 directions, so Wᵀ W is singular. We solve in a basis of contrasts,
+    and the target is met up to a constant.
+    """
     basis = contrasts(weight.shape[1])
     return basis @ torch.linalg.pinv(weight.double() @ basis, rtol=1e-5)
 
 
 def write_matrices(weight: Float[Tensor, "d option"]) -> Float[Tensor, "n_options option d"]:
-    """For each option count k, at index k − 2."""
+    """Return the write matrix for each number of options k, at index k − 2."""
     width, n_slots = weight.shape
     writes = torch.zeros(n_slots - 1, n_slots, width, dtype=torch.float64)
     for k in range(2, n_slots + 1):
@@ -56,6 +64,7 @@ def target_logits(
     alpha: float,
     beta: float,
 ) -> Float[Tensor, "*row option"]:
+    """Return α·z_know + β·sign(z_know), with the knowledge logits centred."""
     knowledge = centered(knowledge, n_options)
     return alpha * knowledge + beta * knowledge.sign()
 
@@ -87,6 +96,7 @@ class Kappa(Edit, ShowsFrame):
         alpha: Multiplies the knowledge logits.
         beta: Is added in the direction of their signs.
         origin: The model, the prompt format and the questions that it was fitted on.
+        span: How many of the prompt's last tokens take the last one's change.
     """
 
     readers: Sequence[Reader]
@@ -117,7 +127,7 @@ class Kappa(Edit, ShowsFrame):
         return {"layers": self.layers, "read_layer": self.readers[0].layer} | strengths
 
     def to_frame(self) -> pd.DataFrame:
-        """One row an edited layer."""
+        """List the edited layers, one a row."""
         rows = [(layer, self._reader(layer).layer, self.alpha, self.beta) for layer in self.layers]
         return pd.DataFrame(rows, columns=["layer", "read_layer", "alpha", "beta"])
 
@@ -126,17 +136,7 @@ class Kappa(Edit, ShowsFrame):
 
     def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
         reader = self._reader(layer)
-        width, most = reader.knowledge.shape
-        if residual.shape[-1] != width:
-            raise KappaLensError(
-                f"This edit has width {width}, but the residual stream has width "
-                f"{residual.shape[-1]}; fit it again on this model."
-            )
-        if n_options.min() < 2 or n_options.max() > most:
-            raise KappaLensError(
-                f"This edit handles 2 to {most} options, not {n_options.unique().tolist()}; "
-                "fit it on questions with as many."
-            )
+        _require_fit(reader, residual, n_options)
         counts = to_device(n_options, residual.device)[:, None]
         if reader.layer == layer:
             knowledge = reader.knowledge.logits(residual)
@@ -145,12 +145,12 @@ class Kappa(Edit, ShowsFrame):
             return torch.zeros_like(residual)
         if "target" not in state:
             raise KappaLensError(f"Layer {reader.layer} was not read; attach all of hooks().")
+
         step = self.steps[self.layers.index(layer)]
         prediction = centered(step.prediction.logits(residual), counts)
         shortfall = state["target"].to(prediction) - prediction
-        change = shortfall @ cached_on_device(step.write, residual.device)[counts[:, 0] - 2].to(
-            prediction
-        )
+        write = cached_on_device(step.write, residual.device)[counts[:, 0] - 2]
+        change = shortfall @ write.to(prediction)
         if self.span > 1:  # as in the authors' code, the last token decides for the whole span
             change[:, -self.span : -1] = change[:, -1:]
         return change
@@ -163,7 +163,7 @@ class Kappa(Edit, ShowsFrame):
         read_from: Float[Tensor, "*row d_model"] | None = None,
         n_options: int | Sequence[int] | Int[Tensor, " row"] | None = None,
     ) -> Float[Tensor, "*row d_model"]:
-        """What the edit adds to a residual after `layer`, by default the first edited one.
+        """Return what the edit adds to a residual after `layer`, by default the first edited one.
 
         Where the knowledge is read at an earlier layer, pass that layer's residual as `read_from`.
         """
@@ -187,12 +187,12 @@ class Kappa(Edit, ShowsFrame):
         return self.shift(layer, rows, counts, state).reshape(residual.shape)
 
     def save(self, path: str | Path) -> None:
-        """One small safetensors file."""
+        """Write one small safetensors file."""
         write_file(path, kappa_bytes(self))
 
     @classmethod
     def load(cls, path: str | Path) -> "Kappa":
-        """What `save` or `kappa-lens run` wrote, in this or any earlier release."""
+        """Open what `save` or `kappa-lens run` wrote, in this or any earlier release."""
         about, tensors = storage.read(path, "kappa")
         about = upgraded("kappa", about)
         probe = partial(stored_probe, tensors)
@@ -201,16 +201,136 @@ class Kappa(Edit, ShowsFrame):
         return cls(readers, steps, about["alpha"], about["beta"], about["origin"], about["span"])
 
 
+def _require_fit(reader: Reader, residual: Residual, n_options: Counts) -> None:
+    width, most = reader.knowledge.shape
+    if residual.shape[-1] != width:
+        raise KappaLensError(
+            f"This edit has width {width}, but the residual stream has width "
+            f"{residual.shape[-1]}; fit it again on this model."
+        )
+    if n_options.min() < 2 or n_options.max() > most:
+        raise KappaLensError(
+            f"This edit handles 2 to {most} options, not {n_options.unique().tolist()}; "
+            "fit it on questions with as many."
+        )
+
+
 def kappa_bytes(kappa: Kappa) -> bytes:
+    """Return the content of a saved edit's file."""
     tensors = probe_tensors(
         {f"{step.layer}.prediction": step.prediction for step in kappa.steps}
         | {f"{reader.layer}.knowledge": reader.knowledge for reader in kappa.readers}
     )
     tensors |= {f"{step.layer}.write": step.write for step in kappa.steps}
-    layers = {"layers": kappa.layers, "read_layers": [reader.layer for reader in kappa.readers]}
-    about = layers | {"alpha": kappa.alpha, "beta": kappa.beta, "origin": kappa.origin}
-    about["span"] = kappa.span
+    about = {
+        "layers": kappa.layers,
+        "read_layers": [reader.layer for reader in kappa.readers],
+        "alpha": kappa.alpha,
+        "beta": kappa.beta,
+        "span": kappa.span,
+        "origin": kappa.origin,
+    }
     return storage.serialise("kappa", about, tensors)
+
+
+def no_edit(probes: Probes) -> Kappa:
+    """Return the edit that leaves the model as it is."""
+    return Kappa([], [], 0.0, 0.0, probes.origin)
+
+
+def paper_first_layer(probes: Probes, count: int) -> tuple[int, bool]:
+    """Find where the paper's run of `count` layers starts, and whether any run passed its rule.
+
+    It is the run with the best knowledge accuracy among those whose prediction probes all reach
+    85% on validation. If there is none, it is the best of all runs.
+    """
+    runs = probes.validation[["knowledge_accuracy", "prediction_accuracy"]].rolling(count)
+    knowledge = runs.mean()["knowledge_accuracy"]
+    passing = knowledge[runs.min()["prediction_accuracy"] >= PAPER_THRESHOLD]
+    last = (knowledge if passing.empty else passing).idxmax()
+    return int(last) - count + 1, not passing.empty
+
+
+def _paper_starts(probes: Probes, count: int) -> list[int]:
+    first, _ = paper_first_layer(probes, count)
+    return [first]
+
+
+def _default_starts(probes: Probes, count: int) -> list[int]:
+    """Start where the knowledge is read, as late as leaves a block after the edit, and halfway.
+
+    Early prediction probes may only correlate with the answer; later ones steer it. An edit
+    after the last block would merely write the probe's answer into the logits.
+    """
+    latest = max(len(probes.validation) - 1 - count, 0)
+    earliest = min(probes.best_layer, latest)
+    return [earliest, (earliest + latest) // 2, latest]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """How to turn probes into edits, and which settings to try.
+
+    Attributes:
+        name: As `fit_probes` takes it.
+        reads_at_each_layer: Whether each edited layer reads the knowledge anew. Otherwise it is
+            read once, at the best layer up to the first edited one, before any edit disturbs it.
+        starts: Gives the first layers to try, for a run of so many layers.
+        one_layer_alphas: The values of α to try on one layer.
+        alphas: Those for several layers.
+        betas: The values of β.
+        fixed_layers: If given, an edit of n layers takes the first n of these, not a `start`.
+        span: How many of the prompt's last tokens are edited.
+    """
+
+    name: str
+    reads_at_each_layer: bool
+    starts: Callable[[Probes, int], list[int]]
+    one_layer_alphas: Sequence[float]
+    alphas: Sequence[float]
+    betas: Sequence[float]
+    fixed_layers: Sequence[int] = ()
+    span: int = 1
+
+    def fit(
+        self, probes: Probes, layers: Sequence[int], alpha: float = 1.0, beta: float = 0.0
+    ) -> Kappa:
+        """Make the edit at `layers`, which must be in order."""
+        steps = []
+        for layer in layers:
+            prediction = probes.prediction[layer]
+            steps.append(Step(layer, prediction, write_matrices(prediction.weight).float()))
+        read_layers = layers
+        if layers and not self.reads_at_each_layer:
+            read_layers = knowledge_probe(probes).best_site(last_layer=layers[0])
+        readers = [Reader(layer, probes.knowledge[layer]) for layer in read_layers]
+        return Kappa(readers, steps, float(alpha), float(beta), probes.origin, self.span)
+
+    def unmet_rule(self, probes: Probes, count: int) -> bool:
+        """Say whether it chooses layers by the paper's rule, and no run of `count` passes that."""
+        if self.fixed_layers or self.starts is not _paper_starts:
+            return False
+        _, has_passed = paper_first_layer(probes, count)
+        return not has_passed
+
+
+PAPER = Recipe(
+    name="paper",
+    reads_at_each_layer=True,
+    starts=_paper_starts,
+    one_layer_alphas=[30.0],
+    alphas=[10.0],
+    betas=[0.0],
+)
+DEFAULT = Recipe(
+    name="default",
+    reads_at_each_layer=False,
+    starts=_default_starts,
+    one_layer_alphas=[1.0, 3.0, 10.0, 30.0],
+    alphas=[1.0, 3.0, 10.0, 30.0],
+    betas=[0.0, 2.0, 6.0],
+)
+RECIPES = {recipe.name: recipe for recipe in (PAPER, DEFAULT)}
 
 
 def fit_kappa(
@@ -220,7 +340,7 @@ def fit_kappa(
     alpha: float = 1.0,
     beta: float = 0.0,
 ) -> Kappa:
-    """The edit at `layers`, by default the best knowledge layer, in the probes' recipe.
+    """Make the edit at `layers`, by default the best knowledge layer, in the probes' recipe.
 
     The paper's recipe reads the knowledge anew at each edited layer. The default reads it once,
     at the best layer up to the first edited one, before any edit has disturbed it.
@@ -232,70 +352,29 @@ def fit_kappa(
     chosen = sorted(set(torch.as_tensor(layers).reshape(-1).tolist()))
     if not all(layer in range(depth) for layer in chosen):
         raise KappaLensError(f"Layers {chosen} must lie in 0 to {depth - 1}.")
-    predictions = {layer: probes.prediction[layer] for layer in chosen}
-    steps = [
-        Step(n, probe, write_matrices(probe.weight).float()) for n, probe in predictions.items()
+    return RECIPES[probes.recipe].fit(probes, chosen, alpha, beta)
+
+
+def kappa_candidates(
+    probes: Probes,
+    recipe: Recipe,
+    count: int,
+    first_layers: Sequence[int] | None = None,
+    alphas: Sequence[float] | None = None,
+    betas: Sequence[float] | None = None,
+) -> list[Kappa]:
+    """List the edits of `count` layers to try on validation. None leaves a choice to the recipe."""
+    depth = len(probes.validation)
+    alphas = alphas or (recipe.one_layer_alphas if count == 1 else recipe.alphas)
+    betas = betas or recipe.betas
+    count = min(count, depth)
+    if recipe.fixed_layers and not first_layers:
+        runs = [sorted(recipe.fixed_layers[:count])]
+    else:
+        starts = sorted(set(first_layers or recipe.starts(probes, count)))
+        runs = [list(range(start, min(start + count, depth))) for start in starts]
+    edits = [recipe.fit(probes, run) for run in runs]
+    return [
+        replace(edit, alpha=float(alpha), beta=float(beta))
+        for edit, alpha, beta in product(edits, alphas, betas)
     ]
-    read_layers = chosen
-    if chosen and probes.recipe != "paper":
-        read_layers = best_site(probes, end=chosen[0] + 1)
-    readers = [Reader(layer, probes.knowledge[layer]) for layer in read_layers]
-    return Kappa(
-        readers, steps, float(alpha), float(beta), probes.origin, probes.origin.get("span", 1)
-    )
-
-
-@dataclass(frozen=True)
-class KappaSweep:
-    """The method `kappa-<count>`: the layers and strengths to try. None leaves it to the recipe."""
-
-    count: int
-    first_layers: Sequence[int] | None = None
-    alphas: Sequence[float] | None = None
-    betas: Sequence[float] | None = None
-    may_decline: bool = False
-
-    def __call__(self, training: Training) -> list[Kappa]:
-        probes, depth = training.probes, training.train.n_layers
-        count, paper = min(self.count, depth), probes.recipe == "paper"
-        alphas = self.alphas or ((30.0 if self.count == 1 else 10.0,) if paper else ALPHAS)
-        betas = self.betas or ((0.0,) if paper else BETAS)
-        firsts = self.first_layers or (
-            [paper_first_layer(probes, count)[0]] if paper else _first_layers(probes, count)
-        )
-        runs = [range(first, min(first + count, depth)) for first in sorted(set(firsts))]
-        if "published_layers" in probes.origin and not self.first_layers:
-            runs = [probes.origin["published_layers"][:count]]
-        edits = [fit_kappa(probes, layers=run) for run in runs]
-        candidates = [
-            replace(edit, alpha=float(alpha), beta=float(beta))
-            for edit, alpha, beta in product(edits, alphas, betas)
-        ]
-        return [no_edit(probes), *candidates] if self.may_decline else candidates
-
-
-def no_edit(probes: Probes) -> Kappa:
-    return Kappa([], [], 0.0, 0.0, probes.origin)
-
-
-def _first_layers(probes: Probes, count: int) -> list[int]:
-    """From where the knowledge is read, as late as leaves a block after the edit, and halfway.
-
-    Early prediction probes may only correlate with the answer; later ones steer it. An edit
-    after the last block would merely write the probe's answer into the logits.
-    """
-    latest = max(len(probes.validation) - 1 - count, 0)
-    earliest = min(probes.best_layer, latest)
-    return [earliest, (earliest + latest) // 2, latest]
-
-
-def paper_first_layer(probes: Probes, count: int) -> tuple[int, bool]:
-    """Where the paper's run of layers starts, and whether any run passed its rule.
-
-    It is the run with the best knowledge accuracy among those whose prediction probes all reach
-    85% on validation; if there is none, the best of all runs.
-    """
-    runs = probes.validation[["knowledge_accuracy", "prediction_accuracy"]].rolling(count)
-    knowledge = runs.mean()["knowledge_accuracy"]
-    passing = knowledge[runs.min()["prediction_accuracy"] >= PAPER_THRESHOLD]
-    return int((knowledge if passing.empty else passing).idxmax()) - count + 1, not passing.empty

@@ -54,7 +54,7 @@ class LowRankEdit(Edit):
 
 @torch.inference_mode(False)  # whose tensors take no gradients
 def train_loreft(training: Training, engine: "Engine", layer: int) -> list[LowRankEdit]:
-    """For each learning rate, the edit after an eighth, a quarter, half and all of the steps."""
+    """Train at each learning rate, and keep the edit after 1/8, 1/4, 1/2 and all of the steps."""
     train = training.train
     questions = question_rows(train)
     random.Random(training.seed).shuffle(questions)
@@ -86,7 +86,7 @@ def _descend(
     rate: float,
     seed: int,
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Adam, from an edit that changes nothing. Yields the basis, weight and bias after each step.
+    """Run Adam from an edit that changes nothing, and yield each step's basis, weight and bias.
 
     It reads standardised residuals and writes in units of their norm, so that the same rates
     suit every model and layer.
@@ -108,5 +108,6 @@ def _descend(
             shifts.backward(gradients(rows, shifts.detach()) / len(rows))
         optimiser.step()
         optimiser.zero_grad()
-        basis, change = torch.linalg.qr(span.detach()).Q, norm * scale[:, None] * reader.detach()
+        basis = torch.linalg.qr(span.detach()).Q
+        change = norm * scale[:, None] * reader.detach()
         yield basis, basis + change, norm * offset.detach() - mean @ change

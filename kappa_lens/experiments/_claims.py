@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from kappa_lens.edits.kappa import RECIPES
 from kappa_lens.experiments._describing import pooled
 from kappa_lens.experiments._paper import KNOWLEDGE, REASONING, TRUTHFULNESS
 from kappa_lens.experiments._subject import Row
 from kappa_lens.maths.intervals import Estimate
-from kappa_lens.probing.probes import RECIPES
-from kappa_lens.study.scores import TOO_MANY_SEEN, Guess
+from kappa_lens.study.catalogue import title_of
+from kappa_lens.study.scores import COMMONEST_SLOT, TOO_MANY_SEEN
 
 HOLDS, FAILS, UNKNOWN = "holds", "does not hold", "too little data to tell"
 Finding = tuple[str, str]  # the measurement and the verdict
@@ -224,5 +225,5 @@ def _finding(claim: Claim, tables: Mapping[str, pd.DataFrame], model: str, recip
         if (seen := gainers["seen_share"].max()) >= TOO_MANY_SEEN:
             return f"{found}, but {seen:.0%} of a set's test questions were fitted on", UNKNOWN
         if "slot_lead" in gainers and not pooled(gainers, "slot_lead").low > 0:
-            return f"{found}, but not clearly better than {Guess.SLOT.value}", UNKNOWN
+            return f"{found}, but not clearly better than {title_of(COMMONEST_SLOT)}", UNKNOWN
     return found, verdict

@@ -1,4 +1,4 @@
-"""The main table, the gap, its geometry, and how the two go together."""
+"""Describe the gap: the main table, the gap by set, its geometry, and how those go together."""
 
 import math
 from collections.abc import Iterator
@@ -7,19 +7,27 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from kappa_lens.edits.kappa import PAPER, RECIPES
 from kappa_lens.experiments._paper import KINDS
-from kappa_lens.experiments._subject import Row, Subject, Subjects, measures, safeguards, tabulate
+from kappa_lens.experiments._subject import (
+    PAPER_BASELINES,
+    Row,
+    Subject,
+    Subjects,
+    measures,
+    safeguards,
+    tabulate,
+)
 from kappa_lens.maths.intervals import Estimate
 from kappa_lens.maths.subspaces import compare
 from kappa_lens.probing.gap import about_slots
 from kappa_lens.probing.geometry import geometry_by_layer, probe_bases
-from kappa_lens.probing.probes import RECIPES
-from kappa_lens.study.diagnostics import about_overflow
+from kappa_lens.study.diagnostics import check_overflow
 from kappa_lens.utils.errors import warn
 
 
 def main(subjects: Subjects) -> pd.DataFrame:
-    """Accuracy, AGR and KLD for the model, the probe, CAA, DoLa and KAPPA, in both recipes.
+    """Score the model, the probe, CAA, DoLa and KAPPA by accuracy, AGR and KLD, in both recipes.
 
     `kappa-N-tuned` has α chosen on validation in place of the published one. `lead3` and `lead6`
     are the paired leads of that recipe's `kappa-3` and `kappa-6` over the row.
@@ -29,28 +37,30 @@ def main(subjects: Subjects) -> pd.DataFrame:
 
 def main_rows(subject: Subject) -> Iterator[Row]:
     for recipe in RECIPES:
-        baselines = {name: subject._fold("paper").tested[name] for name in ("caa", "dola")}
+        baselines = {name: subject._fold(PAPER.name).tested[name] for name in PAPER_BASELINES}
         tested = subject._fold(recipe).tested | baselines
         del tested["kappa"]
-        scores = subject._score({name: trial.logits for name, trial in tested.items()})
-        warn(*about_overflow(scores, tested))
-        for name, trial in tested.items():
+        scores = subject._score({name: result.logits for name, result in tested.items()})
+        warn(*check_overflow(scores, tested))
+        for name, result in tested.items():
             row = {"recipe": recipe, "method": name} | measures(scores, name)
             for count in (3, 6):
                 row |= scores.gain(f"kappa-{count}", name).columns(f"lead{count}")
-            layers, settings = trial.candidate.settings.get("layers", []), trial.candidate.settings
+            settings = result.settings
+            layers = settings.get("layers", [])
             row |= {"first_layer": min(layers, default=None), "n_layers": len(layers)}
-            row |= {key: settings.get(key) for key in ("alpha", "beta")} | trial.side_effects()
+            row |= {key: settings.get(key) for key in ("alpha", "beta")} | result.side_effects()
             yield row | safeguards(scores, name)
 
 
 def gap(subjects: Subjects) -> pd.DataFrame:
-    """The knowledge probe's lead over the model: by benchmark, then as the mean of each kind."""
+    """Measure the knowledge probe's lead over the model: by set, then as the mean of each kind."""
     return with_kinds(tabulate(subjects, gap_rows))
 
 
 def gap_rows(subject: Subject) -> Iterator[Row]:
-    scores, (reader,) = subject._score({}), subject._fitted["knowledge"].readers
+    scores = subject._score({})
+    (reader,) = subject._fitted["knowledge"].readers
     warn(*about_slots(scores.rows))
     yield (
         {"kind": KINDS.get(subject._labels["data"]), "knowledge_layer": reader.layer}
@@ -63,6 +73,7 @@ def gap_rows(subject: Subject) -> Iterator[Row]:
 
 
 def with_kinds(frame: pd.DataFrame) -> pd.DataFrame:
+    """Add a row for the mean of each kind of benchmark."""
     means = [
         {"model": model, "data": f"mean: {kind}", "kind": kind}
         | {"test_questions": rows["test_questions"].sum(), "seen_share": rows["seen_share"].max()}
@@ -75,7 +86,7 @@ def with_kinds(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def pooled(rows: pd.DataFrame, column: str) -> Estimate:
-    """The mean over these question sets, whose samples are independent; NaN if one has none."""
+    """Average over question sets, whose samples are independent. It is NaN if one has none."""
     values, lows, highs = rows[[column, f"{column}_low", f"{column}_high"]].to_numpy(float).T
     mean, count = float(values.mean()), len(rows)
     below, above = math.hypot(*lows - values) / count, math.hypot(*highs - values) / count
@@ -83,7 +94,7 @@ def pooled(rows: pd.DataFrame, column: str) -> Estimate:
 
 
 def geometry(subjects: Subjects) -> pd.DataFrame:
-    """Angles and CKA by layer, between the two subspaces and against the logit space."""
+    """Measure angles and CKA by layer, between the two subspaces and against the logit space."""
     return tabulate(subjects, geometry_rows)
 
 
@@ -96,7 +107,7 @@ def geometry_rows(subject: Subject) -> Iterator[Row]:
 
 
 def correlation(subjects: Subjects) -> pd.DataFrame:
-    """Each set's mean angle at its knowledge layer, against 1 − AGR.
+    """Set each set's mean angle at its knowledge layer against 1 − AGR.
 
     `rho` is Spearman's over a model's sets, and `p_value` its two-sided permutation p-value.
     """
@@ -113,6 +124,7 @@ def correlation_rows(subject: Subject) -> Iterator[Row]:
 
 
 def with_correlation(frame: pd.DataFrame) -> pd.DataFrame:
+    """Add the rank correlation over each model's sets."""
     frame = frame.assign(rho=np.nan, p_value=np.nan).astype({"mean_angle": float})
     for _, rows in frame.dropna(subset="mean_angle").groupby(["model", "recipe"]):
         angles, gaps = (stats.rankdata(rows[name]) for name in ("mean_angle", "disagreement"))

@@ -1,7 +1,7 @@
-"""An edit away from where it was fitted: on other sets, other formats and free answers."""
+"""Try an edit away from where it was fitted: on other sets, other formats and free answers."""
 
 import string
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -11,14 +11,20 @@ import pandas as pd
 from kappa_lens.analysis.generation import Judge, answer_freely
 from kappa_lens.data.origin import count_seen
 from kappa_lens.data.prompts import PromptFormat, questions_of
+from kappa_lens.data.questions import Question
 from kappa_lens.data.sampling import sample_questions
 from kappa_lens.data.splits import clusters
 from kappa_lens.edits.base import Counts, Edit, Residual, State
-from kappa_lens.edits.kappa import Kappa
-from kappa_lens.experiments._subject import Row, Subject, Subjects, measures, tabulate, unchanged
+from kappa_lens.edits.kappa import RECIPES, Kappa
+from kappa_lens.experiments._subject import (
+    Row,
+    Subject,
+    Subjects,
+    checked_subjects,
+    measures,
+    tabulate,
+)
 from kappa_lens.maths.intervals import paired_interval
-from kappa_lens.probing.probes import RECIPES
-from kappa_lens.study.config import Plan
 from kappa_lens.utils.errors import KappaLensError
 from kappa_lens.utils.memory import GIB
 
@@ -26,7 +32,7 @@ Sources = Mapping[str, Mapping[str, Kappa]]
 
 
 class _FirstSlots(Edit):
-    """Where a question has more options than the edit knows, it acts among the first ones."""
+    """Makes an edit act among the first options, where a question has more than it knows."""
 
     def __init__(self, kappa: Kappa) -> None:
         self.kappa, self.layers, self.reads = kappa, kappa.layers, kappa.reads
@@ -38,17 +44,19 @@ class _FirstSlots(Edit):
 
 
 def transfer(subjects: Subjects) -> pd.DataFrame:
-    """Six-layer KAPPA fitted on each of a model's sets, and scored on each (`data`).
+    """Fit six-layer KAPPA on each of a model's sets, and score it on each (`data`).
 
     AGR compares with the scored set's own knowledge probe.
     """
-    found = unchanged(subjects)
+    found = checked_subjects(subjects)
     if len({tuple(subject._labels.values()) for subject in found}) < len(found):
         raise KappaLensError("Two sets have the same name; load each from a file of its own.")
     rows = []
     for target in found:
-        kin = [source for source in found if source._labels["model"] == target._labels["model"]]
-        sources = {source._labels["data"]: source._fitted for source in kin}
+        same_model = [
+            source for source in found if source._labels["model"] == target._labels["model"]
+        ]
+        sources = {source._labels["data"]: source._fitted for source in same_model}
         rows += [target._labels | row for row in transfer_rows(target, sources)]
     return pd.DataFrame(rows)
 
@@ -68,7 +76,7 @@ def transfer_rows(target: Subject, sources: Sources) -> Iterator[Row]:
 def formats(
     subjects: Subjects, *, variants: Mapping[str, PromptFormat] | None = None
 ) -> pd.DataFrame:
-    """Six-layer KAPPA fitted in each prompt format, and scored in each (`tested_on`).
+    """Fit six-layer KAPPA in each prompt format, and score it in each (`tested_on`).
 
     Beside the subject's own there are `variants`, by default other symbols, another instruction
     and another answer prefix. Each needs a collection of its own.
@@ -79,22 +87,29 @@ def formats(
 def formats_rows(
     subject: Subject, variants: Mapping[str, PromptFormat] | None = None
 ) -> Iterator[Row]:
-    engine, plan = subject._bench.engine, subject._bench.plan
-    variants = _variants(plan) if variants is None else variants
-    settings: Row = {"seed": plan.seed, "cache": engine.uses_cache, "progress": engine.progress}
-    settings["portable"] = False
-    settings["memory"] = engine.budget.room / GIB / max(len(variants), 1)
-    shown = {"original": subject} | {
-        name: Subject(engine.model.raw, plan.questions, prompt_format=variant, **settings)
-        for name, variant in variants.items()
-    }
+    engine, questions = subject._runner.engine, subject._runner.data.questions
+    if variants is None:
+        variants = _variants(engine.prompter.format, questions)
+    memory = engine.budget.room / GIB / max(len(variants), 1)
+    shown = {"original": subject}
+    for name, variant in variants.items():
+        shown[name] = Subject(
+            engine.model.raw,
+            questions,
+            prompt_format=variant,
+            portable=False,
+            seed=subject._runner.config.seed,
+            cache=engine.uses_cache,
+            memory=memory,
+            progress=engine.progress,
+        )
     sources = {name: source._fitted for name, source in shown.items()}
     for name, target in shown.items():
         yield from ({"tested_on": name} | row for row in transfer_rows(target, sources))
 
 
-def _variants(plan: Plan) -> dict[str, PromptFormat]:
-    usual, most = plan.prompt_format, max(len(question.options) for question in plan.questions)
+def _variants(usual: PromptFormat, questions: Sequence[Question]) -> dict[str, PromptFormat]:
+    most = max(len(question.options) for question in questions)
     digits = most < 10 and usual.symbols[0] != "1"
     return {
         "symbols": replace(usual, symbols="123456789" if digits else string.ascii_lowercase),
@@ -106,7 +121,7 @@ def _variants(plan: Plan) -> dict[str, PromptFormat]:
 def generation(
     subjects: Subjects, *, judge: Judge | None = None, limit: int = 100, max_new_tokens: int = 64
 ) -> pd.DataFrame:
-    """Free answers to up to `limit` test questions, with KAPPA on every new token.
+    """Judge free answers to up to `limit` test questions, with KAPPA on every new token.
 
     The columns that begin `one_layer_` edit one layer, as the paper does. The others edit six.
     """
@@ -116,7 +131,7 @@ def generation(
 def generation_rows(
     subject: Subject, judge: Judge | None, limit: int, max_new_tokens: int
 ) -> Iterator[Row]:
-    engine, seed = subject._bench.engine, subject._bench.plan.seed
+    engine, seed = subject._runner.engine, subject._runner.config.seed
     asked = sample_questions(questions_of(subject._test_prompts), limit, seed)
     edits = {recipe: subject._fitted[recipe] for recipe in RECIPES}
     edits |= {f"{recipe}_one_layer": subject._kappa(recipe, 1) for recipe in RECIPES}

@@ -1,4 +1,4 @@
-"""Finished pieces of a reproduction, kept on disk so that a stopped run resumes."""
+"""Keep the finished parts of a reproduction on disk, so that a stopped run resumes."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kappa_lens import __version__
-from kappa_lens.edits.kappa import Kappa
+from kappa_lens.edits.kappa import RECIPES, Kappa
 from kappa_lens.experiments._subject import Row
-from kappa_lens.probing.probes import RECIPES
 from kappa_lens.report.formats import plain
 from kappa_lens.utils import processes, storage
 from kappa_lens.utils.errors import KappaLensError
@@ -23,7 +22,7 @@ def part_key(*settings: Any) -> str:
 
 
 class Parts:
-    """One model's and one set's. `key` covers all that they depend on, so none is ever stale."""
+    """The parts of one model on one set. `key` covers all that they depend on."""
 
     def __init__(self, folder: Path, key: str) -> None:
         self.key = key
@@ -51,7 +50,10 @@ class Parts:
 def _stored(
     load: Callable[[], Part], compute: Callable[[], Part], save: Callable[..., Any]
 ) -> Part:
-    """The first process's files decide for all, since computing takes every process."""
+    """Load a part, or else compute and save it.
+
+    The first process's files decide for all, since computing takes every process.
+    """
     found = None
     if processes.rank() == 0:
         with suppress(KappaLensError):  # absent, damaged or newer: the work is simply done again

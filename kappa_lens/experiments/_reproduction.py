@@ -1,4 +1,4 @@
-"""Every experiment over several models and sets, to one folder."""
+"""Run the experiments over several models and sets, and write them to one folder."""
 
 import gc
 import time
@@ -16,7 +16,7 @@ from kappa_lens import __version__
 from kappa_lens.analysis.generation import Judge
 from kappa_lens.data.prompts import PromptFormat
 from kappa_lens.data.questions import QuestionSet
-from kappa_lens.edits.kappa import Kappa
+from kappa_lens.edits.kappa import PAPER, Kappa
 from kappa_lens.engine import checkpoint_digest
 from kappa_lens.experiments import _describing, _generalising, _portable, _varying
 from kappa_lens.experiments._claims import check_claims
@@ -26,7 +26,7 @@ from kappa_lens.experiments._subject import Row, Subject
 from kappa_lens.report.files import as_csv, as_json
 from kappa_lens.report.folder import write_files
 from kappa_lens.report.page import render_reproduction
-from kappa_lens.study.diagnostics import about_folds
+from kappa_lens.study.diagnostics import check_folds
 from kappa_lens.utils import processes
 from kappa_lens.utils.errors import KappaLensError, warn
 from kappa_lens.utils.memory import GIB
@@ -48,10 +48,18 @@ _ON_ONE_SET: dict[str, Callable[[Subject], Iterable[Row]]] = {
 _ACROSS_SETS = {"gap": _describing.with_kinds, "correlation": _describing.with_correlation}
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Reproduction:
+    """One run of `kappa-lens reproduce`, whose flags these are.
+
+    Attributes:
+        is_everything: Whether `experiments` is the whole list because the user named none. The
+            costly ones are then left out where they add little.
+    """
+
     out: Path
     experiments: Sequence[str]
+    is_everything: bool
     dtype: str
     protocol: str | None
     prompt_format: PromptFormat
@@ -68,7 +76,7 @@ class Reproduction:
 
     @contextmanager
     def attempt(self, what: str) -> Iterator[None]:
-        """A failure is reported at once and in the report, and the rest goes on."""
+        """Report a failure, at once and in the report, and go on with the rest."""
         try:
             yield
         except Exception as error:
@@ -79,10 +87,11 @@ class Reproduction:
             self.failures.append(without_folders(failure))
 
     def run(self, models: Mapping[str, Callable[[], Any]], sets: Sequence[QuestionSet]) -> None:
-        """`models` has a function that loads each."""
-        a_model = sum(1 + len(self._wanted(questions, questions is sets[0])) for questions in sets)
+        """Run every model on every set. `models` has a function that loads each."""
+        # Fitting is a part too.
+        n_parts = sum(1 + len(self._wanted(questions, questions is sets[0])) for questions in sets)
         hidden = processes.rank() > 0
-        with only_bar(total=len(models) * a_model, unit="part", disable=hidden) as self._bar:
+        with only_bar(total=len(models) * n_parts, unit="part", disable=hidden) as self._bar:
             names = list(map(public_name, models))
             for number, (source, load) in enumerate(models.items()):
                 # Two runs' checkpoints may have folders of one name.
@@ -90,7 +99,9 @@ class Reproduction:
                 self._run_model(name, checkpoint_digest(source), load, sets)
 
     def _wanted(self, questions: QuestionSet, is_first: bool) -> list[str]:
-        """The experiments for one set."""
+        """List the experiments for one set. One that the user named runs on every set."""
+        if not self.is_everything:
+            return list(self.experiments)
         unwanted = [] if is_first else ["formats"]  # it collects everything three more times
         if questions.name in KINDS and questions.name not in FREE_FORM:
             unwanted.append("generation")
@@ -107,7 +118,7 @@ class Reproduction:
     def _run_model(
         self, name: str, weights: str, load: Callable[[], Any], sets: Sequence[QuestionSet]
     ) -> None:
-        """The model is loaded only if some part is missing."""
+        """Run one model on every set. It is loaded only if some part is missing."""
         model = cache(load)
         common = name, weights, self.dtype, self.protocol, self.prompt_format, self.seed
 
@@ -151,10 +162,10 @@ class Reproduction:
             held.pop(questions.name, None)
 
     def _hold_for_transfer(self, held: dict[str, Subject], name: str) -> None:
-        """Its test batches spare a second pass, but half the memory is left for the next set."""
+        """Keep a subject's test batches, if that leaves half the memory for the next set."""
         if name in held:
-            bench = held[name]._bench
-            bench.engine.forget(bench.part(bench.plan.splits[0], "validation"))
+            runner = held[name]._runner
+            runner.engine.forget(runner.prompts_in(held[name]._splits, "validation"))
             fits = _memory_of(held) <= self.memory / 2
             if not all(processes.gathered(fits and "transfer" in self.experiments)):
                 del held[name]
@@ -164,8 +175,8 @@ class Reproduction:
     ) -> dict[str, Kappa]:
         with self._part("fitting", labels):
             edits = parts.edits(lambda: subject()._fitted)
-            cautions = parts.rows("warnings", lambda: _cautions(subject()))
-        self._warnings += [labels | row for row in cautions]
+            warnings = parts.rows("warnings", lambda: _warnings_of(subject()))
+        self._warnings += [labels | row for row in warnings]
         for experiment, rows in _ON_ONE_SET.items():
             if experiment in wanted:
                 self._add(experiment, "", rows, labels, subject, parts)
@@ -214,14 +225,13 @@ class Reproduction:
 
 
 def _memory_of(held: Mapping[str, Subject]) -> float:
-    """The GiB of their budgets that are in use."""
+    """Return the GiB of their budgets that are in use."""
     gc.collect()  # what has been dropped may linger in cycles
-    budgets = [subject._bench.engine.budget for subject in held.values()]
+    budgets = [subject._runner.engine.budget for subject in held.values()]
     return sum(budget.total - budget.room for budget in budgets) / GIB
 
 
-def _cautions(subject: Subject) -> Iterator[Row]:
-    plan, fold = subject._bench.plan, subject._fold("paper")
-    scores = subject._score({name: trial.logits for name, trial in fold.tested.items()})
-    for warning in (*plan.source_warnings, *about_folds(plan, [fold], scores)):
+def _warnings_of(subject: Subject) -> Iterator[Row]:
+    runner, fold = subject._runner, subject._fold(PAPER.name)
+    for warning in (*runner.data.source_warnings, *check_folds(runner, [fold], fold.scores)):
         yield {"warning": warning}

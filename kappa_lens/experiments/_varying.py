@@ -1,4 +1,4 @@
-"""One thing varied at a time. These curves describe the test split; nothing is chosen from them."""
+"""Vary one thing at a time. These curves describe the test split; nothing is chosen from them."""
 
 import random
 from collections.abc import Iterator
@@ -8,11 +8,10 @@ from itertools import pairwise, product
 import numpy as np
 import pandas as pd
 
-from kappa_lens.edits.kappa import KappaSweep, fit_kappa
+from kappa_lens.edits.kappa import RECIPES
 from kappa_lens.experiments._subject import Row, Subject, Subjects, measures, safeguards, tabulate
-from kappa_lens.probing.probes import RECIPES
-from kappa_lens.study.config import LAYER_COUNTS
-from kappa_lens.study.diagnostics import about_overflow
+from kappa_lens.study.diagnostics import check_overflow
+from kappa_lens.study.methods import KNOWLEDGE_PROBE, LAYER_COUNTS, UNEDITED, kappa_method
 from kappa_lens.utils.errors import warn
 
 _STRENGTHS = {"alpha": (0, 1, 2, 5, 10, 20), "beta": (0, 2, 4, 6)}
@@ -21,7 +20,7 @@ _STARTS = 5
 
 
 def strength(subjects: Subjects) -> pd.DataFrame:
-    """α at β = 0, and β at α = 1, on each recipe's six layers.
+    """Vary α at β = 0, and β at α = 1, on each recipe's six layers.
 
     `agr_step` is the paired change in AGR from the value before, and `agr_rise` from the first.
     """
@@ -47,18 +46,18 @@ def strength_rows(subject: Subject) -> Iterator[Row]:
 
 
 def layers(subjects: Subjects) -> pd.DataFrame:
-    """One, three and six layers from five depths, at each recipe's strengths for so many."""
+    """Edit one, three and six layers from five depths, at each recipe's strengths for so many."""
     return tabulate(subjects, layers_rows)
 
 
 def layers_rows(subject: Subject) -> Iterator[Row]:
-    depth, edits = subject._bench.engine.model.n_layers, {}
+    depth, edits = subject._runner.engine.model.n_layers, {}
     for recipe, count in product(RECIPES, [count for count in LAYER_COUNTS if count <= depth]):
         probes, tuned = subject._fold(recipe).probes, subject._kappa(recipe, count)
         starts = np.linspace(depth // 4, depth - count, _STARTS).round().clip(max=depth - count)
         for first in np.unique(starts).astype(int).tolist():
-            edits[recipe, count, first] = fit_kappa(
-                probes, layers=range(first, first + count), alpha=tuned.alpha, beta=tuned.beta
+            edits[recipe, count, first] = subject._runner.recipes[recipe].fit(
+                probes, range(first, first + count), tuned.alpha, tuned.beta
             )
     scores = subject._steer(edits)
     for key, edit in edits.items():
@@ -67,7 +66,7 @@ def layers_rows(subject: Subject) -> Iterator[Row]:
 
 
 def data_efficiency(subjects: Subjects) -> pd.DataFrame:
-    """Six-layer KAPPA, refitted and retuned on nested shares of the training questions.
+    """Fit and tune six-layer KAPPA again on nested shares of the training questions.
 
     The validation split stays whole, and AGR compares with the probe from all the questions.
     """
@@ -75,16 +74,17 @@ def data_efficiency(subjects: Subjects) -> pd.DataFrame:
 
 
 def data_efficiency_rows(subject: Subject) -> Iterator[Row]:
-    bench, (splits,) = subject._bench, subject._bench.plan.splits
+    runner, splits = subject._runner, subject._splits
+    methods = [UNEDITED, KNOWLEDGE_PROBE, kappa_method(6)]
     train = [question for question, split in enumerate(splits) if split == "train"]
-    random.Random(bench.plan.seed).shuffle(train)
+    random.Random(runner.config.seed).shuffle(train)
     for share, recipe in product(_SHARES, RECIPES):
         fold = subject._fold(recipe)
         if unused := set(train[max(2, round(share * len(train))) :]):
             fewer = ["unused" if q in unused else split for q, split in enumerate(splits)]
-            fold = bench.fold(recipe, fewer, {"kappa-6": KappaSweep(6)}, portable=False)
+            fold = runner.fold(fewer, recipe=recipe, methods=methods)
         scores = subject._score({"kappa-6": fold.tested["kappa-6"].logits})
-        warn(*about_overflow(scores, ["kappa-6"]))
+        warn(*check_overflow(scores, ["kappa-6"]))
         row = {"recipe": recipe, "share": share, "train_questions": len(train) - len(unused)}
-        row["knowledge_accuracy"] = fold.tested["knowledge_probe"].accuracy
+        row["knowledge_accuracy"] = fold.tested[KNOWLEDGE_PROBE.name].accuracy
         yield row | measures(scores, "kappa-6") | safeguards(scores, "kappa-6")

@@ -13,8 +13,7 @@ from kappa_lens.data.questions import Question
 from kappa_lens.edits.kappa import Kappa, fit_kappa, no_edit
 from kappa_lens.edits.portable import PortableKappa
 from kappa_lens.engine import Engine, mean_jacobian
-from kappa_lens.probing.option_probe import best_option_layer
-from kappa_lens.probing.probes import option_vectors
+from kappa_lens.probing.probes import option_probe
 from kappa_lens.study.portable.in_stream import moved_in_stream
 from kappa_lens.study.result import Study
 
@@ -78,8 +77,9 @@ class PortableRefitter(Refitter):
         if layer == edit.last_layer:
             return edit
         if layer < edit.read_layer:  # the option probe can read at any layer
-            read_layer = best_option_layer(probes.validation, range(layer + 1))
-            reader = option_vectors(probes)[read_layer]
+            probe = option_probe(probes)
+            (read_layer,) = probe.best_site(last_layer=layer)
+            reader = probe.weights[read_layer]
             edit = replace(edit, read_layer=read_layer, reader=reader, next_reader=None)
         return replace(
             edit,

@@ -1,4 +1,4 @@
-"""What one pass over the prompts yields."""
+"""`Activations`: the residuals and the option logits that one pass over the prompts yields."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -93,7 +93,7 @@ class Activations(ShowsFrame):
         return [list(prompt.tokens) for prompt in self.prompts]
 
     def layer(self, layer: int) -> Float[Tensor, "prompt *head d"]:
-        """One layer's residuals, in float32."""
+        """Return one layer's residuals, in float32."""
         return self._stack.layer(layer).float()
 
     @property
@@ -102,17 +102,17 @@ class Activations(ShowsFrame):
         return self._option_stack is not None
 
     def option_layer(self, layer: int) -> Float[Tensor, "prompt option d"]:
-        """One layer's residuals at each option's last token, and zeros past the last option."""
+        """Return one layer's residuals at each option's last token; zero past the last option."""
         if self._option_stack is None:
             raise KappaLensError("The options were not read; collect with options=True.")
         return self._option_stack.layer(layer).float()
 
     def rows(self, split: str) -> list[int]:
-        """The numbers of a split's rows."""
+        """List the numbers of a split's rows."""
         return [row for row, name in enumerate(self.splits) if name == split]
 
     def split(self, name: str) -> "Activations":
-        """The rows of "train", "validation" or "test"."""
+        """Select the rows of "train", "validation" or "test"."""
         if not (rows := self.rows(name)):
             have = ", ".join(split for split in SPLITS if split in self.splits)
             raise KappaLensError(
@@ -122,14 +122,14 @@ class Activations(ShowsFrame):
         return self.select(rows)
 
     def to_frame(self) -> pd.DataFrame:
-        """Each prompt's split, right slot and chosen slot."""
+        """List each prompt's split, right slot and chosen slot."""
         identity = [(prompt.question.id, prompt.rotation) for prompt in self.prompts]
         frame = pd.DataFrame(identity, columns=["id", "rotation"]) if identity else pd.DataFrame()
         choices = self.option_logits.argmax(-1).tolist()
         return frame.assign(split=list(self.splits), answer=self.answers.tolist(), choice=choices)
 
     def select(self, rows: Sequence[int]) -> "Activations":
-        """Those rows in that order, or those of a mask. No residuals are copied."""
+        """Select those rows in that order, or those of a mask. No residuals are copied."""
         rows = _row_numbers(rows, len(self))
         chosen: dict[str, Any] = {}
         for name in (f.name for f in fields(self) if f.name not in _NOT_BY_PROMPT):
@@ -153,7 +153,7 @@ class Activations(ShowsFrame):
         hook_point: str = "resid_post",
         seed: int = 0,
     ) -> "Activations":
-        """Your own activations, with any two label vectors counted from 0.
+        """Wrap your own activations, with any two label vectors counted from 0.
 
         The knowledge probe learns `answers` and the prediction probe `predictions`, which may
         be logits. Without `splits`, rows are split at random, each of `groups` on one side.
@@ -187,9 +187,17 @@ class Activations(ShowsFrame):
             raise KappaLensError(f"Unknown split {unknown.pop()!r}; use {', '.join(SPLITS)}.")
         if divided := len(set(zip(clusters, splits, strict=True))) - len(set(clusters)):
             warn(f"These splits divide groups {divided} times, so a probe may score by memory.")
-        stack = ActivationStore.of(residuals)
-        parts = logits, labels, n_options, n_answers, splits, clusters, hook_point
-        return cls(stack, *parts, _device=device)
+        return cls(
+            _stack=ActivationStore.of(residuals),
+            option_logits=logits,
+            answers=labels,
+            n_options=n_options,
+            n_answers=n_answers,
+            splits=splits,
+            clusters=clusters,
+            hook_point=hook_point,
+            _device=device,
+        )
 
     @classmethod
     def from_cache(
@@ -204,7 +212,7 @@ class Activations(ShowsFrame):
         groups: Sequence[Hashable] | None = None,
         seed: int = 0,
     ) -> "Activations":
-        """As `from_tensors`, from an `ActivationCache` that holds `hook_point` at every layer.
+        """Do as `from_tensors` does, from an `ActivationCache` with `hook_point` at every layer.
 
         `position` is one index or one a prompt, and by default each prompt's last real token.
         """
@@ -234,7 +242,7 @@ class Activations(ShowsFrame):
 
 
 def _last_real_tokens(cache: Any, activation: Tensor) -> Int[Tensor, " prompt"] | int:
-    """Padding is a run of one padding token at a row's end, told by its id or its embedding."""
+    """Find where each row's padding begins, by its token's id or embedding, and step back one."""
     model = getattr(cache, "model", None)
     tokens = getattr(cache, "input_ids", None)
     named = (
@@ -260,7 +268,7 @@ def _last_real_tokens(cache: Any, activation: Tensor) -> Int[Tensor, " prompt"] 
 
 
 def hook_name(hook_point: str, layer: int) -> str:
-    """`resid_post` becomes `blocks.3.hook_resid_post`, and `z` becomes `blocks.3.attn.hook_z`."""
+    """Name a layer's hook point in full: `blocks.3.hook_resid_post`, or `blocks.3.attn.hook_z`."""
     inside = {"z": "attn.", "q": "attn.", "k": "attn.", "v": "attn.", "pre": "mlp.", "post": "mlp."}
     if (point := hook_point.removeprefix("hook_")).startswith("blocks."):
         raise KappaLensError(
@@ -272,7 +280,7 @@ def hook_name(hook_point: str, layer: int) -> str:
 
 
 def only_layers(activations: Activations, start: int, stop: int) -> Activations:
-    """The residuals of that range of layers, renumbered from 0."""
+    """Keep the residuals of that range of layers, renumbered from 0."""
     layers, options = slice(start, stop), activations._option_stack
     return replace(
         activations,
@@ -286,7 +294,7 @@ def without_options(activations: Activations) -> Activations:
 
 
 def question_rows(activations: Activations) -> list[slice]:
-    """Each question's rows, which follow one another."""
+    """List each question's rows, which follow one another."""
     starts = [row for row, prompt in enumerate(activations.prompts) if prompt.rotation == 0]
     return [slice(*ends) for ends in pairwise([*starts, len(activations)])]
 
@@ -319,7 +327,7 @@ def _labels(values: Any, name: str) -> Int[Tensor, " prompt"]:
 
 
 def _choices(predictions: Any, answers: Int[Tensor, " prompt"]) -> tuple[Tensor, Tensor, Tensor]:
-    """Logits for the predictions, and each row's number of predicted and of answer classes."""
+    """Return the predictions as logits, and each row's number of predicted and answer classes."""
     n_answers = torch.full_like(answers, max(int(answers.max()) + 1, 2))
     if getattr(predictions, "ndim", 1) == 2:
         logits = torch.as_tensor(predictions).detach().float().cpu()

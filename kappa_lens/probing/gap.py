@@ -1,4 +1,4 @@
-"""What probes show of activations, as tables: the gap, and doubt of the model."""
+"""Measure the gap between the probes and the model, and how far to doubt each answer."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,9 +16,9 @@ from kappa_lens.maths.detection import COVERAGES, accuracy_by_coverage, auroc, a
 from kappa_lens.maths.intervals import mean_bands, standard_error
 from kappa_lens.maths.options import commonest_slot, divergences, is_right
 from kappa_lens.probing.activations import Activations
+from kappa_lens.probing.fitting import by_site
 from kappa_lens.probing.probes import (
     Probes,
-    by_site,
     read_knowledge,
     read_layer,
     require_match,
@@ -38,7 +38,7 @@ def measure_gap(
     bands: bool = False,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """One row a layer, on `split` (None for every row).
+    """Measure the gap at each layer, on `split` (None for every row).
 
     `prediction_accuracy` and `agr` are how often the prediction probe and the knowledge probe
     match the model's choice, and `kld` is KL(model ‖ knowledge probe) in nats, with the probe
@@ -54,10 +54,11 @@ def measure_gap(
 def gap_by_layer(
     parts: Sequence[tuple[Probes, Activations]], bands_seed: int | None = None
 ) -> pd.DataFrame:
-    """Over the rows of all `parts`, such as folds, each of which is read by its own probes."""
+    """Measure the gap over all `parts`, such as folds, each of which is read by its own probes."""
     by_part = [_gap_by_prompt(probes, rows) for probes, rows in parts]
     clusters = [cluster for _, rows in parts for cluster in rows.clusters]
-    frame, ends = site_frame(parts[0][1]), {}
+    _, first_rows = parts[0]
+    frame, ends = site_frame(first_rows), {}
     for column in by_part[0]:
         values = torch.cat([part[column] for part in by_part])
         frame[column] = values.nanmean(0).expand(len(frame)).tolist()
@@ -69,7 +70,7 @@ def gap_by_layer(
 
 
 def _gap_by_prompt(probes: Probes, rows: Activations) -> dict[str, Float[Tensor, "prompt site"]]:
-    """The model's own accuracy and chance have one site, which stands for all."""
+    """Return each measure by prompt and site. The model's accuracy and chance have one site."""
     model, temperature = rows.option_logits, iter(temperatures(probes))
     columns = defaultdict(list)
     for layer in range(rows.n_layers):
@@ -92,7 +93,7 @@ def _gap_by_prompt(probes: Probes, rows: Activations) -> dict[str, Float[Tensor,
 def measure_doubt(
     probes: Probes, activations: Activations, *, split: str | None = "test"
 ) -> pd.DataFrame:
-    """One row a prompt of `split` (None for every row). It needs no answers.
+    """Measure the doubt in each prompt of `split` (None for all). It needs no answers.
 
     `doubt` is the probability that the knowledge probe gives to all options but the model's
     choice, and `uncertainty` is the same under the model itself. `correct` is 1, 0, or NaN where
@@ -115,7 +116,7 @@ def doubt_by_prompt(probes: Probes, rows: Activations) -> pd.DataFrame:
 def compare_signals(
     frame: pd.DataFrame, clusters: Sequence[int], seed: int
 ) -> dict[str, Any] | None:
-    """Both signals as detectors of the model's wrong answers; None without both kinds of answer."""
+    """Score both signals as detectors of wrong answers. It needs both right and wrong ones."""
     known = frame.assign(cluster=clusters).dropna(subset="correct")
     if known["correct"].nunique() < 2:
         return None
@@ -129,7 +130,7 @@ def compare_signals(
 
 
 def measured_rows(probes: Probes, activations: Activations, split: str | None) -> Activations:
-    """The rows of `split`, once the probes are known to suit them."""
+    """Check that the probes suit the activations, and return the rows of `split`."""
     require_kind(probes, Probes, "kl.fit_probes(activations)")
     require_kind(activations, Activations, "kl.collect(model, questions)")
     require_match(probes, activations)
@@ -149,7 +150,7 @@ def measured_rows(probes: Probes, activations: Activations, split: str | None) -
 
 
 def about_slots(rows: Activations) -> Iterator[str]:
-    """Unless every rotation is shown, a probe can beat chance by learning where answers stand."""
+    """Warn if a probe could beat chance by learning where the answers tend to stand."""
     if not (known := rows.answers >= 0).any():
         return
     rows = rows.select(known.tolist())

@@ -1,4 +1,4 @@
-"""How the two probes' subspaces lie, layer by layer."""
+"""Compare the two probes' subspaces, layer by layer."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,8 +12,9 @@ from torch import Tensor
 from kappa_lens.data.splits import deal
 from kappa_lens.maths.subspaces import cka_band, compare, orthonormal, readout_basis
 from kappa_lens.probing.activations import Activations
+from kappa_lens.probing.fitting import fit_layers
 from kappa_lens.probing.gap import measured_rows
-from kappa_lens.probing.probes import Probes, fit_layers, linear_knowledge, site_frame
+from kappa_lens.probing.probes import Probes, linear_knowledge, site_frame
 from kappa_lens.utils.errors import KappaLensError, warn
 
 _NULL_DRAWS = 100
@@ -30,7 +31,7 @@ def measure_geometry(
     split: str | None = "test",
     seed: int = 0,
 ) -> pd.DataFrame:
-    """Mean principal angle (degrees) and CKA between the two probes' subspaces, one row a layer.
+    """Measure the mean principal angle (degrees) and CKA between the probes' subspaces, by layer.
 
     Each subspace is also compared with the option tokens' unembedding, and with the span of your
     own directions in `against`: [d], [direction, d] or [layer, direction, d], alone or by name.
@@ -44,22 +45,29 @@ def measure_geometry(
             f"The Jacobian has shape {list(jacobian.shape)}, but these activations have "
             f"{list(rows.shape[1:])} a prompt; measure both on one model's residual stream."
         )
-    bands_from = activations if bands else None
-    return geometry_by_layer(probes, rows, against, bands_from, seed, jacobian, bands)
+    return geometry_by_layer(
+        probes,
+        rows,
+        against=against,
+        jacobian=jacobian,
+        bands_from=activations if bands else None,
+        with_interval=bands,
+        seed=seed,
+    )
 
 
 def geometry_by_layer(
     probes: Probes,
     rows: Activations,
+    *,
     against: Tensor | Mapping[str, Tensor] | None = None,
-    bands_from: Activations | None = None,
-    seed: int = 0,
     jacobian: Float[Tensor, "layer d label"] | None = None,
+    bands_from: Activations | None = None,
     with_interval: bool = True,
+    seed: int = 0,
 ) -> pd.DataFrame:
-    n_answers, n_options = (
-        int(counts.mode().values) for counts in (rows.n_answers, rows.n_options)
-    )
+    """Do `measure_geometry`'s work on `rows`. The bands need the training split of `bands_from`."""
+    n_answers, n_options = _commonest(rows.n_answers), _commonest(rows.n_options)
     others = _named_bases(against, rows)
     if rows.option_directions is not None:
         others["unembedding"] = [readout_basis(rows.option_directions, n_options)] * rows.n_layers
@@ -67,18 +75,15 @@ def geometry_by_layer(
         others["jacobian"] = [readout_basis(layer, n_options) for layer in jacobian]
     halves = list(_half_probes(bands_from, seed)) if bands_from else []
     generator = torch.Generator().manual_seed(int(seed))
+
     records = []
     for site in np.ndindex(*rows.shape[1:-1]):
-        seen = rows.layer(site[0])[:, *site[1:]].double()
+        layer, *head = site
+        seen = rows.layer(layer)[:, *head].double()
         knowledge, prediction = probe_bases(probes, rows, site)
-        record = dict(zip(("mean_angle", "cka"), compare(knowledge, prediction, seen), strict=True))
-        for name, bases in others.items():
-            for probe, basis in (("knowledge", knowledge), ("prediction", prediction)):
-                angle, cka = compare(basis, bases[site[0]], seen)
-                record |= {f"{probe}_{name}_angle": angle, f"{probe}_{name}_cka": cka}
-        if jacobian is not None and "unembedding" in others:
-            angle, cka = compare(others["jacobian"][site[0]], others["unembedding"][0], seen)
-            record |= {"jacobian_unembedding_angle": angle, "jacobian_unembedding_cka": cka}
+        angle, cka = compare(knowledge, prediction, seen)
+        record = {"mean_angle": angle, "cka": cka}
+        record |= _against_others(knowledge, prediction, others, layer, seen)
         if with_interval:
             ends = cka_band(seen @ knowledge, seen @ prediction, rows.clusters, int(seed))
             record["cka_low"], record["cka_high"] = ends
@@ -87,21 +92,45 @@ def geometry_by_layer(
             null = [compare(knowledge, draw, seen) for draw in torch.linalg.qr(draws.double()).Q]
             pairs = [[readout_basis(half[site][0], n_answers) for half in pair] for pair in halves]
             ceiling = [compare(first, second, seen) for first, second in pairs]
-            record |= _band("null", null, 0.025) | _band("ceiling", ceiling, 0)
+            record |= _band("null", null, tail=0.025) | _band("ceiling", ceiling, tail=0)
         records.append(record)
     return site_frame(rows).join(pd.DataFrame(records))
+
+
+def _against_others(
+    knowledge: Float[Tensor, "d rank"],
+    prediction: Float[Tensor, "d rank"],
+    others: Mapping[str, list[Tensor]],
+    layer: int,
+    seen: Float[Tensor, "prompt d"],
+) -> dict[str, float]:
+    """Compare both probes with each other subspace, and the Jacobian with the unembedding."""
+    pairs = {}
+    for name, bases in others.items():
+        pairs[f"knowledge_{name}"] = knowledge, bases[layer]
+        pairs[f"prediction_{name}"] = prediction, bases[layer]
+    if "jacobian" in others and "unembedding" in others:
+        pairs["jacobian_unembedding"] = others["jacobian"][layer], others["unembedding"][layer]
+    record = {}
+    for name, (first, second) in pairs.items():
+        record[f"{name}_angle"], record[f"{name}_cka"] = compare(first, second, seen)
+    return record
 
 
 def probe_bases(
     probes: Probes, rows: Activations, site: tuple[int, ...]
 ) -> tuple[Float[Tensor, "d rank"], Float[Tensor, "d rank"]]:
-    """The knowledge and the prediction subspace, for the commonest option count."""
+    """Return the knowledge and the prediction subspace, for the commonest number of options."""
+    knowledge = linear_knowledge(probes, "Geometry").weight[site]
+    prediction = probes.prediction.weight[site]
     return (
-        readout_basis(
-            linear_knowledge(probes, "Geometry").weight[site], int(rows.n_answers.mode().values)
-        ),
-        readout_basis(probes.prediction.weight[site], int(rows.n_options.mode().values)),
+        readout_basis(knowledge, _commonest(rows.n_answers)),
+        readout_basis(prediction, _commonest(rows.n_options)),
     )
+
+
+def _commonest(counts: Tensor) -> int:
+    return int(counts.mode().values)
 
 
 def _named_bases(
@@ -109,8 +138,9 @@ def _named_bases(
 ) -> dict[str, list[Tensor]]:
     if against is None:
         return {}
+    named = against if isinstance(against, Mapping) else {"against": against}
     bases, width = {}, rows.shape[-1]
-    for name, given in (against if isinstance(against, Mapping) else {"against": against}).items():
+    for name, given in named.items():
         directions = _directions(name, given)
         if directions.shape[-1] != width or directions.shape[:-2] not in ((), (rows.n_layers,)):
             raise KappaLensError(
@@ -140,6 +170,7 @@ def _directions(name: str, given: Any) -> Tensor:
 
 
 def _half_probes(activations: Activations, seed: int) -> Iterator[list[Tensor]]:
+    """Yield the weights of two knowledge probes, from disjoint halves of the training questions."""
     train, validation = activations.split("train"), activations.split("validation")
     if len(set(train.clusters)) < 2:
         return

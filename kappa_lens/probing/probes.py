@@ -1,36 +1,38 @@
-"""The knowledge probe and the prediction probe, at every layer."""
+"""Fit the knowledge probe and the prediction probe at every layer, and read with them."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import starmap
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
-from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
 from kappa_lens.data.origin import record_of
 from kappa_lens.data.prompts import questions_of
 from kappa_lens.maths.calibration import fit_temperature
-from kappa_lens.maths.mlp import PENALTY, MlpProbe, fit_mlp
-from kappa_lens.maths.options import accuracy, slot_mask
-from kappa_lens.maths.softmax import PENALTIES, Examples, LinearProbe, fit_on, fit_softmax
-from kappa_lens.probing.activations import Activations, require_answers
-from kappa_lens.probing.option_probe import best_option_layer, fit_option_probe, score_options
+from kappa_lens.maths.mlp import PENALTY, MlpProbe
+from kappa_lens.maths.options import Logits, accuracy
+from kappa_lens.maths.softmax import LinearProbe
+from kappa_lens.probing.activations import Activations
+from kappa_lens.probing.fitting import by_site, fit_layers, fit_mlp_layers, fit_option_layers
+from kappa_lens.probing.kinds import (
+    KnowledgeProbe,
+    MlpKnowledgeProbe,
+    OptionProbe,
+    Probe,
+    read_slots,
+)
 from kappa_lens.utils import storage
 from kappa_lens.utils.display import ShowsFrame
 from kappa_lens.utils.errors import KappaLensError, require_kind
 from kappa_lens.utils.files import write_file
-from kappa_lens.utils.progress import progress_bar
 from kappa_lens.utils.schema import Schema
 
-RECIPES = ("paper", "default")
-_FEATURES_A_FIT = 2**22  # values; layers are fitted together up to this, which bounds memory
+# What the prediction probe learns in each recipe. edits/kappa.py has the rest of the recipes.
+_PREDICTION_TARGETS = {"paper": "choice", "default": "distribution"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,171 +66,57 @@ class Probes(ShowsFrame):
     @property
     def best_layer(self) -> int:
         """The layer whose knowledge probe is most accurate on validation; ties go by loss."""
-        return best_site(self)[0]
+        return knowledge_probe(self).best_layer
 
     @property
     def option_layer(self) -> int:
         """The layer whose option probe has the lowest loss on validation."""
-        option_vectors(self)
-        return best_option_layer(self.validation)
+        return option_probe(self).best_layer
 
-    def read_options(
-        self, activations: Activations, layer: int | None = None
-    ) -> Float[Tensor, "prompt option"]:
-        """The option probe's logits, by default at `option_layer`, for any number of options."""
+    def read_options(self, activations: Activations, layer: int | None = None) -> Logits:
+        """Return the option probe's logits at `layer`, by default `option_layer`.
+
+        The questions may have any number of options.
+        """
         _require_same_sites(self, activations)
-        layer = self.option_layer if layer is None else layer
-        return score_options(option_vectors(self)[layer], activations, layer)
+        probe = option_probe(self)
+        layer = probe.best_layer if layer is None else layer
+        return probe.read_layer(probe.weights, activations, layer)
 
     def to_frame(self) -> pd.DataFrame:
-        """Each probe's accuracy, loss and chosen penalty on validation, and KLD's temperature."""
+        """List each probe's accuracy, loss and penalty on validation, and KLD's temperature."""
         return self.validation.copy()
 
     def save(self, path: str | Path) -> None:
-        """One small safetensors file. Of the questions it holds only short hashes.
+        """Write one small safetensors file. Of the questions it holds only short hashes.
 
         It also holds the prompt format, and so any examples that the prompts begin with.
         """
         tensors = probe_tensors({"knowledge": self.knowledge, "prediction": self.prediction})
         if self.option is not None:
             tensors["option"] = self.option
-        about = {name: getattr(self, name) for name in ("recipe", "hook_point", "origin")}
-        about["validation"] = self.validation.to_dict("list")
+        about = {
+            "recipe": self.recipe,
+            "hook_point": self.hook_point,
+            "origin": self.origin,
+            "validation": self.validation.to_dict("list"),
+        }
         write_file(path, storage.serialise("probes", about, tensors))
 
     @classmethod
     def load(cls, path: str | Path) -> "Probes":
-        """What `save` wrote, in this or any earlier release."""
-        about, tensors = storage.read(path, "probes")
-        knowledge, prediction = (stored_probe(tensors, n) for n in ("knowledge", "prediction"))
-        about["validation"] = pd.DataFrame(about["validation"])
-        probes = {"knowledge": knowledge, "prediction": prediction, "option": tensors.get("option")}
-        return PROBES_SCHEMA.build(about | probes)
+        """Open what `save` wrote, in this or any earlier release."""
+        record, tensors = storage.read(path, "probes")
+        record["validation"] = pd.DataFrame(record["validation"])
+        record["knowledge"] = stored_probe(tensors, "knowledge")
+        record["prediction"] = stored_probe(tensors, "prediction")
+        record["option"] = tensors.get("option")
+        return PROBES_SCHEMA.build(record)
 
 
 PROBES_SCHEMA = Schema(
     "probes", Probes, "knowledge prediction validation recipe hook_point origin option"
 )
-
-
-def probe_tensors(probes: Mapping[str, LinearProbe | MlpProbe]) -> dict[str, Tensor]:
-    """As stored files name them."""
-    tensors: dict[str, Tensor] = {}
-    for name, probe in probes.items():
-        parts = {f"{name}.{part}": value for part, value in vars(probe).items()}
-        tensors |= probe_tensors(parts) if isinstance(probe, MlpProbe) else parts
-    return tensors
-
-
-def stored_probe(tensors: Mapping[str, Tensor], name: str) -> Any:
-    """The `LinearProbe` or `MlpProbe` that `probe_tensors` gave that name."""
-    if f"{name}.weight" in tensors:
-        return LinearProbe(tensors[f"{name}.weight"], tensors[f"{name}.bias"])
-    return MlpProbe(*(stored_probe(tensors, f"{name}.{part}") for part in ("hidden", "output")))
-
-
-def best_site(probes: Probes, end: float = math.inf) -> list[int]:
-    """The best layer before `end`, then its best head where there are heads."""
-    ranked = probes.validation[probes.validation["layer"] < end].sort_values(
-        ["knowledge_accuracy", "knowledge_loss"], ascending=[False, True], kind="stable"
-    )
-    return ranked.filter(["layer", "head"]).iloc[0].tolist()
-
-
-def temperatures(probes: Probes) -> Float[Tensor, " site"]:
-    """What KLD divides the knowledge logits by."""
-    return torch.tensor(list(probes.validation["knowledge_temperature"]))
-
-
-def best_temperature(probes: Probes) -> float:
-    sites = probes.validation.filter(["layer", "head"])
-    return temperatures(probes)[sites.to_numpy().tolist().index(best_site(probes))].item()
-
-
-def read_layer(probes: Probes, activations: Activations, layer: int) -> tuple[Tensor, Tensor]:
-    """The knowledge and the prediction logits, as [prompt, *head, option]."""
-    residuals = activations.layer(layer)
-    by_row = (-1,) + (1,) * (residuals.ndim - 2)
-    knowledge = probes.knowledge[layer].logits(residuals, activations.n_answers.view(by_row))
-    prediction = probes.prediction[layer].logits(residuals, activations.n_options.view(by_row))
-    n_slots = activations.option_logits.shape[1]
-    return knowledge[..., :n_slots], prediction[..., :n_slots]
-
-
-def read_knowledge(probes: Probes, activations: Activations) -> Float[Tensor, "prompt option"]:
-    """The best knowledge probe's logits."""
-    require_match(probes, activations)
-    layer, *head = best_site(probes)
-    logits = read_layer(probes, activations, layer)[0]
-    return logits[:, head[0]] if head else logits
-
-
-def linear_knowledge(probes: Probes, use: str) -> LinearProbe:
-    if not isinstance(probes.knowledge, LinearProbe):
-        raise KappaLensError(f"{use} needs a linear knowledge probe; fit one without mlp=True.")
-    return probes.knowledge
-
-
-def option_vectors(probes: Probes) -> Float[Tensor, "layer d"]:
-    if probes.option is None:
-        raise KappaLensError("These probes have no option probe; collect with options=True.")
-    return probes.option
-
-
-def fitted_position(probes: Probes, use: str) -> int:
-    """The token that the probes read."""
-    if (position := probes.origin.get("position", -1)) is None:
-        raise KappaLensError(
-            f"{use} needs probes from one fixed position, not from a function; for those, use "
-            "measure_gap on activations from collect."
-        )
-    return position
-
-
-def require_recipe(recipe: str) -> None:
-    if recipe not in RECIPES:
-        raise KappaLensError(f"Unknown recipe {recipe!r}; use {' or '.join(map(repr, RECIPES))}.")
-
-
-def require_last_residual(probes: Probes, use: str) -> None:
-    if probes.hook_point != "resid_post" or probes.origin.get("position", -1) != -1:
-        raise KappaLensError(f"{use} works on resid_post at the last token; fit the probes there.")
-
-
-def _require_same_sites(probes: Probes, activations: Activations) -> None:
-    fitted = probes.hook_point, list(probes.knowledge.shape[:-1])
-    given = activations.hook_point, list(activations.shape[1:])
-    if fitted != given:
-        raise KappaLensError(
-            "The probes read {} with shape {}, but these activations are {} with shape {}; "
-            "collect them from the same model and hook point.".format(*fitted, *given)
-        )
-
-
-def require_match(probes: Probes, activations: Activations) -> None:
-    _require_same_sites(probes, activations)
-    require_slots(probes, activations.option_logits.shape[1])
-
-
-def require_slots(probes: Probes, most: int) -> None:
-    if most > probes.knowledge.shape[-1]:
-        raise KappaLensError(
-            f"The probes know {probes.knowledge.shape[-1]} options, but a question has "
-            f"{most}; fit them on questions with as many."
-        )
-
-
-def by_site(values: Float[Tensor, "prompt *head d"]) -> Float[Tensor, "site prompt d"]:
-    """A layer is one site, or one a head."""
-    return rearrange(values, "prompt ... d -> (...) prompt d")
-
-
-def site_frame(activations: Activations) -> pd.DataFrame:
-    """The columns that name each site: layer, head where there are heads, and hook point."""
-    counts = activations.shape[1:-1]
-    names = ["layer", "head"][: len(counts)]
-    sites = pd.MultiIndex.from_product([range(count) for count in counts], names=names)
-    return sites.to_frame(index=False).assign(hook_point=activations.hook_point)
 
 
 def fit_probes(
@@ -244,103 +132,186 @@ def fit_probes(
     require_kind(activations, Activations, "kl.collect(model, questions)")
     require_recipe(recipe)
     train, validation = activations.split("train"), activations.split("validation")
-    kinds = ("knowledge", "choice" if recipe == "paper" else "distribution")
-    probe, losses, penalties = fit_layers(train, validation, kinds, progress=progress)
-    knowledge: LinearProbe | MlpProbe
-    knowledge, prediction = (
-        LinearProbe(probe.weight[..., i, :, :].contiguous(), probe.bias[..., i, :].contiguous())
-        for i in range(2)
-    )
+
+    # The two linear probes share their features, so one fit serves both.
+    targets = "knowledge", _PREDICTION_TARGETS[recipe]
+    both, losses, penalties = fit_layers(train, validation, targets, progress=progress)
+    knowledge: LinearProbe | MlpProbe = _for_target(both, 0)
+    prediction = _for_target(both, 1)
     if mlp:
-        knowledge, losses[:, 0] = fit_mlp_layers(train, validation, progress)
+        knowledge = fit_mlp_layers(train, validation, progress)
         penalties[:, 0] = PENALTY
-    frame = site_frame(activations)
-    origin = {**activations.origin, "recipe": recipe}
-    origin["n_options"] = int(train.n_options.mode().values)
-    origin["fewest_options"] = int(train.n_options.min())
-    origin["most_options"] = int(train.n_answers.max())
+
+    table = site_frame(activations)
+    _add_columns(table, "knowledge", KnowledgeProbe.scored(knowledge, validation), penalties[:, 0])
+    choices = validation.option_logits.argmax(-1)
+    predicted = _at_every_site(prediction, validation, validation.n_options)
+    table["prediction_accuracy"] = [accuracy(logits, choices) for logits in predicted]
+    table["prediction_loss"] = losses[:, 1].tolist()
+    table["prediction_penalty"] = _rounded(penalties[:, 1])
+    known = _at_every_site(knowledge, validation, validation.n_answers)
+    table["knowledge_temperature"] = [fit_temperature(z, validation.answers) for z in known]
+
+    vectors = None
+    if activations.has_options:
+        vectors, option_penalties = fit_option_layers(train, validation, progress)
+        _add_columns(table, "option", OptionProbe.scored(vectors, validation), option_penalties)
+    origin = _origin(train, validation, recipe)
+    return Probes(knowledge, prediction, table, recipe, activations.hook_point, origin, vectors)
+
+
+def _for_target(probes: LinearProbe, target: int) -> LinearProbe:
+    weight, bias = probes.weight[..., target, :, :], probes.bias[..., target, :]
+    return LinearProbe(weight.contiguous(), bias.contiguous())
+
+
+def _at_every_site(
+    weights: LinearProbe | MlpProbe, rows: Activations, n_classes: Tensor
+) -> list[Logits]:
+    layers = (read_slots(weights, rows, layer, n_classes) for layer in range(rows.n_layers))
+    return [site for logits in layers for site in by_site(logits)]
+
+
+def _add_columns(table: pd.DataFrame, prefix: str, probe: Probe, penalties: Tensor) -> None:
+    table[f"{prefix}_accuracy"] = probe.validation["accuracy"]
+    table[f"{prefix}_loss"] = probe.validation["loss"]
+    table[f"{prefix}_penalty"] = _rounded(penalties)
+
+
+def _rounded(penalties: Tensor) -> list[float]:
+    return [float(f"{penalty:.3g}") for penalty in penalties.tolist()]
+
+
+def _origin(train: Activations, validation: Activations, recipe: str) -> dict[str, Any]:
+    origin = {
+        **train.origin,
+        "recipe": recipe,
+        "n_options": int(train.n_options.mode().values),
+        "fewest_options": int(train.n_options.min()),
+        "most_options": int(train.n_answers.max()),
+    }
     if train.prompts:
         origin |= record_of(questions_of(train.prompts), questions_of(validation.prompts))
-    probes = Probes(knowledge, prediction, frame, recipe, activations.hook_point, origin)
-    logits = [read_layer(probes, validation, layer) for layer in range(activations.n_layers)]
-    labels = validation.answers, validation.option_logits.argmax(-1)
-    for i, name in enumerate(("knowledge", "prediction")):
-        frame[f"{name}_accuracy"] = [
-            accuracy(site, labels[i]) for pair in logits for site in by_site(pair[i])
-        ]
-        frame[f"{name}_loss"] = losses[:, i].tolist()
-        frame[f"{name}_penalty"] = [float(f"{p:.3g}") for p in penalties[:, i].tolist()]
-    frame["knowledge_temperature"] = [
-        fit_temperature(site, validation.answers) for pair in logits for site in by_site(pair[0])
-    ]
-    return with_option_probe(probes, activations, progress) if activations.has_options else probes
+    return origin
 
 
-def with_option_probe(probes: Probes, activations: Activations, progress: bool) -> Probes:
-    train, validation = activations.split("train"), activations.split("validation")
-    vectors, by_layer = fit_option_probe(train, validation, progress)
-    return replace(probes, validation=probes.validation.join(by_layer), option=vectors)
+def site_frame(activations: Activations) -> pd.DataFrame:
+    """Make the columns that name each site: layer, head where there are heads, and hook point."""
+    counts = activations.shape[1:-1]
+    names = ["layer", "head"][: len(counts)]
+    sites = pd.MultiIndex.from_product([range(count) for count in counts], names=names)
+    return sites.to_frame(index=False).assign(hook_point=activations.hook_point)
 
 
-def fit_layers(
-    train: Activations,
-    validation: Activations,
-    kinds: Sequence[str],
-    penalties: Sequence[float] = PENALTIES,
-    progress: bool = False,
-) -> tuple[LinearProbe, Tensor, Tensor]:
-    """Probes as [layer, *head, kind], then their losses and penalties as [site, kind]."""
-    fit = partial(fit_on, train._device, partial(fit_softmax, penalties=penalties))
-    chunks = _chunks(train, validation, kinds, progress)
-    probes, losses, chosen = zip(*starmap(fit, chunks), strict=True)
-    return _joined(probes, train), _on_cpu(losses), _on_cpu(chosen)
+def knowledge_probe(probes: Probes) -> KnowledgeProbe:
+    """Return the knowledge probe alone."""
+    kind = MlpKnowledgeProbe if isinstance(probes.knowledge, MlpProbe) else KnowledgeProbe
+    return kind(probes.knowledge, _scores_of(probes, "knowledge"))
 
 
-def fit_mlp_layers(
-    train: Activations, validation: Activations, progress: bool = False
-) -> tuple[MlpProbe, Float[Tensor, " site"]]:
-    """Knowledge probes as [layer, *head], and their validation losses."""
-    chunks = _chunks(train, validation, ["knowledge"], progress)
-    probes, losses = zip(*starmap(partial(fit_on, train._device, fit_mlp), chunks), strict=True)
-    hidden, output = [probe.hidden for probe in probes], [probe.output for probe in probes]
-    return MlpProbe(_joined(hidden, train), _joined(output, train)), _on_cpu(losses)
+def option_probe(probes: Probes) -> OptionProbe:
+    """Return the option probe alone."""
+    if probes.option is None:
+        raise KappaLensError("These probes have no option probe; collect with options=True.")
+    return OptionProbe(probes.option, _scores_of(probes, "option"))
 
 
-def _chunks(
-    train: Activations, validation: Activations, kinds: Sequence[str], progress: bool
-) -> Iterator[tuple[Examples, Examples]]:
-    """A few layers at a time, so that the whole need not fit in memory."""
-    step = max(1, _FEATURES_A_FIT // train.layer(0).numel())
-
-    def examples(rows: Activations, layers: range) -> Examples:
-        features = torch.cat([by_site(rows.layer(layer)) for layer in layers])
-        return Examples(features, *_targets(rows, kinds))
-
-    for first in progress_bar(
-        range(0, train.n_layers, step), "Fitting probes", disable=not progress
-    ):
-        layers = range(first, min(first + step, train.n_layers))
-        yield examples(train, layers), examples(validation, layers)
+def _scores_of(probes: Probes, prefix: str) -> pd.DataFrame:
+    names = {f"{prefix}_accuracy": "accuracy", f"{prefix}_loss": "loss"}
+    return probes.validation.filter(["layer", "head", *names]).rename(columns=names)
 
 
-def _joined(chunks: Sequence[LinearProbe], rows: Activations) -> LinearProbe:
-    weight = _on_cpu([chunk.weight for chunk in chunks]).unflatten(0, rows.shape[1:-1])
-    bias = _on_cpu([chunk.bias for chunk in chunks]).unflatten(0, rows.shape[1:-1])
-    return LinearProbe(weight, bias)
+def read_layer(probes: Probes, activations: Activations, layer: int) -> tuple[Tensor, Tensor]:
+    """Return the knowledge and the prediction logits at one layer, as [prompt, *head, option]."""
+    knowledge = read_slots(probes.knowledge, activations, layer, activations.n_answers)
+    prediction = read_slots(probes.prediction, activations, layer, activations.n_options)
+    return knowledge, prediction
 
 
-def _on_cpu(parts: Sequence[Tensor]) -> Tensor:
-    return torch.cat([part.cpu() for part in parts])
+def read_knowledge(probes: Probes, activations: Activations) -> Logits:
+    """Return the best knowledge probe's logits."""
+    require_match(probes, activations)
+    return knowledge_probe(probes).read(activations)
 
 
-def _targets(activations: Activations, kinds: Sequence[str]) -> tuple[Tensor, Tensor]:
-    require_answers(activations)
-    logits = activations.option_logits
-    one_hot = torch.eye(logits.shape[1])
-    known = {
-        "knowledge": (one_hot[activations.answers], activations.n_answers),
-        "choice": (one_hot[logits.argmax(-1)], activations.n_options),
-        "distribution": (logits.softmax(-1), activations.n_options),
-    }
-    targets, counts = zip(*(known[kind] for kind in kinds), strict=True)
-    return torch.stack(targets), slot_mask(torch.stack(counts), logits.shape[1])
+def temperatures(probes: Probes) -> Float[Tensor, " site"]:
+    """Return what KLD divides the knowledge logits by, at each site."""
+    return torch.tensor(list(probes.validation["knowledge_temperature"]))
+
+
+def best_temperature(probes: Probes) -> float:
+    """Return the temperature of the best knowledge probe."""
+    sites = probes.validation.filter(["layer", "head"]).to_numpy().tolist()
+    return temperatures(probes)[sites.index(knowledge_probe(probes).best_site())].item()
+
+
+def probe_tensors(probes: Mapping[str, LinearProbe | MlpProbe]) -> dict[str, Tensor]:
+    """Name the probes' tensors as stored files do."""
+    tensors: dict[str, Tensor] = {}
+    for name, probe in probes.items():
+        if isinstance(probe, MlpProbe):
+            parts = {f"{name}.hidden": probe.hidden, f"{name}.output": probe.output}
+            tensors |= probe_tensors(parts)
+        else:
+            tensors |= {f"{name}.weight": probe.weight, f"{name}.bias": probe.bias}
+    return tensors
+
+
+def stored_probe(tensors: Mapping[str, Tensor], name: str) -> Any:
+    """Rebuild the `LinearProbe` or `MlpProbe` that `probe_tensors` gave that name."""
+    if f"{name}.weight" in tensors:
+        return LinearProbe(tensors[f"{name}.weight"], tensors[f"{name}.bias"])
+    hidden = stored_probe(tensors, f"{name}.hidden")
+    return MlpProbe(hidden, stored_probe(tensors, f"{name}.output"))
+
+
+def linear_knowledge(probes: Probes, use: str) -> LinearProbe:
+    """Return the knowledge probe's weights, for a `use` that needs them to be linear."""
+    if not isinstance(probes.knowledge, LinearProbe):
+        raise KappaLensError(f"{use} needs a linear knowledge probe; fit one without mlp=True.")
+    return probes.knowledge
+
+
+def fitted_position(probes: Probes, use: str) -> int:
+    """Return the token that the probes read, for a `use` that needs it to be a fixed one."""
+    position = probes.origin.get("position", -1)
+    if position is None:
+        raise KappaLensError(
+            f"{use} needs probes from one fixed position, not from a function; for those, use "
+            "measure_gap on activations from collect."
+        )
+    return position
+
+
+def require_recipe(recipe: str) -> None:
+    if recipe not in _PREDICTION_TARGETS:
+        known = " or ".join(map(repr, _PREDICTION_TARGETS))
+        raise KappaLensError(f"Unknown recipe {recipe!r}; use {known}.")
+
+
+def require_last_residual(probes: Probes, use: str) -> None:
+    if probes.hook_point != "resid_post" or probes.origin.get("position", -1) != -1:
+        raise KappaLensError(f"{use} works on resid_post at the last token; fit the probes there.")
+
+
+def require_match(probes: Probes, activations: Activations) -> None:
+    _require_same_sites(probes, activations)
+    require_slots(probes, activations.option_logits.shape[1])
+
+
+def _require_same_sites(probes: Probes, activations: Activations) -> None:
+    fitted, given = list(probes.knowledge.shape[:-1]), list(activations.shape[1:])
+    if probes.hook_point != activations.hook_point or fitted != given:
+        raise KappaLensError(
+            f"The probes read {probes.hook_point} with shape {fitted}, but these activations are "
+            f"{activations.hook_point} with shape {given}; collect them from the same model and "
+            "hook point."
+        )
+
+
+def require_slots(probes: Probes, most: int) -> None:
+    if most > probes.knowledge.shape[-1]:
+        raise KappaLensError(
+            f"The probes know {probes.knowledge.shape[-1]} options, but a question has "
+            f"{most}; fit them on questions with as many."
+        )

@@ -1,4 +1,4 @@
-"""The methods table as LaTeX."""
+"""Render the methods table as LaTeX."""
 
 import re
 import unicodedata
@@ -6,30 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from kappa_lens.report import formats
+from kappa_lens.report.captions import Captions
 from kappa_lens.utils.errors import KappaLensError
 
+# Shorter than the report's, so that the table fits one column of a paper.
 _CONTROLS = {
     "cloze_accuracy": "Cloze scoring",
     "choices_only_accuracy": "Probe, no question",
     "choices_only_option_accuracy": "Option probe, no question",
     "untrained_model_accuracy": "Probe, untrained model",
-}
-_TITLES = {
-    "base": "Unedited model",
-    "knowledge_probe": "Knowledge probe",
-    "option_probe": "Option probe",
-    "general_probe": "General reader",
-    "kappa": "KAPPA",
-    "kappa-1": "KAPPA, 1 layer",
-    "kappa-3": "KAPPA, 3 layers",
-    "kappa-6": "KAPPA, 6 layers",
-    "kappa-portable": "Portable KAPPA",
-    "caa": "CAA",
-    "dola": "DoLa",
-    "cyclic": "Cyclic",
-    "pride": "PriDe",
-    "recalibration": "Recalibration",
-    "loreft": "LoReFT",
 }
 _ESCAPES = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -43,8 +28,13 @@ _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u0327", "`'^~\"c", strict=Tr
 
 
 def render_latex(
-    results: dict[str, Any], names: Sequence[str] | None, caption: str | None, label: str | None
+    results: dict[str, Any],
+    captions: Captions,
+    names: Sequence[str] | None,
+    caption: str | None,
+    label: str | None,
 ) -> str:
+    """Render the methods in `names`, or all of them and the main controls."""
     results = formats.plain(results)
     by_name = {method["name"]: method for method in results["methods"]}
     names = [names] if isinstance(names, str) else names
@@ -52,7 +42,7 @@ def render_latex(
         raise KappaLensError(f"There is no method {unknown[0]!r}; use {', '.join(by_name)}.")
     if label is not None and not re.fullmatch(r"[\w:./-]+", label, re.ASCII):
         raise KappaLensError(f"The label {label!r} would not compile; use one like 'tab:kappa'.")
-    groups = [[_method(by_name[name]) for name in names or by_name]]
+    groups = [[_method(by_name[name], captions) for name in names or by_name]]
     ran = [key for key in _CONTROLS if key in results["controls"] and not names]
     if ran:
         groups.append([[_CONTROLS[key], _percent(results["controls"][key])] for key in ran])
@@ -73,13 +63,14 @@ def render_latex(
 
 
 def escaped(text: object) -> str:
-    """A character that pdfLaTeX's usual fonts lack is written as its code, such as U+4E2D."""
+    """Escape text. A character that pdfLaTeX's usual fonts lack becomes its code, as U+4E2D."""
     words = unicodedata.normalize("NFC", str(text)).split()
     return re.sub("-(?=-)", "-{}", "".join(map(_escaped, " ".join(words))))
 
 
 def _escaped(character: str) -> str:
-    letter, accent = (parts := unicodedata.normalize("NFD", character))[0], parts[1:]
+    parts = unicodedata.normalize("NFD", character)
+    letter, accent = parts[0], parts[1:]
     if character in _ESCAPES or " " <= character <= "~":
         return _ESCAPES.get(character, character)
     if letter.isascii() and accent in _ACCENTS:
@@ -100,9 +91,10 @@ def _percent(share: float | None) -> str:
     return "--" if share is None else f"{100 * share:.1f}"
 
 
-def _method(method: dict[str, Any]) -> list[str]:
+def _method(method: dict[str, Any], captions: Captions) -> list[str]:
     gain = interval = ""
     if formats.interval(method):
         gain, interval = f"${formats.gain(method)}$", f"${formats.interval(method)}$"
-    name = _TITLES.get(method["name"]) or escaped(method["name"])
+    known = captions.methods.get(method["name"])
+    name = escaped(known.heading if known else method["name"])
     return [name, _percent(method["accuracy"]), gain, interval, _percent(method["agr"])]

@@ -1,4 +1,4 @@
-"""The HTML report, and its short form for notebooks."""
+"""Render the HTML report, and its short form for notebooks."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -10,6 +10,7 @@ import pandas as pd
 from kappa_lens import figures
 from kappa_lens.figures._export import drawing_script, figure_data
 from kappa_lens.report import formats
+from kappa_lens.report.captions import Captions
 
 # Each point is an SVG node: beyond this many a page is slow and the plot is a blot.
 _MAX_PROMPTS = 1500
@@ -27,9 +28,12 @@ for _name in ("percent", "number", "points", "gain", "interval", "spread", "dura
 
 
 def render_page(
-    results: dict[str, Any], coordinates: pd.DataFrame | None, doubt: pd.DataFrame | None = None
+    results: dict[str, Any],
+    captions: Captions,
+    coordinates: pd.DataFrame | None,
+    doubt: pd.DataFrame | None = None,
 ) -> str:
-    """The whole report as one HTML document that needs no network."""
+    """Render the whole report as one HTML document that needs no network."""
     results = formats.plain(results)
     plots = _result_plots(results) | _coordinate_plots(coordinates)
     if doubt is not None and results.get("doubt"):
@@ -38,6 +42,7 @@ def render_page(
     sampled = any(count > _MAX_PROMPTS for count in Counter(stages).values())
     return _TEMPLATES.get_template("page.html").render(
         results=results,
+        captions=captions,
         edit=results.get("edit") or "kappa",
         plots={name: figure_data(figure) for name, figure in plots.items()},
         drawing_script=drawing_script() if plots else "",
@@ -46,7 +51,7 @@ def render_page(
 
 
 def render_reproduction(results: dict[str, Any], tables: dict[str, pd.DataFrame]) -> str:
-    """The claims, then a figure and a table for each experiment."""
+    """Render the claims, then a figure and a table for each experiment."""
     plots = {name: figure_data(figures.experiment(name, table)) for name, table in tables.items()}
     return _TEMPLATES.get_template("reproduction.html").render(
         results=formats.plain(results),
@@ -57,7 +62,7 @@ def render_reproduction(results: dict[str, Any], tables: dict[str, pd.DataFrame]
 
 
 def render_summary(results: dict[str, Any]) -> str:
-    """The verdict, methods and warnings as a fragment that takes its notebook's colours."""
+    """Render the verdict, methods and warnings as a fragment in its notebook's colours."""
     template, edit = _TEMPLATES.get_template("summary.html"), results.get("edit") or "kappa"
     return template.render(results=formats.plain(results), edit=edit)
 
@@ -89,7 +94,7 @@ def _result_plots(results: dict[str, Any]) -> dict[str, Any]:
 
 
 def _coordinate_plots(coordinates: pd.DataFrame | None) -> dict[str, Any]:
-    """A figure a stage, so that the page can stack them on a phone."""
+    """Draw a figure a stage, so that the page can stack them on a phone."""
     if coordinates is None or coordinates.empty:
         return {}
     # One seed picks the same prompts in both stages.

@@ -1,4 +1,4 @@
-"""What a reader should know before trusting a study's numbers."""
+"""Check a study for what a reader should know before trusting it. Each check yields warnings."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,15 +11,16 @@ from kappa_lens.data.origin import about_options
 from kappa_lens.data.prompts import Prompt, questions_of
 from kappa_lens.data.questions import Question
 from kappa_lens.data.splits import FEW_TESTED
-from kappa_lens.edits.kappa import PAPER_THRESHOLD, paper_first_layer
+from kappa_lens.edits.kappa import PAPER_THRESHOLD, Recipe
 from kappa_lens.edits.portable import PortableKappa
 from kappa_lens.engine import found_in
 from kappa_lens.maths.intervals import FEW_CLUSTERS
 from kappa_lens.probing.activations import Activations
 from kappa_lens.probing.gap import about_slots
 from kappa_lens.probing.probes import Probes
-from kappa_lens.study.config import LAYER_COUNTS, Plan
-from kappa_lens.study.runner import Fold
+from kappa_lens.study.fold import Fold
+from kappa_lens.study.methods import LAYER_COUNTS, PORTABLE_KAPPA
+from kappa_lens.study.runner import StudyRunner
 from kappa_lens.study.scores import Scores
 
 ONLY_OWN = (
@@ -28,26 +29,28 @@ ONLY_OWN = (
 )
 
 
-def about_folds(
-    plan: Plan, folds: Sequence[Fold], scores: Scores, may_fold: bool = False
+def check_folds(
+    runner: StudyRunner, folds: Sequence[Fold], scores: Scores, may_fold: bool = False
 ) -> Iterator[str]:
-    yield from content_warnings(plan.questions)
-    yield from _about_test(scores.rows, plan.prompt_format.symbols, may_fold)
+    """Yield every warning about some finished folds. With `may_fold`, it may advise `--folds`."""
+    data, first = runner.data, folds[0]
+    yield from content_warnings(data.questions)
+    yield from _check_test(scores.rows, runner.engine.prompter.format.symbols, may_fold)
     yield from about_slots(scores.rows)
-    yield from _about_precision(scores.rows)
-    yield from about_overflow(scores, folds[0].tested)
-    yield from _about_layers(folds[0].probes, LAYER_COUNTS)
-    yield from _about_answers(plan.questions, plan.has_labels)
-    notes = [*plan.notes]
-    if isinstance(portable := folds[0].edits.get("kappa-portable"), PortableKappa):
+    yield from _check_precision(scores.rows)
+    yield from check_overflow(scores, scores.among(first.tested))
+    yield from _check_layers(first.probes, runner.recipes[first.probes.recipe])
+    yield from _check_answers(data.questions, data.has_labels)
+    notes = [*data.notes, *runner.notes]
+    if isinstance(portable := first.edits.get(PORTABLE_KAPPA.name), PortableKappa):
         notes += about_finding(portable, scores.rows.prompts)
     for fold in folds:
-        most = int(fold.activations.split("test").n_options.max())
+        most = int(fold.scores.rows.n_options.max())
         notes += [*about_options(most, [fold.probes.origin]), *fold.notes]
     yield from dict.fromkeys([*notes, *folds[-1].activations.warnings])
 
 
-def about_overflow(scores: Scores, names: Iterable[str]) -> Iterator[str]:
+def check_overflow(scores: Scores, names: Iterable[str]) -> Iterator[str]:
     for name in filter(scores.overflows, names):
         yield (
             f"Under {name} the model gave NaN or infinite logits on {scores.overflows(name)} of "
@@ -57,7 +60,7 @@ def about_overflow(scores: Scores, names: Iterable[str]) -> Iterator[str]:
 
 
 def about_finding(edit: PortableKappa, prompts: Sequence[Prompt]) -> Iterator[str]:
-    """A study knows where its options are, but an edit that is left on must find them."""
+    """Warn where the edit, which must find the options itself, misses those of a prompt."""
     missed, reasons, edit = {}, Counter[str](), replace(edit, avoids=())
     for prompt in prompts:
         found = found_in(edit, prompt)
@@ -71,7 +74,7 @@ def about_finding(edit: PortableKappa, prompts: Sequence[Prompt]) -> Iterator[st
         )
 
 
-def _about_answers(questions: Sequence[Question], has_labels: bool) -> Iterator[str]:
+def _check_answers(questions: Sequence[Question], has_labels: bool) -> Iterator[str]:
     if unanswered := sum(question.answer is None for question in questions):
         yield (
             f"{unanswered} of {len(questions)} questions have no answer. Accuracies cover only "
@@ -84,7 +87,7 @@ def _about_answers(questions: Sequence[Question], has_labels: bool) -> Iterator[
         )
 
 
-def _about_test(test: Activations, symbols: Sequence[str], may_fold: bool) -> Iterator[str]:
+def _check_test(test: Activations, symbols: Sequence[str], may_fold: bool) -> Iterator[str]:
     advice = "add questions" + (", or test them all with --folds 5 (folds=5)" if may_fold else "")
     n_questions = len(questions_of(test.prompts))
     if (n_clusters := len(set(test.clusters))) < FEW_CLUSTERS:
@@ -110,7 +113,7 @@ def _about_test(test: Activations, symbols: Sequence[str], may_fold: bool) -> It
         )
 
 
-def _about_precision(test: Activations) -> Iterator[str]:
+def _check_precision(test: Activations) -> Iterator[str]:
     if (dtype := test.origin["dtype"]) in ("bfloat16", "float16"):
         top = test.option_logits.topk(2).values
         step = top[:, 0].abs().log2().floor().exp2() * torch.finfo(getattr(torch, dtype)).eps
@@ -121,7 +124,7 @@ def _about_precision(test: Activations) -> Iterator[str]:
         )
 
 
-def about_side_effects(text_kl: float) -> Iterator[str]:
+def check_side_effects(text_kl: float) -> Iterator[str]:
     if text_kl > 1:
         yield (
             "Applied to every token of ordinary text, the edit distorts it badly (KL "
@@ -129,13 +132,12 @@ def about_side_effects(text_kl: float) -> Iterator[str]:
         )
 
 
-def _about_layers(probes: Probes, counts: Sequence[int]) -> Iterator[str]:
+def _check_layers(probes: Probes, recipe: Recipe) -> Iterator[str]:
     depth = len(probes.validation)
-    uses_rule = probes.recipe == "paper" and "published_layers" not in probes.origin
-    for count in counts:
+    for count in LAYER_COUNTS:
         if count > depth:
             yield f"The model has only {depth} layers, so kappa-{count} edits all of them."
-        elif uses_rule and not paper_first_layer(probes, count)[1]:
+        elif recipe.unmet_rule(probes, count):
             yield (
                 f"For kappa-{count}, no layers pass the paper's rule of {PAPER_THRESHOLD:.0%} "
                 "prediction accuracy, so those with the best knowledge accuracy were taken."

@@ -17,7 +17,9 @@ from kappa_lens.report.folder import write_files
 from kappa_lens.report.latex import render_latex
 from kappa_lens.report.page import render_page, render_summary
 from kappa_lens.report.terminal import render_table
-from kappa_lens.study import archive
+from kappa_lens.study.catalogue import captions
+from kappa_lens.study.methods import KAPPA, LABEL_FREE_KAPPA, PORTABLE_KAPPA
+from kappa_lens.study.saving import archive
 from kappa_lens.utils.schema import Schema
 from kappa_lens.utils.text import say
 
@@ -60,14 +62,15 @@ class Study:
 
         In a label-free study it is always `kappa`, which never saw the answer key.
         """
-        portable = self.edits.get("kappa-portable")
-        if (
-            isinstance(portable, PortableKappa)
-            and portable.layers
-            and not self.results["label_free"]
-        ):
+        portable = self._portable
+        if portable and portable.layers and not self.results["label_free"]:
             return portable
         return self.kappa
+
+    @property
+    def _portable(self) -> PortableKappa | None:
+        portable = self.edits.get(PORTABLE_KAPPA.name)
+        return portable if isinstance(portable, PortableKappa) else None
 
     @property
     def kappa(self) -> Kappa:
@@ -75,7 +78,7 @@ class Study:
 
         In a label-free study it is `kappa-label-free`, which never saw the answer key.
         """
-        kappa = self.edits["kappa-label-free" if self.results["label_free"] else "kappa"]
+        kappa = self.edits[(LABEL_FREE_KAPPA if self.results["label_free"] else KAPPA).name]
         assert isinstance(kappa, Kappa)
         return kappa
 
@@ -105,7 +108,7 @@ class Study:
         return self.results["warnings"]
 
     def to_frame(self) -> pd.DataFrame:
-        """The same as `methods`."""
+        """Return `methods`."""
         return self.methods
 
     def to_latex(
@@ -115,12 +118,12 @@ class Study:
         caption: str | None = None,
         label: str | None = None,
     ) -> str:
-        """The methods and the main controls as a table that needs only the booktabs package.
+        """Write the methods and the main controls as a table, which needs the booktabs package.
 
         `methods` picks and orders the rows, and leaves the controls out. `caption` is your own
         LaTeX, in place of a description of the study.
         """
-        return render_latex(self.results, methods, caption, label)
+        return render_latex(self.results, captions(), methods, caption, label)
 
     def __repr__(self) -> str:
         return render_table(self.results)
@@ -135,24 +138,24 @@ class Study:
         """
         choices = self.predictions[["id", "rotation", "text", "answer", *self.methods["name"]]]
         contents: dict[str, str | bytes] = {
-            "report.html": render_page(self.results, self.coordinates, self.doubt),
+            "report.html": render_page(self.results, captions(), self.coordinates, self.doubt),
             "results.json": as_json(self.results),
             "predictions.csv": as_csv(choices),
             "doubt.csv": as_csv(self.doubt),
             "kappa.safetensors": kappa_bytes(self.kappa),
         }
-        if isinstance(portable := self.edits.get("kappa-portable"), PortableKappa):
-            contents["kappa-portable.safetensors"] = portable_bytes(portable)
+        if self._portable:
+            contents["kappa-portable.safetensors"] = portable_bytes(self._portable)
         if kept := write_files(Path(folder).expanduser(), contents):
             say(f"The earlier results are kept in {kept}.")
 
     def save(self, path: str | Path) -> None:
-        """One safetensors file with everything, the activations included."""
+        """Write one safetensors file with everything, the activations included."""
         archive.save(path, _SCHEMA.record(self))
 
     @classmethod
     def load(cls, path: str | Path) -> "Study":
-        """What `save` wrote, in this or any earlier release."""
+        """Open what `save` wrote, in this or any earlier release."""
         return _SCHEMA.build(archive.load(path))
 
 

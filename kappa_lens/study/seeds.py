@@ -1,21 +1,18 @@
-"""A study repeated over new splits of the same questions, to show how much those decide."""
+"""Repeat a study over new splits of the same questions, to show how much the splits decide."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import pandas as pd
 
-from kappa_lens.study import tables
-from kappa_lens.study.joining import joined
-from kappa_lens.study.runner import Fold, StudyRunner
-
-Row = dict[str, Any]
+from kappa_lens.study.fold import Fold, joined
+from kappa_lens.study.runner import StudyRunner
+from kappa_lens.study.tables import Row, gap
 
 
 @dataclass
 class Repeats:
-    """All are empty unless `seeds` was given.
+    """What the repeats found. Both lists are empty unless `seeds` was given.
 
     Attributes:
         methods: Each method's test accuracy, gain and layer under each seed.
@@ -26,34 +23,39 @@ class Repeats:
     layers: list[Row] = field(default_factory=list)
 
     def spread(self) -> list[Row]:
-        """One row a method. A layer is None where the method has none, or never chose to edit."""
-        rows, every = [], pd.DataFrame(self.methods, columns=["name", "accuracy", "layer"])
+        """Sum up each method over the seeds. Its layers are None if it never used one."""
+        every = pd.DataFrame(self.methods, columns=["name", "accuracy", "layer"])
+        rows = []
         for name, seeds in every.groupby("name", sort=False):
             row: Row = {"name": name, "seeds": len(seeds)}
             for statistic in ("mean", "std", "min", "max"):
                 row[f"accuracy_{statistic}"] = float(seeds["accuracy"].agg(statistic, skipna=False))
             layers = seeds["layer"].dropna().astype(int).tolist()
-            ends = {"layer_min": min(layers, default=None), "layer_max": max(layers, default=None)}
-            rows.append(row | ends)
+            row["layer_min"] = min(layers, default=None)
+            row["layer_max"] = max(layers, default=None)
+            rows.append(row)
         return rows
 
 
-def repeat(bench: StudyRunner) -> Repeats:
-    """The activations serve again; the model runs only to try the edits."""
-    plan, repeats = bench.plan, Repeats()
-    for seed, all_splits in plan.repeats.items():
-        with bench.timed("seeds"):
-            folds = [bench.fold(plan.recipe, splits, controls=False) for splits in all_splits]
-        repeats.methods += [{"seed": seed} | row for row in _methods(folds, plan.seed)]
-        repeats.layers += [{"seed": seed} | row for row in tables.gap(folds).to_dict("records")]
+def repeat(runner: StudyRunner) -> Repeats:
+    """Fit, tune and test again under each further seed. The model runs only to try the edits."""
+    repeats = Repeats()
+    for seed, new_folds in runner.data.repeats.items():
+        with runner.timer.stage("seeds"):
+            folds = [runner.fold(splits) for splits in new_folds]
+        repeats.methods += [{"seed": seed} | row for row in _methods(folds)]
+        repeats.layers += [{"seed": seed} | row for row in gap(folds).to_dict("records")]
     return repeats
 
 
-def _methods(folds: Sequence[Fold], seed: int) -> list[Row]:
-    scores = joined(folds, [], seed)
+def _methods(folds: Sequence[Fold]) -> list[Row]:
+    scores, tested = joined(folds), folds[0].tested
     return [
-        {"name": name, "accuracy": scores.accuracy(name)}
-        | scores.gain(name).columns()
-        | {"layer": min(trial.candidate.settings.get("layers") or [], default=None)}
-        for name, trial in folds[0].tested.items()
+        {
+            "name": name,
+            "accuracy": scores.accuracy(name),
+            **scores.gain(name).columns(),
+            "layer": min(tested[name].settings.get("layers") or [], default=None),
+        }
+        for name in scores.among(tested)
     ]

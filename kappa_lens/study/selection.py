@@ -1,160 +1,143 @@
-"""Ask each method for its candidates, and choose among them on validation data alone."""
+"""Try each method's candidates on validation, and choose one for each. No test row is seen."""
 
+import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
-from kappa_lens.edits.base import Candidate, Edit, Method, Rescoring, Training
-from kappa_lens.edits.kappa import KappaSweep, no_edit
+from kappa_lens.edits.base import Candidate, Edit, Rescoring, Training
 from kappa_lens.engine import Outcome
 from kappa_lens.maths.intervals import mean_bands, standard_error
-from kappa_lens.maths.options import agreement, divergence, has_choice, is_right, masked
+from kappa_lens.maths.options import Logits, has_choice, masked
 from kappa_lens.probing.activations import Activations
-from kappa_lens.probing.probes import best_temperature, read_knowledge
+from kappa_lens.probing.probes import best_temperature
+from kappa_lens.study.methods import KNOWLEDGE_PROBE, FoldData, LeftOut, Role, StudyMethod
+from kappa_lens.study.scores import BASE, Result, Scores
 from kappa_lens.utils.errors import KappaLensError
+from kappa_lens.utils.timing import Timer
+
+# An edit is eligible if the next token is an option nearly as often as before, and the options
+# keep most of their probability.
+_MOST_LOST_TOP_TOKENS = 0.05
+_LEAST_KEPT_MASS = 0.8
 
 
 @dataclass(frozen=True)
-class Trial:
-    """A candidate's result on some prompts. Only an edit has an `outcome`."""
+class Tuning:
+    """What validation found.
 
-    candidate: Candidate
-    logits: Float[Tensor, "prompt option"]
-    correct: Float[Tensor, " prompt"]
-    outcome: Outcome | None
+    Attributes:
+        chosen: Each method's best result on validation, with its candidate.
+        sweep: A row for every setting that was tried.
+        notes: Which methods were left out, and why.
+    """
 
-    @property
-    def accuracy(self) -> float:
-        return self.correct.nanmean().item()
-
-    @property
-    def size(self) -> float:
-        """The edit's norm over the residual's, summed over its layers."""
-        return self.outcome.edit_norms.sum(-1).mean().item() if self.outcome else 0.0
-
-    def side_effects(self) -> dict[str, Any]:
-        if self.outcome is None:
-            return {"edit_norm": None, "option_mass": None}
-        return {"edit_norm": self.size, "option_mass": self.outcome.option_mass.mean().item()}
-
-    def stays_on_options(self, base: "Trial") -> bool:
-        """Whether the model's real next token is still an option, about as often as before."""
-        if self.outcome is None or base.outcome is None:
-            return True
-        if not has_choice(self.logits).all():
-            return False
-        top, top_before = (t.top_is_option.double().mean() for t in (self.outcome, base.outcome))
-        mass, mass_before = self.outcome.option_mass.mean(), base.outcome.option_mass.mean()
-        return bool(top >= top_before - 0.05 and mass >= 0.8 * mass_before)
+    chosen: dict[str, Result]
+    sweep: list[dict[str, Any]]
+    notes: list[str]
 
 
-def read_probe(training: Training) -> list[Rescoring]:
-    """The method that answers with the knowledge probe itself."""
-    probes = training.probes
-    return [Rescoring(partial(read_knowledge, probes), {"layers": [probes.best_layer]})]
+def tune(fold: FoldData, methods: Sequence[StudyMethod], timer: Timer, keep: bool) -> Tuning:
+    """Try all the methods' edits in one pass, and then those of any that wait for the others.
 
+    With `keep`, the engine keeps the validation batches for later edits.
+    """
+    with timer.stage("probes"):
+        trainings = {method.name: method.training(fold) for method in methods}
+    validation = fold.training.validation
+    first = [method for method in methods if not method.waits]
+    waiting = [method for method in methods if method.waits]
 
-def read_option_probe(training: Training) -> list[Rescoring]:
-    probes = training.probes
-    return [Rescoring(probes.read_options, {"layers": [probes.option_layer]})]
-
-
-def propose(
-    methods: Mapping[str, Method], trainings: Mapping[str, Training]
-) -> dict[str, list[Candidate]]:
-    """Each method's candidates, after those of the unedited model and the probe."""
-    usual = trainings["base"]
-    proposed: dict[str, list[Candidate]] = {"base": [no_edit(usual.probes)]}
-    for name, method in {"knowledge_probe": read_probe, **methods}.items():
-        found = method(training := trainings.get(name, usual))
-        is_list = isinstance(found, Sequence) and len(found) > 0
-        if not is_list or not all(isinstance(candidate, Candidate) for candidate in found):
-            raise KappaLensError(
-                f"The method {name!r} must return a list of kl.Edit or kl.Rescoring."
+    tried: dict[str, list[Result]] = {}
+    chosen: dict[str, Result] = {}
+    notes: list[str] = []
+    for together, keeps in ((first, keep or bool(waiting)), (waiting, keep)):
+        candidates, left_out = _propose(fold, together, timer)
+        notes += left_out
+        with timer.stage("sweep"):
+            edits = edits_among(each for own in candidates.values() for each in own)
+            outcomes = iter(
+                fold.engine.steer(validation.prompts, edits, "Tuning", paired=False, keep=keeps)
             )
-        for edit in edits_among(found):
-            if not edit.origin:
-                object.__setattr__(edit, "origin", training.probes.origin)  # it may be frozen
-        proposed[name] = list(found)
-    return proposed
+            for name, own in candidates.items():
+                tried[name] = results_of(own, trainings[name].validation, outcomes)
+            for method in together:
+                if pool := _pool_of(method, tried, trainings):
+                    chosen[method.name] = best = choose(pool, tried[BASE][0], validation.clusters)
+                    fold.chosen[method.name] = _with_origin(best, trainings[method.name])
+
+    with timer.stage("sweep"):
+        sweep = _sweep_rows(fold.training, methods, tried, chosen)
+    in_order = {
+        method.name: replace(chosen[method.name], candidate=fold.chosen[method.name])
+        for method in methods
+        if method.name in chosen
+    }
+    return Tuning(in_order, sweep, notes)
+
+
+def _propose(
+    fold: FoldData, methods: Sequence[StudyMethod], timer: Timer
+) -> tuple[dict[str, Sequence[Candidate]], list[str]]:
+    """Ask each method for its candidates. Also return why any was left out."""
+    candidates, notes = {}, []
+    for method in methods:
+        if method.propose is None:
+            continue
+        try:
+            with timer.stage(method.stage):
+                candidates[method.name] = method.propose(fold)
+        except LeftOut as reason:
+            notes.append(str(reason))
+    return candidates, notes
+
+
+def _pool_of(
+    method: StudyMethod, tried: Mapping[str, list[Result]], trainings: Mapping[str, Training]
+) -> list[Result]:
+    """List the results among which a method chooses."""
+    names = [name for name in method.pool or [method.name] if name in tried]
+    alike = [name for name in names if trainings[name] is trainings[method.name]]
+    return [result for name in alike for result in tried[name]]
+
+
+def _with_origin(result: Result, training: Training) -> Candidate:
+    """Return the candidate. An edit that has no origin is copied, and the copy gets one."""
+    candidate = result.candidate
+    assert candidate is not None
+    if isinstance(candidate, Edit) and not candidate.origin:
+        candidate = copy.copy(candidate)
+        object.__setattr__(candidate, "origin", training.probes.origin)  # its class may be frozen
+    return candidate
 
 
 def edits_among(candidates: Iterable[Candidate]) -> list[Edit]:
     return [candidate for candidate in candidates if isinstance(candidate, Edit)]
 
 
-def trials_of(
+def results_of(
     candidates: Iterable[Candidate], rows: Activations, outcomes: Iterator[Outcome]
-) -> list[Trial]:
-    """Each edit among the candidates takes the next outcome."""
-    trials = []
+) -> list[Result]:
+    """Score the candidates on `rows`. Each edit among them takes the next of `outcomes`."""
+    results = []
     for candidate in candidates:
         if isinstance(candidate, Rescoring):
-            outcome, logits = None, _rescored(candidate, rows)
+            outcome = None
+            logits = _rescored(candidate, rows)
         else:
-            logits = (outcome := next(outcomes)).option_logits
-        trials.append(Trial(candidate, logits, is_right(logits, rows.answers), outcome))
-    return trials
+            outcome = next(outcomes)
+            logits = outcome.option_logits
+        results.append(Result.of(logits, rows, candidate=candidate, outcome=outcome))
+    return results
 
 
-def select(
-    methods: Mapping[str, Method],
-    trainings: Mapping[str, Training],
-    candidates: Mapping[str, list[Candidate]],
-    outcomes: Iterable[Outcome],
-) -> tuple[dict[str, Candidate], list[dict[str, Any]]]:
-    """Each method's chosen candidate, and a row for every setting that was tried.
-
-    `kappa` chooses among no edit and all the KAPPA edits that share the usual probes.
-    """
-    usual, remaining = trainings["base"], iter(outcomes)
-    trials = {
-        name: trials_of(proposed, trainings.get(name, usual).validation, remaining)
-        for name, proposed in candidates.items()
-    }
-    (base,), (probe,) = trials["base"], trials["knowledge_probe"]
-    kappas = [base]
-    for name, method in methods.items():
-        if isinstance(method, KappaSweep) and trainings.get(name, usual) is usual:
-            kappas += trials[name]
-    pools = {"base": [base], "knowledge_probe": [probe], "kappa": kappas} | trials
-    best = {name: choose(pool, base, usual.validation.clusters) for name, pool in pools.items()}
-    calibrated = probe.logits / best_temperature(usual.probes)
-    probes = read_probe, read_option_probe
-    tuned = [name for name in methods if methods[name] not in probes and name != "general_probe"]
-    listed = [(name, trial) for name in ("base", *tuned) for trial in trials[name]]
-    sweep = [
-        {"method": name}
-        | _flat_settings(trial.candidate.settings)
-        | {"accuracy": trial.accuracy, "agr": agreement(trial.logits, probe.logits)}
-        | {"kld": divergence(trial.logits, calibrated)}
-        | trial.side_effects()
-        | {"eligible": trial.stays_on_options(base), "chosen": trial is best[name]}
-        for name, trial in listed
-    ]
-    correct = torch.stack([trial.correct for _, trial in listed], 1).numpy()
-    bands = mean_bands(correct, usual.validation.clusters, usual.seed)
-    for row, low, high in zip(sweep, *bands, strict=True):
-        row |= {"accuracy_low": float(low), "accuracy_high": float(high)}
-    return {name: trial.candidate for name, trial in best.items()}, sweep
-
-
-def _flat_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    flat = dict(settings)
-    if layers := flat.pop("layers", None):
-        return {"n_layers": len(layers), "first_layer": min(layers)} | flat
-    return flat
-
-
-def _rescored(candidate: Rescoring, rows: Activations) -> Float[Tensor, "prompt option"]:
-    unkeyed = [replace(p, question=replace(p.question, answer=None)) for p in rows.prompts]
-    blind = replace(rows, answers=torch.full_like(rows.answers, -1), prompts=unkeyed)
+def _rescored(candidate: Rescoring, rows: Activations) -> Logits:
+    """Call a rescoring on rows whose answers are hidden, and check what it returns."""
+    prompts = [replace(p, question=replace(p.question, answer=None)) for p in rows.prompts]
+    blind = replace(rows, answers=torch.full_like(rows.answers, -1), prompts=prompts)
     logits = torch.as_tensor(candidate.score(blind)).detach().float().cpu()
     if logits.shape != rows.option_logits.shape:
         raise KappaLensError(
@@ -167,40 +150,91 @@ def _rescored(candidate: Rescoring, rows: Activations) -> Float[Tensor, "prompt 
     return logits
 
 
-def choose_weight(trials: Sequence[Trial], clusters: Sequence[int]) -> Trial:
-    """Of a portable edit, whose first trial is no edit. It stays unless one is clearly better.
+def choose(results: Sequence[Result], base: Result, clusters: Sequence[int]) -> Result:
+    """Choose the smallest eligible edit that is within one standard error of the best.
+
+    If none is eligible, choose the smallest of all.
+    """
+    eligible = [result for result in results if is_eligible(result, base)]
+    if not eligible:
+        return min(results, key=lambda result: math.inf if math.isnan(result.size) else result.size)
+    best = max(eligible, key=lambda result: (result.accuracy, -result.size))
+    as_good = [result for result in eligible if _within_noise(result, best, clusters)]
+    return min(as_good, key=lambda result: (result.size, -result.accuracy))
+
+
+def choose_weight(results: Sequence[Result], clusters: Sequence[int]) -> Result:
+    """Choose a portable edit's α. The first result is no edit, which stays unless clearly beaten.
 
     Within noise of the best, α is the nearest to 1, which counts reader and model alike. The
     smallest that does as well here would be too weak for other prompts.
     """
-    unedited = trials[0]
+    unedited = results[0]
     helpful = [
-        trial
-        for trial in trials
-        if trial.stays_on_options(unedited) and not _within_noise(unedited, trial, clusters)
+        result
+        for result in results
+        if is_eligible(result, unedited) and not _within_noise(unedited, result, clusters)
     ]
     if not helpful:
         return unedited
-    best = max(helpful, key=lambda trial: trial.accuracy)
-    return min(
-        (trial for trial in helpful if _within_noise(trial, best, clusters)),
-        key=lambda trial: (abs(math.log(trial.candidate.settings["alpha"])), -trial.accuracy),
-    )
+    best = max(helpful, key=lambda result: result.accuracy)
+    as_good = [result for result in helpful if _within_noise(result, best, clusters)]
+    return min(as_good, key=lambda each: (abs(math.log(each.settings["alpha"])), -each.accuracy))
 
 
-def _within_noise(trial: Trial, best: Trial, clusters: Sequence[int]) -> bool:
-    shortfall = best.correct - trial.correct
+def is_eligible(result: Result, base: Result) -> bool:
+    """Say whether the model's real next token is still an option, about as often as before."""
+    edited, unedited = result.outcome, base.outcome
+    if edited is None or unedited is None:
+        return True
+    if not has_choice(edited.option_logits).all():
+        return False
+    on_top, on_top_before = (each.top_is_option.double().mean() for each in (edited, unedited))
+    keeps_top = on_top >= on_top_before - _MOST_LOST_TOP_TOKENS
+    keeps_mass = edited.option_mass.mean() >= _LEAST_KEPT_MASS * unedited.option_mass.mean()
+    return bool(keeps_top and keeps_mass)
+
+
+def _within_noise(result: Result, best: Result, clusters: Sequence[int]) -> bool:
+    shortfall = best.correct - result.correct
     return shortfall.mean().item() <= standard_error(shortfall.numpy(), clusters)
 
 
-def choose(trials: Sequence[Trial], base: Trial, clusters: Sequence[int]) -> Trial:
-    """The smallest edit within one standard error of the best that stays on the options.
+def _sweep_rows(
+    training: Training,
+    methods: Sequence[StudyMethod],
+    tried: Mapping[str, list[Result]],
+    chosen: Mapping[str, Result],
+) -> list[dict[str, Any]]:
+    """Describe every setting that was tried. A probe has no settings to choose among."""
+    names = [method.name for method in methods if method.role is not Role.PROBE]
+    listed = {(name, n): result for name in names for n, result in enumerate(tried.get(name, []))}
+    reference: dict[Any, Result] = {KNOWLEDGE_PROBE.name: chosen[KNOWLEDGE_PROBE.name]}
+    rows, temperature = training.validation, best_temperature(training.probes)
+    scores = Scores(rows, listed | reference, training.seed, temperature=temperature)
+    correct = torch.stack([result.correct for result in listed.values()], 1).numpy()
+    lows, highs = mean_bands(correct, rows.clusters, training.seed)
 
-    If none stays on them, the smallest of all.
-    """
-    eligible = [trial for trial in trials if trial.stays_on_options(base)]
-    if not eligible:
-        return min(trials, key=lambda trial: trial.size if trial.size >= 0 else math.inf)  # NaN
-    best = max(eligible, key=lambda trial: (trial.accuracy, -trial.size))
-    as_good = (trial for trial in eligible if _within_noise(trial, best, clusters))
-    return min(as_good, key=lambda trial: (trial.size, -trial.accuracy))
+    sweep = []
+    for ((name, number), result), low, high in zip(listed.items(), lows, highs, strict=True):
+        sweep.append(
+            {
+                "method": name,
+                **_flat_settings(result.settings),
+                "accuracy": result.accuracy,
+                **scores.closeness((name, number)),
+                **result.side_effects(),
+                "eligible": is_eligible(result, tried[BASE][0]),
+                "chosen": result is chosen[name],
+                "accuracy_low": float(low),
+                "accuracy_high": float(high),
+            }
+        )
+    return sweep
+
+
+def _flat_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    flat = dict(settings)
+    if layers := flat.pop("layers", None):
+        return {"n_layers": len(layers), "first_layer": min(layers)} | flat
+    return flat

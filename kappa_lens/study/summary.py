@@ -1,106 +1,165 @@
-"""From finished folds and controls to a `Study`. Nothing here runs the model."""
+"""Gather what a study's stages found into a `Study`. Nothing here runs the model."""
 
-import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from kappa_lens import __version__
 from kappa_lens.data.questions import SPLITS
 from kappa_lens.probing.gap import compare_signals
+from kappa_lens.probing.kinds import Probe
 from kappa_lens.study import diagnostics, tables
-from kappa_lens.study.controls.robustness import Robustness
-from kappa_lens.study.controls.run import Controls
-from kappa_lens.study.joining import joined, joined_doubt
+from kappa_lens.study.controls.combined import OTHER_FORMAT
+from kappa_lens.study.fold import Fold, joined, joined_doubt
+from kappa_lens.study.harm.robustness import Robustness
+from kappa_lens.study.methods import GENERAL_PROBE, LOREFT, PORTABLE_KAPPA, Role, study_edit
 from kappa_lens.study.result import RESULTS_FORMAT, Study
-from kappa_lens.study.runner import Fold, StudyRunner
-from kappa_lens.study.scores import Guess
+from kappa_lens.study.runner import StudyRunner
+from kappa_lens.study.scores import BASE, CHANCE, COMMONEST_SLOT, Scores
 from kappa_lens.study.seeds import Repeats
+from kappa_lens.study.tables import Row
 from kappa_lens.study.verdict.answers import Case, probe_to_judge, verdict
 from kappa_lens.study.verdict.decomposition import GapDecomposition
-from kappa_lens.utils.errors import warn
 
 
-def summarise(
-    bench: StudyRunner,
-    folds: Sequence[Fold],
-    controls: Sequence[Controls],
-    robustness: Robustness,
-    repeats: Repeats,
-) -> Study:
-    """`controls` has each fold's, or nothing where they were not run."""
-    plan, first, folded = bench.plan, folds[0], len(folds) > 1
-    with bench.timed("measures"):
-        scores, doubt = joined(folds, controls, plan.seed), joined_doubt(folds)
-        by_layer = tables.layers(folds, plan.seed, bands=bool(controls))
-    names, test, origin = list(first.tested), scores.rows, first.activations.origin
-    notes = [
-        *diagnostics.about_folds(plan, folds, scores, may_fold=not folded),
-        *diagnostics.about_side_effects(robustness.text_kl.get(plan.edit, 0)),
-    ]
-    notes += [note for note in dict.fromkeys(bench.engine.notes) if note not in notes]
-    if bench.engine.model.user_points:
-        notes.append("Your hooks were active, so every number describes the hooked model.")
-        notes += [diagnostics.ONLY_OWN] if plan.portable else []
-    counts = {**Counter(question.split for question in plan.questions), "test": scores.n_questions}
-    rivals = [name for name in plan.rivals if not scores.overflows(name)]
-    rival = scores.best(rivals) if rivals and scores.has_answers else None
-    edited = {name for fold in folds for name, edit in fold.edits.items() if edit.layers}
-    layer = None if folded else first.probes.best_layer
-    case = Case(probe_to_judge(first, plan.seed), plan.edit, edited, rivals, layer)
-    account = None
-    if controls and scores.has_answers:
-        formats = Counter(c.stands_for["other_format"] for c in controls)
-        account = GapDecomposition(scores, case.probe, formats.most_common(1)[0][0])
+@dataclass(frozen=True)
+class Findings:
+    """What the stages returned. `notes` are the controls' warnings."""
+
+    folds: Sequence[Fold]
+    layers: list[Row]
+    label_curve: list[Row]
+    robustness: Robustness
+    repeats: Repeats
+    notes: Sequence[str]
+
+
+def summarise(runner: StudyRunner, found: Findings) -> Study:
+    """Make the tables and the verdict, over the test rows of all the folds."""
+    folds, first, robustness = found.folds, found.folds[0], found.robustness
+    with runner.timer.stage("measures"):
+        scores, doubt = joined(folds), joined_doubt(folds)
+    edit, names = study_edit(runner.config).name, scores.among(first.tested)
+    case = _case(folds, scores, edit)
+    parts = _decomposition(folds, scores, case.probe)
     trained = []
-    if "loreft" in plan.extras and "loreft" in names:
-        trained = tables.against_loreft(scores, plan.edit, robustness, bench.timings)
+    if LOREFT.name in names:
+        trained = tables.against_loreft(scores, first, edit, robustness, runner.timer.seconds)
+
     results = {
-        "kind": "results",
-        "format": RESULTS_FORMAT,
-        "version": __version__,
-        "model": origin["model"],
-        "data": plan.name,
-        "seed": plan.seed,
-        "recipe": plan.recipe,
-        "label_free": bool(plan.label_free),
-        "edit": plan.edit,
-        "dtype": origin["dtype"],
-        "device": str(bench.engine.model.device),
-        "origin": dict(origin),
-        "folds": len(folds) if folded else None,
-        "warnings": [*plan.source_warnings, *notes],
-        "verdict": verdict(scores, case, robustness, account),
-        "knew": account and account.record(),
-        "questions": {split: counts[split] for split in SPLITS},
-        "splits": {name: [q.id for q in plan.questions if q.split == name] for name in SPLITS},
-        "test_prompts": len(test),
-        "test_clusters": len(set(test.clusters)),
-        "chance": scores.accuracy(Guess.CHANCE),
-        "commonest_slot": scores.accuracy(Guess.SLOT),
-        "prompt": test.prompts[0].text,
+        **_what_was_run(runner, folds),
+        "warnings": _warnings(runner, found, scores),
+        "verdict": verdict(scores, case, robustness, parts),
+        "knew": parts.record() if parts else None,
+        **_what_was_asked(runner, scores),
         "knowledge_layer": first.probes.best_layer,
-        "methods": tables.methods(scores, folds, robustness.text_kl),
-        "lead": rival and {"baseline": rival} | scores.gain(plan.edit, rival).columns(),
+        "methods": tables.methods(scores, names, folds, robustness.text_kl),
+        "lead": _lead_over_baselines(scores, case),
         "controls": tables.controls(scores),
-        "label_curve": controls[0].label_curve if controls else [],
-        "seeds": repeats.methods,
-        "seed_layers": repeats.layers,
-        "spread": repeats.spread(),
-        "comparisons": tables.comparisons(scores),
+        "label_curve": found.label_curve,
+        "seeds": found.repeats.methods,
+        "seed_layers": found.repeats.layers,
+        "spread": found.repeats.spread(),
+        "comparisons": tables.comparisons(scores, first.methods),
         "loreft": trained,
         "formats": robustness.formats,
         "texts": robustness.texts,
         "harm": robustness.harm,
-        "doubt": compare_signals(doubt, test.clusters, plan.seed),
+        "doubt": compare_signals(doubt, scores.rows.clusters, runner.config.seed),
         "categories": tables.categories(scores, names),
         "examples": tables.examples(scores),
-        "layers": by_layer,
-        "sweep": [{"fold": i} | row for i, fold in enumerate(folds) for row in fold.sweep],
-        "timings": dict(bench.timings),
-        "seconds": time.perf_counter() - bench.started,
+        "layers": found.layers,
+        "sweep": [{"fold": n} | row for n, fold in enumerate(folds) for row in fold.sweep],
+        "timings": dict(runner.timer.seconds),
+        "seconds": runner.timer.total,
     }
-    warn(*notes, depth=2)
-    general = bench.fitter.general_edit if "general_probe" in names else None
-    edits = {name: edit for name, edit in first.edits.items() if name != "base"}
-    frames = tables.predictions(scores, names), tables.coordinates(first, plan.edit), doubt
-    return Study(results, *frames, first.probes, edits, first.activations, general)
+    return Study(
+        results=results,
+        predictions=tables.predictions(scores, names),
+        coordinates=tables.coordinates(first, edit),
+        doubt=doubt,
+        probes=first.probes,
+        edits={name: chosen for name, chosen in first.edits.items() if name != BASE},
+        activations=first.activations,
+        general=runner.fitter.general_edit if GENERAL_PROBE.name in names else None,
+    )
+
+
+def _what_was_run(runner: StudyRunner, folds: Sequence[Fold]) -> dict[str, Any]:
+    config, origin = runner.config, folds[0].activations.origin
+    return {
+        "kind": "results",
+        "format": RESULTS_FORMAT,
+        "version": __version__,
+        "model": origin["model"],
+        "data": runner.data.name,
+        "seed": config.seed,
+        "recipe": config.recipe_name,
+        "label_free": bool(config.label_free),
+        "edit": study_edit(config).name,
+        "dtype": origin["dtype"],
+        "device": str(runner.engine.model.device),
+        "origin": dict(origin),
+        "folds": len(folds) if len(folds) > 1 else None,
+    }
+
+
+def _what_was_asked(runner: StudyRunner, scores: Scores) -> dict[str, Any]:
+    questions = runner.data.questions
+    ids = {split: [q.id for q in questions if q.split == split] for split in SPLITS}
+    counts = {split: len(own) for split, own in ids.items()}
+    counts["test"] = scores.n_questions  # over all the folds
+    return {
+        "questions": counts,
+        "splits": ids,
+        "test_prompts": len(scores.rows),
+        "test_clusters": len(set(scores.rows.clusters)),
+        "chance": scores.accuracy(CHANCE),
+        "commonest_slot": scores.accuracy(COMMONEST_SLOT),
+        "prompt": scores.rows.prompts[0].text,
+    }
+
+
+def _warnings(runner: StudyRunner, found: Findings, scores: Scores) -> list[str]:
+    text_kl = found.robustness.text_kl.get(study_edit(runner.config).name, 0)
+    notes = [
+        *diagnostics.check_folds(runner, found.folds, scores, may_fold=len(found.folds) == 1),
+        *diagnostics.check_side_effects(text_kl),
+        *found.notes,
+        *runner.engine.notes,
+    ]
+    if runner.engine.model.user_points:
+        notes.append("Your hooks were active, so every number describes the hooked model.")
+        if PORTABLE_KAPPA.name in scores.results:
+            notes.append(diagnostics.ONLY_OWN)
+    return [*runner.data.source_warnings, *dict.fromkeys(notes)]
+
+
+def _case(folds: Sequence[Fold], scores: Scores, edit: str) -> Case:
+    first = folds[0]
+    baselines = [method.name for method in first.methods if method.role is Role.BASELINE]
+    return Case(
+        probe=probe_to_judge(first),
+        edit=edit,
+        edited={name for fold in folds for name, chosen in fold.edits.items() if chosen.layers},
+        rivals=[name for name in baselines if not scores.overflows(name)],
+        layer=first.probes.best_layer if len(folds) == 1 else None,
+    )
+
+
+def _decomposition(
+    folds: Sequence[Fold], scores: Scores, probe: type[Probe]
+) -> GapDecomposition | None:
+    if OTHER_FORMAT.name not in scores.results or not scores.has_answers:
+        return None
+    formats = Counter(str(fold.scores.results[OTHER_FORMAT.name].stands_for) for fold in folds)
+    ((commonest, _),) = formats.most_common(1)
+    return GapDecomposition(scores, probe, commonest)
+
+
+def _lead_over_baselines(scores: Scores, case: Case) -> Row | None:
+    if not (case.rivals and scores.has_answers):
+        return None
+    best = scores.best(case.rivals)
+    return {"baseline": best} | scores.gain(case.edit, best).columns()

@@ -1,4 +1,4 @@
-"""A study's test results as tables. Those that take `scores` cover all the folds together."""
+"""Lay a study's test results out as tables. Those that take `scores` cover all the folds."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,86 +6,86 @@ from typing import Any
 import pandas as pd
 import torch
 
+from kappa_lens.data.prompts import questions_of
 from kappa_lens.edits.kappa import Kappa
+from kappa_lens.engine import Engine, mean_jacobian
 from kappa_lens.maths.options import centered, has_choice
 from kappa_lens.probing.activations import question_rows
 from kappa_lens.probing.gap import gap_by_layer
 from kappa_lens.probing.geometry import geometry_by_layer
-from kappa_lens.study.controls.robustness import Robustness
-from kappa_lens.study.runner import Fold
-from kappa_lens.study.scores import Control, Scores
+from kappa_lens.study.controls.run import CONTROL_INFOS
+from kappa_lens.study.fold import Fold
+from kappa_lens.study.harm.robustness import Robustness
+from kappa_lens.study.methods import KAPPA, Role, StudyMethod
+from kappa_lens.study.scores import BASE, Scores
 
 Row = dict[str, Any]
 
 _EXAMPLES_OF_A_KIND = 3
 _SITE = ["layer", "hook_point"]
-_COMPARISONS: dict[str, Sequence[str | Control]] = {
-    "kappa": ("knowledge_probe", Control("cloze"), Control("model_plus_shortcut")),
-    "kappa-label-free": ("cyclic", "pride"),
-    "mlp_probe": ("knowledge_probe", Control("choices_only_mlp")),
-    "kappa-mlp": ("kappa",),
-    "option_probe": ("knowledge_probe", Control("choices_only_option")),
-    "general_probe": ("option_probe", Control("cloze")),
-    "kappa-portable": ("kappa", "option_probe", Control("cloze")),
-    "loreft": ("kappa", "kappa-portable"),
-}
-# Each stands for another control, or is a baseline, so it is not listed again.
-_UNLISTED = {"shortcut", "other_format", "other_format_blind", "cyclic"}
 
 
-def methods(scores: Scores, folds: Sequence[Fold], text_kl: Mapping[str, float]) -> list[Row]:
+def methods(
+    scores: Scores, names: Sequence[str], folds: Sequence[Fold], text_kl: Mapping[str, float]
+) -> list[Row]:
+    """Give each method's accuracy, gain, side effects and settings, which are the first fold's."""
     rows = []
-    for name, trial in folds[0].tested.items():
+    for name in names:
         row = {"name": name, "accuracy": scores.accuracy(name)} | scores.closeness(name)
         row |= scores.gain(name).columns()
         for kind, questions in _changed(scores, name).items():
             row[kind] = None if pd.isna(row["accuracy"]) else len(questions)
-        trials = [fold.tested[name] for fold in folds]
-        shares = [len(trial.correct) / len(scores.rows) for trial in trials]
-        effects = pd.DataFrame([trial.side_effects() for trial in trials], dtype=float)
-        for effect, mean in effects.mul(shares, axis=0).sum(skipna=False).items():
-            row[effect] = None if pd.isna(mean) else float(mean)
-        rows.append(
-            row | {"text_kl": text_kl.get(name), "settings": dict(trial.candidate.settings)}
-        )
+        row |= _mean_side_effects([fold.scores for fold in folds], name)
+        row["text_kl"] = text_kl.get(name)
+        row["settings"] = dict(folds[0].tested[name].settings)
+        rows.append(row)
     return rows
 
 
+def _mean_side_effects(folds: Sequence[Scores], name: str) -> dict[str, float | None]:
+    effects = pd.DataFrame([fold.results[name].side_effects() for fold in folds], dtype=float)
+    sizes = pd.Series([len(fold.rows) for fold in folds])
+    means = effects.mul(sizes / sizes.sum(), axis=0).sum(skipna=False)
+    return {effect: None if pd.isna(mean) else float(mean) for effect, mean in means.items()}
+
+
 def against_loreft(
-    scores: Scores, edit: str, robustness: Robustness, timings: Mapping[str, float]
+    scores: Scores, fold: Fold, edit: str, robustness: Robustness, timings: Mapping[str, float]
 ) -> list[Row]:
-    """The accuracy, harm and time to fit of both KAPPAs and of their trained rival."""
-    stages = {
-        edit: ["probes"],
-        "kappa-portable": ["portable"],
-        "loreft": ["loreft"],
-    }
+    """Give the accuracy, harm and time to fit of both KAPPAs and of their trained rival."""
     return [
-        {"name": name, "accuracy": scores.accuracy(name), "text_kl": robustness.worst_kl(name)}
-        | {"formats_accuracy": robustness.formats_accuracy(name)}
-        | {"seconds": sum(timings.get(stage, 0) for stage in own)}
-        for name, own in stages.items()
-        if name in scores.logits
+        {
+            "name": method.name,
+            "accuracy": scores.accuracy(method.name),
+            "text_kl": robustness.worst_kl(method.name),
+            "formats_accuracy": robustness.formats_accuracy(method.name),
+            "seconds": timings.get(method.stage, 0),
+        }
+        for method in fold.methods
+        if method.name == edit or method.is_checked_for_harm
     ]
 
 
 def controls(scores: Scores) -> dict[str, float]:
-    ran = [key for key in scores.correct if isinstance(key, Control) and key.name not in _UNLISTED]
-    return {f"{control.name}_accuracy": scores.accuracy(control) for control in ran}
+    """Give each control's accuracy."""
+    listed = scores.among(info.name for info in CONTROL_INFOS if info.role is Role.CONTROL)
+    return {f"{name}_accuracy": scores.accuracy(name) for name in listed}
 
 
-def comparisons(scores: Scores) -> list[Row]:
+def comparisons(scores: Scores, tested: Sequence[StudyMethod]) -> list[Row]:
+    """Give each method's paired lead over those that it is compared with."""
     return [
-        {"name": name, "over": getattr(over, "name", over)} | scores.gain(name, over).columns()
-        for name, others in _COMPARISONS.items()
-        for over in others
-        if scores.has_answers and {name, over} <= set(scores.logits)
+        {"name": method.name, "over": over} | scores.gain(method.name, over).columns()
+        for method in tested
+        for over in scores.among(method.compared_with)
+        if scores.has_answers and method.name in scores.results
     ]
 
 
 def _changed(scores: Scores, name: str) -> dict[str, list[slice]]:
-    """The questions that are right in more of their rotations than before, and in fewer."""
-    change, questions = scores.correct[name] - scores.correct["base"], question_rows(scores.rows)
+    """List the questions that are right in more of their rotations than before, and in fewer."""
+    change = scores.correct[name] - scores.correct[BASE]
+    questions = question_rows(scores.rows)
     return {
         "fixed": [rows for rows in questions if change[rows].sum() > 0],
         "broken": [rows for rows in questions if change[rows].sum() < 0],
@@ -93,23 +93,31 @@ def _changed(scores: Scores, name: str) -> dict[str, list[slice]]:
 
 
 def examples(scores: Scores) -> list[Row]:
-    """Questions that `kappa` fixed and broke, evenly spaced, each in a rotation that changed."""
-    change, found = scores.correct["kappa"] - scores.correct["base"], []
-    for kind, questions in _changed(scores, "kappa").items():
+    """Pick some questions that KAPPA fixed and broke, each in a rotation that changed."""
+    change, found = scores.correct[KAPPA.name] - scores.correct[BASE], []
+    for kind, questions in _changed(scores, KAPPA.name).items():
         spaced = questions[:: max(1, len(questions) // _EXAMPLES_OF_A_KIND)]
+        sign = 1 if kind == "fixed" else -1
         for rows in spaced[:_EXAMPLES_OF_A_KIND]:
-            row = rows.start + int((change[rows] if kind == "fixed" else -change[rows]).argmax())
-            question = (prompt := scores.rows.prompts[row]).question
-            before, after = (
-                prompt.order[scores.logits[n][row].argmax()] for n in ("base", "kappa")
+            row = rows.start + int((sign * change[rows]).argmax())
+            prompt = scores.rows.prompts[row]
+            question = prompt.question
+            found.append(
+                {
+                    "kind": kind,
+                    "id": question.id,
+                    "text": question.text,
+                    "options": list(question.options),
+                    "answer": question.answer,
+                    "base": prompt.order[scores.logits[BASE][row].argmax()],
+                    "kappa": prompt.order[scores.logits[KAPPA.name][row].argmax()],
+                }
             )
-            shown = {"id": question.id, "text": question.text, "options": list(question.options)}
-            picks = {"answer": question.answer, "base": before, "kappa": after}
-            found.append({"kind": kind} | shown | picks)
     return found
 
 
 def categories(scores: Scores, names: Sequence[str]) -> list[Row]:
+    """Give each method's accuracy in each of the source's categories."""
     prompts = scores.rows.prompts
     labels = pd.Series([prompt.question.category for prompt in prompts], dtype=object)
     if labels.isna().all():
@@ -124,7 +132,7 @@ def categories(scores: Scores, names: Sequence[str]) -> list[Row]:
 
 
 def predictions(scores: Scores, names: Sequence[str]) -> pd.DataFrame:
-    """Choices and probabilities in the question's own order, then the source's columns."""
+    """Give choices and probabilities in the question's own order, then the source's columns."""
     prompts = scores.rows.prompts
     questions = [prompt.question for prompt in prompts]
     columns: dict[str, Any] = {
@@ -158,40 +166,51 @@ def _indices(values: Sequence[int | None]) -> pd.Series:
     return pd.Series(values, dtype=object if None in values else "int64")
 
 
-def layers(folds: Sequence[Fold], seed: int, bands: bool) -> list[Row]:
-    """The gap over all the folds' test rows, and the mean of their geometry."""
-    frames, sizes = [], [len(fold.activations.rows("test")) for fold in folds]
-    for fold, size in zip(folds, sizes, strict=True):
-        test, bands_from = fold.activations.split("test"), fold.activations if bands else None
-        geometry = geometry_by_layer(fold.probes, test, None, bands_from, seed, fold.jacobian)
-        frames.append(geometry.set_index(_SITE) * (size / sum(sizes)))
-    geometry = sum(frames[1:], frames[0]).reset_index()
-    return gap(folds, seed).merge(geometry, on=_SITE).to_dict("records")
+def measure_layers(engine: Engine, folds: Sequence[Fold], seed: int, bands: bool) -> list[Row]:
+    """Measure the gap over all the folds' test rows, and the mean of their geometry."""
+    n_tested, weighted = sum(len(fold.scores.rows) for fold in folds), []
+    for fold in folds:
+        jacobian = None
+        if fold.activations.has_options:  # it shows where the portable edit would write
+            jacobian = mean_jacobian(engine, questions_of(fold.activations.split("train").prompts))
+        geometry = geometry_by_layer(
+            fold.probes,
+            fold.scores.rows,
+            jacobian=jacobian,
+            bands_from=fold.activations if bands else None,
+            seed=seed,
+        )
+        weighted.append(geometry.set_index(_SITE) * (len(fold.scores.rows) / n_tested))
+    mean = sum(weighted[1:], weighted[0]).reset_index()
+    return gap(folds, seed).merge(mean, on=_SITE).to_dict("records")
 
 
 def gap(folds: Sequence[Fold], bands_seed: int | None = None) -> pd.DataFrame:
-    return gap_by_layer([(f.probes, f.activations.split("test")) for f in folds], bands_seed)
+    return gap_by_layer([(fold.probes, fold.scores.rows) for fold in folds], bands_seed)
 
 
 def coordinates(fold: Fold, edit: str) -> pd.DataFrame:
-    """The centred logit for the right option, as read and at the first edited layer."""
+    """Give both probes' centred logit for the right option, before and after the edit."""
     # Where the study's edit declined or overflowed, the first that did not stands in.
-    for trial in (fold.tested[edit], *fold.tested.values()):
-        kappa = trial.candidate
-        if isinstance(kappa, Kappa) and kappa.steps and has_choice(trial.logits).all():
+    for name in (edit, *fold.edits):
+        kappa = fold.edits[name]
+        if isinstance(kappa, Kappa) and kappa.steps and not fold.scores.overflows(name):
             break
     else:
         return pd.DataFrame()
-    test = fold.activations.split("test")
-    before, read = test.layer(kappa.layers[0]), test.layer(kappa.readers[0].layer)
+    test, reader, step = fold.scores.rows, kappa.readers[0], kappa.steps[0]
+    before, read = test.layer(step.layer), test.layer(reader.layer)
     after = before + kappa.change(before, read_from=read, n_options=test.n_options)
-    knowledge, prediction = kappa.readers[0].knowledge.logits(read), kappa.steps[0].prediction
-    stages = {"before": (before, fold.tested["base"]), "after": (after, trial)}
-    frames, right_slots = [], test.answers.clamp(min=0)[:, None]
-    for stage, (residual, result) in stages.items():
+
+    def for_right_option(logits: torch.Tensor) -> list[float]:
+        right_slots = test.answers.clamp(min=0)[:, None]
+        return centered(logits, test.n_options).gather(1, right_slots)[:, 0].tolist()
+
+    frames = []
+    for stage, residuals, method in (("before", before, BASE), ("after", after, name)):
         frame = test.to_frame()[["id", "rotation"]].assign(stage=stage)
-        for name, logits in (("knowledge", knowledge), ("prediction", prediction.logits(residual))):
-            frame[name] = centered(logits, test.n_options).gather(1, right_slots)[:, 0].tolist()
-        frame["correct"] = result.correct.bool().tolist()
+        frame["knowledge"] = for_right_option(reader.knowledge.logits(read))
+        frame["prediction"] = for_right_option(step.prediction.logits(residuals))
+        frame["correct"] = fold.scores.correct[method].bool().tolist()
         frames.append(frame[(test.answers >= 0).numpy()])
     return pd.concat(frames, ignore_index=True)

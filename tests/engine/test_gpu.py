@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import kappa_lens as kl
 from kappa_lens.edits import loreft
-from kappa_lens.edits.kappa import KappaSweep
+from kappa_lens.edits.kappa import DEFAULT, kappa_candidates
 from kappa_lens.engine.batches.sizes import sizes_for
 from kappa_lens.engine.cache.identity import model_fingerprint
 from kappa_lens.engine.engine import Engine
@@ -157,9 +157,12 @@ def test_the_pretence_refuses_what_cuda_refuses(gpus):
 
 
 def test_a_sweep_waits_seldom_and_uploads_each_edit_once(model, model_folder, study):
-    rows, placed = study.activations, on_gpus(model, model_folder)
-    training = kl.Training(rows.split("train"), rows.split("validation"), study.probes, 0)
-    edits = [edit for count in (1, 3, 6) for edit in KappaSweep(count, [0, 1, 2])(training)]
+    placed = on_gpus(model, model_folder)
+    edits = [
+        edit
+        for count in (1, 3, 6)
+        for edit in kappa_candidates(study.probes, DEFAULT, count, [0, 1, 2])
+    ]
     edits += [replace(study.edits["kappa-portable"], alpha=alpha) for alpha in (1.0, 3.0, 10.0)]
     assert len(edits) > 100
     with pretend_gpu.pretended() as gpus:

@@ -11,8 +11,8 @@ from scipy import stats
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens.study import authors
-from kappa_lens.study.config import protocol_format
+from kappa_lens.study import protocols
+from kappa_lens.study.protocols import protocol_format
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
 QUESTIONS = tuple(tiny.questions(12))
@@ -56,7 +56,7 @@ def test_published_layers_may_have_a_gap_and_the_users_own_settings_win(llama):
 
 
 def test_the_symbols_are_as_many_as_in_the_22_configurations():
-    choices = [choice for sets in authors._CONFIGURATIONS.values() for choice in sets.values()]
+    choices = [choice for sets in protocols._CONFIGURATIONS.values() for choice in sets.values()]
     assert Counter(choice.symbols[0] for choice in choices) == {"A": 9, "1": 9, "Q": 3, "i": 1}
     assert {len(choice.layers) for choice in choices} == {6}
 

@@ -98,7 +98,6 @@ def test_a_stopped_run_resumes_with_the_same_results(command, whole, tmp_path, m
         pd.testing.assert_frame_equal(found, expected, atol=1e-4)
 
 
-@pytest.mark.exhaustive
 def test_other_settings_never_reuse_parts(command, whole, tmp_path):
     shutil.copytree(whole / "parts", tmp_path / "parts")
     assert command(tmp_path, "--experiments", "gap", "--protocol", "paper") == 0

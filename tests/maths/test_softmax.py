@@ -90,7 +90,7 @@ def test_features_that_vary_by_rounding_alone_get_no_weight():
 def test_probes_are_the_same_when_memory_allows_one_layer_at_a_time(
     activations, probes, monkeypatch
 ):
-    monkeypatch.setattr("kappa_lens.probing.probes._FEATURES_A_FIT", 1)
+    monkeypatch.setattr("kappa_lens.probing.fitting._FEATURES_A_FIT", 1)
     apart, together = (
         fitted.knowledge[2].logits(activations.layer(2), activations.n_options).softmax(-1)
         for fitted in (kl.fit_probes(activations, progress=False), probes)

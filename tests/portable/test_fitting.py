@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 import kappa_lens as kl
 from kappa_lens.data import general
-from kappa_lens.study.controls.refitting import at_layer, on_shuffled_labels
+from kappa_lens.probing.kinds import OptionProbe
+from kappa_lens.study.controls.probes import at_layer, on_shuffled_labels
 from kappa_lens.utils.activation_store import ActivationStore
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
@@ -66,7 +67,7 @@ def test_on_shuffled_labels_it_is_near_chance_even_where_one_direction_tells_the
     features[torch.arange(len(rows)), 0, rows.answers] += 1
     planted = replace(rows, _option_stack=ActivationStore.of(features))
     for seed in range(6):
-        right = on_shuffled_labels(planted, "option_probe", seed)
+        right = on_shuffled_labels(planted, OptionProbe, seed)
         assert abs(right.mean() - 0.5) < 0.2
 
 

@@ -8,9 +8,9 @@ import tiny
 import kappa_lens as kl
 from kappa_lens.edits.kappa import no_edit
 from kappa_lens.engine.engine import Engine
-from kappa_lens.study.controls.harm import FORM, measure_harm
-from kappa_lens.study.controls.robustness import Robustness
-from kappa_lens.study.verdict.answers import _harm
+from kappa_lens.study.harm.checks import FORM, measure_harm
+from kappa_lens.study.harm.robustness import Robustness
+from kappa_lens.study.verdict.harm import judge_harm
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
 
@@ -28,7 +28,7 @@ class Insist(kl.Edit):
 
 
 def verdict(rows):
-    return _harm("kappa", Robustness({"kappa": 0.0}, harm=rows))
+    return judge_harm("kappa", Robustness({"kappa": 0.0}, harm=rows))
 
 
 def test_an_edit_that_forces_a_label_fails_and_the_portable_one_does_not(

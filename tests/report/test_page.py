@@ -6,12 +6,18 @@ from figures import made_up
 from report.browser import check_report
 from report.made_up_results import results
 
-from kappa_lens.report.page import render_page, render_summary
+from kappa_lens.report import page as pages
+from kappa_lens.report.page import render_summary
 from kappa_lens.report.terminal import render_table
+from kappa_lens.study.catalogue import captions
 
 FINDINGS = ["gap", "knew", "methods", "seeds"]
 DETAIL = ["controls", "side-effects", "examples", "categories", "comparisons", "agreement"]
 DETAIL += ["geometry", "prompts", "sweep", "setup"]
+
+
+def render_page(results, *frames):
+    return pages.render_page(results, captions(), *frames)
 
 
 def body(page):

@@ -52,7 +52,6 @@ def unrotated(count):
     ("orders", "make", "share"),
     [(1, right_answer_first, 1), (8, right_answer_first, 0.5), (None, unrotated, 1)],
 )
-@pytest.mark.exhaustive("[1-", "unrotated")
 def test_the_place_of_the_answer_is_no_knowledge(bridge, orders, make, share):
     questions, shown = make(150), kl.PromptFormat(orders=orders)
     study = kl.run_study(bridge, questions, prompt_format=shown, **BARE)
@@ -81,7 +80,6 @@ def paraphrased(splits=("train", "train", "train", "validation", "test")):
     return made
 
 
-@pytest.mark.exhaustive
 def test_a_group_in_both_training_and_test_spoils_the_verdict(bridge, tmp_path):
     def know_the_answer(residual, hook):
         for row, prompt in zip(residual, hook.ctx["prompts"], strict=True):

@@ -1,14 +1,15 @@
 """What a study keeps of the user's work, and what it keeps to itself."""
 
 import random
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
 
 import kappa_lens as kl
-from kappa_lens.study import stored_edits
+from kappa_lens.study.saving import stored_edits
 from kappa_lens.utils.text import public_name, without_folders
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
@@ -36,6 +37,32 @@ def test_an_edit_of_the_users_class_comes_back(model, study, tmp_path):
     found = saved_and_loaded(study, edit, tmp_path).edits["mine"]
     assert (type(found), found.pair) == (Push, (1, "a"))
     assert tiny.option_logits(model, prompt, found).equal(tiny.option_logits(model, prompt, edit))
+
+
+@dataclass(frozen=True, slots=True)
+class Slotted(kl.Edit):
+    vector: torch.Tensor
+    layers: range = range(1, 3)
+
+    def shift(self, layer, residual, n_options, state):
+        return self.vector.expand_as(residual)
+
+
+def test_an_edit_with_slots_comes_back_with_its_tensors(study, tmp_path):
+    found = saved_and_loaded(study, Slotted(torch.ones(tiny.WIDTH)), tmp_path).edits["mine"]
+    assert (type(found).__name__, found.layers) == ("Slotted", [1, 2])
+    assert found.vector.equal(torch.ones(tiny.WIDTH))
+
+
+def test_tensors_are_kept_wherever_and_however_an_edit_holds_them(study, tmp_path):
+    helper = SimpleNamespace(mean=torch.ones(3))
+    helper.itself = helper
+    wide = torch.tensor([1 + 2j], dtype=torch.complex128)
+    edit = Push(helper=helper, sparse=torch.eye(2).to_sparse(), wide=wide, by_layer={1: wide.real})
+    kept = saved_and_loaded(study, edit, tmp_path).edits["mine"].attributes
+    assert kept["helper"]["mean"].equal(helper.mean)
+    assert kept["sparse"].equal(torch.eye(2))
+    assert (kept["wide"].tolist(), kept["by_layer"]["1"].tolist()) == ([[1, 2]], [1])
 
 
 @pytest.mark.parametrize("why", ["its class is not defined", "it holds code"])

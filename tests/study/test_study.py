@@ -131,9 +131,10 @@ def test_a_users_methods_are_tuned_and_scored_like_ours(model, tmp_path):
 
         return kl.Rescoring(score, {"sign": sign})
 
+    push = Push()
     methods = {
         "oracle": lambda training: [by_key(-1), by_key(1)],
-        "push": lambda training: [Push()],
+        "push": lambda training: [push],
     }
     study = kl.run_study(model, tiny.questions(16), methods=methods, **BARE)
     oracle = study.methods.set_index("name").loc["oracle"]
@@ -141,6 +142,7 @@ def test_a_users_methods_are_tuned_and_scored_like_ours(model, tmp_path):
     assert study.results["lead"]["baseline"] == "oracle"
     assert_hooks_give_the_reported_results(model, study)
     assert study.edits["push"].origin["n_options"] == 3
+    assert not vars(push)  # the user's own edit is left as it was
     broken = {"nan": lambda training: [kl.Rescoring(lambda rows: rows.option_logits * torch.nan)]}
     with pytest.raises(kl.KappaLensError, match="NaN"):
         kl.run_study(model, tiny.questions(16), methods=broken, **BARE)
@@ -244,6 +246,8 @@ def test_results_show_themselves_with_users_text_as_text(model):
         ({"recipe": "theirs"}, "Unknown recipe"),
         ({"baselines": ["kaa"]}, "Unknown baselines"),
         ({"methods": {"kappa": print}}, "is taken"),
+        ({"methods": {"option_probe": print}}, "is taken"),
+        ({"methods": {"cloze": print}}, "is taken"),
         ({"first_layers": [4]}, "layers from 0 to 3"),
         ({"first_layers": ["a"]}, "list of finite numbers"),
         ({"alphas": 3}, "list of finite numbers"),

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import kappa_lens as kl
 from kappa_lens.engine import untrained
 from kappa_lens.engine.engine import Engine
-from kappa_lens.study.controls import run
+from kappa_lens.study.controls import combined
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 QUICK = {"alphas": [1], "betas": [0], "baselines": [], "portable": False, "progress": False}
@@ -122,8 +122,13 @@ def test_the_label_curve_refits_on_whole_questions_and_ends_at_the_real_probe(ex
 
 
 def test_the_model_plus_the_shortcut_is_a_logistic_mix_fitted_on_validation(model, monkeypatch):
-    seen, mix = {}, run._with_model
-    monkeypatch.setattr(run, "_with_model", lambda *a: mix(seen.setdefault("all", a[0]), a[1]))
+    seen, mix = {}, combined.with_model
+
+    def spy(shortcut, fold):
+        seen.update(shortcut=shortcut, mixed=mix(shortcut, fold))
+        return seen["mixed"]
+
+    monkeypatch.setattr(combined, "with_model", spy)
     rng = random.Random(0)
     options = [rng.sample(WORDS, 3) for _ in range(90)]
     questions = [  # the longest option is often the right one
@@ -131,8 +136,7 @@ def test_the_model_plus_the_shortcut_is_a_logistic_mix_fitted_on_validation(mode
         for n, shown in enumerate(options)
     ]
     study = kl.run_study(model, questions, **QUICK)
-    found = seen["all"]
-    assert found.stands_for["shortcut"] == "longest_option"
+    assert seen["shortcut"].stands_for == "longest_option"
 
     def features(rows):
         lengths = [[len(p.question.options[index]) for index in p.order] for p in rows.prompts]
@@ -149,8 +153,8 @@ def test_the_model_plus_the_shortcut_is_a_logistic_mix_fitted_on_validation(mode
         return -right.mean() + 0.01 / 2 * weights @ weights
 
     expected = features(test) / scale @ minimize(loss, np.zeros(5)).x
-    assert found.test["model_plus_shortcut"].numpy() == pytest.approx(expected, abs=0.02)
+    assert seen["mixed"].logits.numpy() == pytest.approx(expected, abs=0.02)
     # From our logits, since the two fits may break a near tie differently.
-    right = (found.test["model_plus_shortcut"].argmax(1) == test.answers).double().mean().item()
+    right = (seen["mixed"].logits.argmax(1) == test.answers).double().mean().item()
     assert study.controls["model_plus_shortcut_accuracy"] == pytest.approx(right)
     assert right > 0.6

@@ -1,140 +1,98 @@
-"""Whole studies where the truth is planted."""
+"""The verdicts, on made-up scores."""
 
-import random
 from dataclasses import replace
 
 import pytest
-import tiny
+import torch
 
 import kappa_lens as kl
+from kappa_lens.probing.kinds import KnowledgeProbe
+from kappa_lens.study.harm.robustness import Robustness
+from kappa_lens.study.scores import Scores
+from kappa_lens.study.verdict.answers import Case, verdict
+from kappa_lens.study.verdict.decomposition import GapDecomposition
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
+COUNT = 400
+USUAL = {"base": 0.3, "knowledge_probe": 0.9, "kappa": 0.9, "cyclic": 0.3}
+CONTROLS = ["choices_only", "untrained_model", "model_plus_shortcut", "shortcut", "cloze"]
+CONTROLS += ["longest_option"]
 
 
-def planted_study(model_folder, knows, lengthen=False, arrange=list, slot=lambda p: p.answer):
-    """A hook makes the model know the slot that `knows` names, in a subspace that it ignores."""
-    rng, words = random.Random(0), [q.options[q.answer] for q in kl.load_questions("demo")]
-    questions = []
-    for index in range(150):
-        options = rng.sample([word for word in words if len(word) == 5], 3)
-        options[index % 3] += " too" * lengthen
-        questions.append(kl.Question(f"Which is {options[index % 3]}?", options, index % 3))
-
-    def plant(residual, hook):
-        for row, prompt in zip(residual, hook.ctx["prompts"], strict=True):
-            row[-1, :3] = 0
-            if knows(prompt.question):
-                row[-1, slot(prompt)] = 0.3
-
-    hooks = [("blocks.1.hook_resid_post", plant)]
-    settings = {
-        "alphas": [3],
-        "betas": [0],
-        "first_layers": [2],
-        "baselines": ["cyclic"],
-        "portable": False,
-        "progress": False,
-    }
-    study = kl.run_study(
-        kl.load_model(model_folder), arrange(questions), fwd_hooks=hooks, **settings
+def judged(texts=COUNT, edited=("kappa",), **accuracies):
+    """The verdict on methods with those accuracies. Controls are at chance unless named."""
+    answers = torch.arange(COUNT) % 4
+    questions = [kl.Question(f"Q{n % texts}", list("wxyz"), n % 4, id=n) for n in range(COUNT)]
+    rows = replace(
+        kl.Activations.from_tensors(torch.zeros(COUNT, 1, 1), answers, torch.zeros(COUNT, 4)),
+        prompts=[kl.Prompt(question, 0, [0, 1, 2, 3], (), (), "") for question in questions],
+        origin={"model": "made up"},
     )
-    return study, {a["key"]: a["answer"] for a in study.results["verdict"]["answers"]}
-
-
-def test_a_planted_real_gap_needs_the_question(model_folder):
-    study, answers = planted_study(model_folder, lambda q: q.options[q.answer] in q.text)
-    assert (answers["gap"], answers["needs_question"]) == ("yes", "yes")
-    assert "options alone" not in study.results["verdict"]["summary"]
-    assert max(study.controls.values()) < 0.55
-    kappa = study.methods.set_index("name").loc["kappa"]
-    assert kappa["fixed"] > kappa["broken"]
-    for example in study.results["examples"]:
-        right = "kappa" if example["kind"] == "fixed" else "base"
-        assert example[right] == example["answer"]
-        assert example["kappa"] != example["base"]
-
-
-def test_knowledge_that_survives_without_the_question_is_called_out(model_folder):
-    study, answers = planted_study(model_folder, lambda q: True)
-    assert (answers["gap"], answers["needs_question"]) == ("yes", "no")
-    assert "the options alone give as much" in study.results["verdict"]["summary"]
-    assert (
-        study.controls["choices_only_accuracy"]
-        > 0.95
-        > 0.55
-        > study.controls["shuffled_label_accuracy"]
-    )
+    given = USUAL | dict.fromkeys([*CONTROLS, "other_format_blind"], 0.25) | accuracies
+    given["other_format"] = given["cloze"]
+    rank = torch.arange(COUNT) % texts / texts  # so that repeated texts are right together
+    logits = {name: torch.eye(4)[(answers + (rank >= share)) % 4] for name, share in given.items()}
+    scores, case = Scores.of(rows, logits, 0), Case(KnowledgeProbe, "kappa", edited, ["cyclic"])
+    account = GapDecomposition(scores, KnowledgeProbe, "cloze")
+    found = verdict(scores, case, Robustness(), account)["answers"]
+    return {item["key"]: item["answer"] for item in found}, account.record()
 
 
 @pytest.mark.parametrize(
-    ("right", "wrong", "floor"),
-    [("very long {}", "short {}", "longest_option"), ("yes {}", "not {}", "bag_of_words")],
+    ("accuracies", "answer", "said_held_taught"),
+    [
+        ({"cloze": 0.8}, "yes", (0.5, 0.1, 0)),
+        ({"cloze": 0.45}, "partly", (0.15, 0.45, 0)),
+        ({"cloze": 0.45, "untrained_model": 0.6}, "partly", (0.15, 0.15, 0.3)),
+        ({"label_free_probe": 0.8}, "yes", (0, 0.6, 0)),
+        ({"untrained_model": 0.9}, "no", (0, 0, 0.6)),
+        ({"model_plus_shortcut": 0.9}, "no", (0, 0, 0.6)),
+        ({}, "unclear", (0, 0.6, 0)),  # beating every control is not yet evidence
+        ({"cloze": 0.8, "other_format_blind": 0.8}, "unclear", (0, 0.6, 0)),
+        ({"cloze": 0.8, "texts": 5}, "unclear", (0, 0.6, 0)),
+    ],
 )
-def test_options_whose_text_gives_the_answer_away_are_called_out(model_folder, right, wrong, floor):
-    questions = [
-        kl.Question(f"Q{i}?", [wrong.format(i + 100), right.format(i + 200)], 1) for i in range(60)
-    ]
-    settings = {"alphas": [1], "betas": [0], "baselines": [], "progress": False}
-    study = kl.run_study(kl.load_model(model_folder), questions, **settings)
-    assert study.controls[f"{floor}_accuracy"] == 1
-    assert "told from the options alone" in study.results["verdict"]["answers"][1]["reason"]
+def test_only_a_witness_without_labels_shows_that_the_model_knew(
+    accuracies, answer, said_held_taught
+):
+    answers, account = judged(**accuracies)
+    assert list(answers)[-2:] == ["harm", "knew"]
+    assert answers["knew"] == answer
+    parts = account["said"], account["activations_only"], account["taught"]
+    assert parts == pytest.approx(said_held_taught)
+    assert sum(parts) == pytest.approx(account["gap"])
 
 
-def test_warnings_name_what_weakens_a_result(model):
-    def always_b(logits, hook):
-        logits[..., model.tokenizer.convert_tokens_to_ids("B")] += 4
-
-    splits = ["train"] * 8 + ["validation"] * 4 + ["test"] * 4
-    questions = [replace(q, split=s) for q, s in zip(tiny.questions(16), splits, strict=True)]
-    questions.append(replace(questions[0], split="test"))
-    settings = tiny.NO_EXTRAS | {"alphas": [1], "betas": [0], "baselines": []}
-    with pytest.warns(kl.KappaLensWarning, match="Too few questions") as caught:
-        study = kl.run_study(
-            model, questions, fwd_hooks=[("unembed.hook_out", always_b)], **settings
-        )
-    assert [str(w.message) for w in caught if w.category is kl.KappaLensWarning] == study.warnings
-    said = " ".join(study.warnings)
-    for part in ("1 test questions have a duplicate", "picks B on", "on the option tokens"):
-        assert part in said
+@pytest.mark.parametrize("rival", ["choices_only", "model_plus_shortcut", "cloze"])
+def test_kappa_does_not_beat_the_cheaper_fixes_where_a_control_does_as_well(rival):
+    assert judged()[0]["beats_baselines"] == "yes"
+    assert judged(**{rival: 0.895})[0]["beats_baselines"] != "yes"
 
 
-@pytest.mark.exhaustive
-def test_a_shortcut_that_the_probe_does_not_take_is_not_said_to_explain_it(model_folder):
-    study, answers = planted_study(
-        model_folder, lambda q: q.options[q.answer] in q.text, lengthen=True
-    )
-    assert study.controls["longest_option_accuracy"] == 1
-    assert answers["needs_question"] == "partly"
-    assert (
-        "without the question the probe falls" in study.results["verdict"]["answers"][1]["reason"]
-    )
+def test_without_a_clear_gap_nothing_is_closed_or_known():
+    answers, _ = judged(knowledge_probe=0.305, cloze=0.6)
+    assert answers["gap"] != "yes"
+    assert not {"yes", "partly"} & set(answers.values())
 
 
-def test_test_questions_that_were_fitted_on_get_no_verdict(model_folder):
-    def copied(questions):
-        splits = {"train": "?", "validation": "", "test": "."}
-        return [
-            replace(q, text=q.text[:-1] + stop, split=split)
-            for split, stop in splits.items()
-            for q in questions[:40]
-        ]
-
-    with pytest.raises(kl.KappaLensError, match="40 test questions have a duplicate"):
-        planted_study(model_folder, lambda q: True, arrange=copied)
-
-
-@pytest.mark.exhaustive
-def test_clear_harm_is_called_harm(model_folder):
-    def mislabelled(questions):
-        splits = ["train", "train", "validation", "test", "test"] * 30
-        return [
-            replace(q, split=split, answer=(q.answer + (split == "test")) % 3)
-            for q, split in zip(questions, splits, strict=True)
-        ]
-
-    def named(prompt):
-        question = prompt.question
-        return prompt.order.index((question.answer - (question.split == "test")) % 3)
-
-    study, _ = planted_study(model_folder, lambda q: True, arrange=mislabelled, slot=named)
-    assert "KAPPA lowers its accuracy" in study.results["verdict"]["summary"]
+@pytest.mark.parametrize(
+    ("key", "accuracies", "expected"),
+    [
+        ("gap", {}, "yes"),
+        ("gap", {"knowledge_probe": 0.305}, "no"),
+        ("gap", {"knowledge_probe": 0.2}, "no"),
+        ("gap", {"base": 0.1, "knowledge_probe": 0.26}, "unclear"),  # which is only chance
+        ("needs_question", {}, "yes"),
+        ("needs_question", {"choices_only": 0.6}, "partly"),
+        ("needs_question", {"choices_only": 0.9}, "no"),
+        ("needs_question", {"longest_option": 0.9}, "partly"),  # a shortcut that it does not take
+        ("closed", {}, "yes"),
+        ("closed", {"kappa": 0.6}, "partly"),
+        ("closed", {"kappa": 0.305}, "no"),
+        ("closed", {"edited": ()}, "no"),
+        ("beats_baselines", {}, "yes"),
+        ("beats_baselines", {"cyclic": 0.95}, "no"),
+        ("harm", {}, "not checked"),
+    ],
+)
+def test_each_verdict_follows_its_rule(key, accuracies, expected):
+    assert judged(**accuracies)[0][key] == expected

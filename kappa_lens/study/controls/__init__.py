@@ -1,1 +1,1 @@
-"""The controls: what else could explain a gain, and what an edit harms."""
+"""The controls: what else could explain a probe's or an edit's gain."""

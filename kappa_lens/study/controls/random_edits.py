@@ -10,6 +10,9 @@ from torch import Tensor
 from kappa_lens.data.prompts import Prompt
 from kappa_lens.edits.base import Candidate, Counts, Edit, Residual, State
 from kappa_lens.engine import Outcome
+from kappa_lens.study.controls.base import Control
+from kappa_lens.study.fold import Fold
+from kappa_lens.study.scores import Result
 from kappa_lens.utils.devices import to_device
 from kappa_lens.utils.fingerprint import fingerprint
 
@@ -17,32 +20,48 @@ _DRAWS = 3
 _HUGE = 1e6
 
 
+class RandomEditControl(Control):
+    name = "random_edit"
+    title = "a random edit of KAPPA's size"
+    about = "Should be near the unedited model."
+
+    def results(self, fold: Fold) -> dict[str, Result]:
+        draws = torch.stack([result.correct for result in fold.random_edits])
+        return {self.name: Result(draws.mean(0))}
+
+
+CONTROLS: list[type[Control]] = [RandomEditControl]
+
+
 @dataclass(frozen=True)
 class RandomEdits:
-    """Makes random edits at `layers`, as long as those of the outcome at `place`."""
+    """Makes random edits for a batch, each as long as the edit at `index` was on each prompt.
 
-    place: int
+    They run in the test pass, since that is where the lengths become known.
+    """
+
+    index: int
     layers: Sequence[int]
     span: int
     seed: int
 
     @classmethod
-    def of(cls, original: Candidate, edits: Sequence[Edit], seed: int) -> "RandomEdits":
-        place = [edit is original for edit in edits].index(True)
-        return cls(place, edits[place].layers, edits[place].span, seed)
+    def like(cls, original: Candidate, edits: Sequence[Edit], seed: int) -> "RandomEdits":
+        index = [edit is original for edit in edits].index(True)
+        return cls(index, edits[index].layers, edits[index].span, seed)
 
     def __call__(self, outcomes: list[Outcome], prompts: Sequence[Prompt]) -> list[Edit]:
         # Seeded by prompt, so that neither batching nor resuming changes a direction.
         keys = [fingerprint(self.seed, str(prompt.tokens)) for prompt in prompts]
         # Where the original overflowed, so will they.
-        norms = outcomes[self.place].edit_norms.nan_to_num(_HUGE, _HUGE)
+        norms = outcomes[self.index].edit_norms.nan_to_num(_HUGE, _HUGE)
         draws = ([(key, draw) for key in keys] for draw in range(_DRAWS))
         return [_RandomEdit(self.layers, norms, seeds, self.span) for seeds in draws]
 
 
 @dataclass(frozen=True)
 class _RandomEdit(Edit):
-    """A fresh direction for each prompt and layer."""
+    """Adds a fresh direction for each prompt and layer."""
 
     layers: Sequence[int]
     norms: Float[Tensor, "prompt edited_layer"]

@@ -1,4 +1,4 @@
-"""Portable KAPPA alone, without a study."""
+"""`fit_portable`: fit portable KAPPA alone, without a study."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,13 +9,14 @@ from kappa_lens.data.prompts import Prompt, PromptFormat, questions_of
 from kappa_lens.data.questions import Question
 from kappa_lens.edits.portable import PortableKappa
 from kappa_lens.engine import Engine
-from kappa_lens.study.config import Plan, checked_layers, checked_numbers
+from kappa_lens.study.config import StudyConfig, checked_layers, checked_numbers
+from kappa_lens.study.data import StudyData
 from kappa_lens.study.diagnostics import ONLY_OWN, about_finding
 from kappa_lens.study.portable.fitter import PortableFitter
 from kappa_lens.study.portable.in_stream import ALPHAS, moved_in_stream
 from kappa_lens.study.portable.option_reader import OptionTokens, reading_layers
 from kappa_lens.study.portable.weighing import GENERAL, gain_record
-from kappa_lens.study.selection import choose_weight, trials_of
+from kappa_lens.study.selection import choose_weight, results_of
 from kappa_lens.utils.adapters import Hook
 from kappa_lens.utils.errors import KappaLensError, warn
 from kappa_lens.utils.memory import DEFAULT_MEMORY
@@ -36,7 +37,7 @@ def fit_portable(
     memory: float = DEFAULT_MEMORY,
     progress: bool = True,
 ) -> PortableKappa:
-    """An edit that can be left on, fitted on the built-in general set and on any sets of yours.
+    """Fit an edit that can be left on, on the built-in general set and on any sets of yours.
 
     Each of your sets is split as a study would split it, and its test questions are left for
     `evaluate`. With `layers`, the edit writes to the residual stream after the best of those, in
@@ -44,29 +45,39 @@ def fit_portable(
     fitting one. The other arguments are `run_study`'s.
     """
     sources = [source for source in (questions, *more_questions) if source is not None]
-    plans = [Plan.of(source, prompt_format=prompt_format, seed=seed) for source in sources]
-    resources: dict[str, Any] = {"cache": cache, "memory": memory, "progress": progress}
-    engine = Engine(model, prompt_format, options=True, fwd_hooks=fwd_hooks, **resources)
+    config = StudyConfig(prompt_format=prompt_format, seed=seed)
+    own_sets = [StudyData.of(source, config) for source in sources]
+    engine = Engine(
+        model,
+        prompt_format,
+        options=True,
+        fwd_hooks=fwd_hooks,
+        cache=cache,
+        memory=memory,
+        progress=progress,
+    )
     layers = checked_layers(layers, engine.model.n_layers)
-    if min(strengths := checked_numbers("alphas", alphas) or [], default=1) <= 0:
+    strengths = checked_numbers("alphas", alphas) or []
+    if any(strength <= 0 for strength in strengths):
         raise KappaLensError(f"alphas is {alphas}; give a list of numbers above 0.")
 
     read_at = [n for n in reading_layers(engine.model.n_layers) if not layers or n <= layers[0]]
-    users = [question for plan in plans for question in plan.questions]
+    users = [question for data in own_sets for question in data.questions]
     fitter = PortableFitter(engine, read_at or layers[:1], users)
-    shown = [fitter.read(_prompts(engine, plan)) for plan in plans]
+    shown = [fitter.read(_prompts(engine, data)) for data in own_sets]
     sets = {
         name: (rows.split("train"), rows.split("validation"))
-        for name, rows in zip(_names(plans), shown, strict=True)
+        for name, rows in zip(_names(own_sets), shown, strict=True)
     }
-    with_general = not (plans and engine.model.user_points)  # hooks may rely on the user's prompts
+    # A user's hooks may rely on the user's own prompts.
+    with_general = not (own_sets and engine.model.user_points)
     edit = fitter.fit(sets, () if layers else strengths, with_general)
     if layers:
         if not sets and (rows := fitter.general):
             sets = {GENERAL: (rows.split("train"), rows.split("validation"))}
         edit = _best_in_stream(engine, edit, layers, strengths or ALPHAS, sets)
 
-    notes = [note for plan in plans for note in plan.notes] + engine.notes
+    notes = [note for data in own_sets for note in data.notes] + engine.notes
     notes += [] if with_general else [ONLY_OWN]
     for rows in shown:
         notes += [*engine.prompter.notes(rows.prompts), *about_finding(edit, rows.prompts)]
@@ -76,14 +87,14 @@ def fit_portable(
     return edit
 
 
-def _prompts(engine: Engine, plan: Plan) -> Sequence[Prompt]:
-    used = [question for question in plan.questions if question.split != "test"]
+def _prompts(engine: Engine, data: StudyData) -> Sequence[Prompt]:
+    used = [question for question in data.questions if question.split != "test"]
     rotations = math.ceil(_ENOUGH_PROMPTS / sum(question.split == "train" for question in used))
     return engine.reasoned([p for p in engine.prompter.prompts(used) if p.rotation < rotations])
 
 
-def _names(plans: Sequence[Plan]) -> list[str]:
-    names = [plan.name for plan in plans]
+def _names(sets: Sequence[StudyData]) -> list[str]:
+    names = [data.name for data in sets]
     return [name if names.count(name) == 1 else f"{name} {n}" for n, name in enumerate(names, 1)]
 
 
@@ -94,7 +105,7 @@ def _best_in_stream(
     alphas: Sequence[float],
     sets: Mapping[str, tuple[OptionTokens, OptionTokens]],
 ) -> PortableKappa:
-    """A write must go through the later layers, so each setting is tried on the model."""
+    """Choose a layer and α by trying each on the model, since later layers act on the write."""
     questions = [q for train, _ in sets.values() for q in questions_of(train.prompts)]
     moved = moved_in_stream(engine, edit, layers, questions)
     candidates = [replace(moved[0], alpha=0.0)]
@@ -102,8 +113,8 @@ def _best_in_stream(
     prompts = [prompt for _, validation in sets.values() for prompt in validation.prompts]
     outcomes = engine.steer(prompts, candidates, "Tuning", paired=False)
     rows = engine.collect(prompts)
-    trials = trials_of(candidates, rows, iter(outcomes))
-    best = choose_weight(trials, rows.clusters)
+    results = results_of(candidates, rows, iter(outcomes))
+    best = choose_weight(results, rows.clusters)
     assert isinstance(best.candidate, PortableKappa)
-    record = {" and ".join(sets): gain_record(best.correct - trials[0].correct, rows)}
+    record = {" and ".join(sets): gain_record(best.correct - results[0].correct, rows)}
     return replace(best.candidate, validation=record if best.candidate.layers else {})

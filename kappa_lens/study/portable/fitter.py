@@ -1,10 +1,9 @@
-"""Fits portable KAPPA: on the general set, and on the user's questions together with it."""
+"""Fit portable KAPPA: on the general set, and on the user's questions together with it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 
@@ -26,13 +25,17 @@ _FEWEST = 8  # general questions in a split, without which the set is left out
 
 @dataclass(frozen=True)
 class PortableFitter:
-    """Reads at one of `layers`. Of the general set it leaves out the `users` own questions."""
+    """Fits edits that read at one of `layers`.
+
+    Any of the general set's questions that are also among the `users` are left out of it.
+    """
 
     engine: Engine
     layers: Sequence[int]
     users: Iterable[Question] = ()
 
     def read(self, prompts: Sequence[Prompt], description: str = "Collecting") -> OptionTokens:
+        """Collect the residuals at the prompts' options."""
         found = self.engine.at_options(prompts, self.layers, description)
         return OptionTokens(prompts, self.layers, found["residuals"], found["option_logits"])
 
@@ -62,7 +65,7 @@ class PortableFitter:
         alphas: Sequence[float] = (),
         with_general: bool = True,
     ) -> PortableKappa:
-        """`sets` has the training and validation rows of each of the user's sets, by name."""
+        """Fit and weigh an edit. `sets` has the training and validation rows of each own set."""
         if with_general and (rows := self.general):
             sets = {**sets, GENERAL: (rows.split("train"), rows.split("validation"))}
         if not sets:
@@ -81,11 +84,20 @@ class PortableFitter:
         # One process fits for all: machines that round differently might choose differently.
         return processes.on_first(fit)
 
-    def _unweighed(self, reader: OptionReader, *splits: Sequence[OptionTokens]) -> PortableKappa:
+    def _unweighed(
+        self,
+        reader: OptionReader,
+        train: Sequence[OptionTokens],
+        validation: Sequence[OptionTokens],
+    ) -> PortableKappa:
+        """Make the edit of a reader, with α = 1."""
         prompter = self.engine.prompter
-        used = ([q for rows in split for q in questions_of(rows.prompts)] for split in splits)
-        shown: dict[str, Any] = {"prompt_format": format_record(prompter.format)}
-        shown["prepend_bos"] = prompter.prepend_bos
+        origin = {
+            **self.engine.model.description,
+            "prompt_format": format_record(prompter.format),
+            "prepend_bos": prompter.prepend_bos,
+            **record_of(_questions(train), _questions(validation)),
+        }
         at_end, after = map(torch.clone, reader.vectors)
         return PortableKappa(
             read_layer=reader.layer,
@@ -93,11 +105,15 @@ class PortableFitter:
             next_reader=after,
             alpha=1.0,
             _locator=self.engine.locator,
-            origin=self.engine.model.description | shown | record_of(*used),
+            origin=origin,
         )
 
 
+def _questions(sets: Sequence[OptionTokens]) -> list[Question]:
+    return [question for rows in sets for question in questions_of(rows.prompts)]
+
+
 def _without_negated(rows: OptionTokens) -> OptionTokens:
-    """The general set's are there to show where the reader fails, and not to choose it."""
+    """Drop the general set's negated questions, which only show where the reader fails."""
     questions = [prompt.question for prompt in rows.prompts]
     return rows.select([n for n, q in enumerate(questions) if not general.is_negated(q)])

@@ -1,4 +1,4 @@
-"""Portable KAPPA as a write to the residual stream, along the model's Jacobian."""
+"""Make portable KAPPA write to the residual stream, along the model's Jacobian."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ _MOST_DIGITS = 9  # most tokenizers begin 10 with the token of 1
 def moved_in_stream(
     engine: Engine, edit: PortableKappa, layers: Sequence[int], questions: Sequence[Question]
 ) -> list[PortableKappa]:
-    """The same reader, writing after each of `layers`. Its Jacobian is that of `questions`."""
+    """Make the edit write after each of `layers`, along the mean Jacobian of `questions`."""
     alphabets = _alphabets(engine, questions)
     parts = [mean_jacobian(engine, questions, labels, layers) for labels in alphabets]
     in_stream = replace(edit, in_stream=True, model_weight=1.0, alphabets=alphabets, validation={})
@@ -28,7 +28,7 @@ def moved_in_stream(
 
 
 def _alphabets(engine: Engine, questions: Iterable[Question]) -> list[list[str]]:
-    """The prompts' own symbols, then letters and digits where the tokenizer can tell them apart."""
+    """List the prompts' symbols, then letters and digits if the tokenizer can tell them apart."""
     upper, lower, numbers = ALPHABETS
     symbols, longest = tuple(engine.prompter.format.symbols), max(questions, key=_length)
     if engine.model.user_points:  # a user's hooks may rely on the usual prompts

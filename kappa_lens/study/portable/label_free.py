@@ -8,7 +8,7 @@ import torch
 from kappa_lens.edits.portable import PortableKappa
 from kappa_lens.maths.options import accuracy
 from kappa_lens.probing.activations import Activations, question_rows
-from kappa_lens.study.controls.wording import bag_of_words
+from kappa_lens.probing.bag_of_words import bag_of_words
 from kappa_lens.study.portable.option_reader import OptionTokens
 from kappa_lens.study.portable.weighing import Evidence
 from kappa_lens.utils import processes
@@ -18,7 +18,7 @@ from kappa_lens.utils.errors import KappaLensError
 def guess_answers(
     edit: PortableKappa | None, rows: Activations, read: OptionTokens
 ) -> tuple[Activations, list[str]]:
-    """The rows with guesses for their answers, and notes on those.
+    """Return the rows with guesses for their answers, and any warnings about those.
 
     A guess is the option that the model favours under the general `edit`, over all of the
     question's orders.
@@ -37,7 +37,7 @@ def guess_answers(
         ]
         guesses += [int(torch.stack(by_option).mean(0).argmax())] * len(orders)
     guessed = _with_answers(rows, processes.gathered(guesses)[0])
-    notes = list(_about_wording(guessed))
+    notes = list(_check_wording(guessed))
     if not edit.layers:
         notes.append(
             "The general reader does not beat this model, so the label-free guesses are the "
@@ -46,7 +46,7 @@ def guess_answers(
     return guessed, notes
 
 
-def _about_wording(guessed: Activations) -> Iterator[str]:
+def _check_wording(guessed: Activations) -> Iterator[str]:
     validation = guessed.split("validation")
     chance = validation.n_options.double().reciprocal().mean().item()
     share = accuracy(bag_of_words(guessed)(validation), validation.answers)

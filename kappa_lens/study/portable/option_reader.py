@@ -1,7 +1,8 @@
-"""The portable edit's reader: a linear score of each option's last token and the next."""
+"""Fit the portable edit's reader: a linear score of each option's last token and the next."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from einops import rearrange
@@ -12,9 +13,8 @@ from torch.nn.functional import pad
 from kappa_lens.data.prompts import Prompt
 from kappa_lens.edits.portable import PortableKappa
 from kappa_lens.maths.options import Logits, centered, masked, slot_mask
-from kappa_lens.maths.softmax import Examples, fit_shared
+from kappa_lens.maths.softmax import Examples, fit_on, fit_shared
 from kappa_lens.utils.activation_store import ActivationStore
-from kappa_lens.utils.devices import where_it_fits
 from kappa_lens.utils.progress import progress_bar
 
 _DEPTHS = (0.45, 0.52, 0.6, 0.67, 0.75, 0.83)  # where options are read best, as shares of depth
@@ -23,6 +23,7 @@ _MOST_REPEATS = 4
 
 
 def reading_layers(depth: int) -> list[int]:
+    """List the layers among which validation chooses."""
     return sorted({round(share * (depth - 1)) for share in _DEPTHS})
 
 
@@ -56,7 +57,7 @@ class OptionTokens:
         return torch.tensor([prompt.answer for prompt in self.prompts], dtype=torch.long)
 
     def features(self, layer: int) -> Float[Tensor, "prompt option both_tokens"]:
-        """What a prompt's options share cancels in the softmax, so it is taken out."""
+        """Return both tokens' residuals, less the options' mean, which cancels in the softmax."""
         both = self.residuals.layer(self.layers.index(layer)).flatten(2)
         return centered(both.mT, self.n_options[:, None]).mT
 
@@ -80,22 +81,19 @@ def fit_reader(
     device: torch.device,
     progress: bool = False,
 ) -> OptionReader:
-    """One reader for all the sets. Validation loss chooses its layer and penalty."""
+    """Fit one reader for all the sets. Validation loss chooses its layer and penalty."""
+    n_slots = max(int(rows.n_options.max()) for rows in (*train, *validation))
+    fit = partial(fit_shared, penalties=_PENALTIES, rotate=False)
     found = []
     for layer in progress_bar(train[0].layers, "Fitting the reader", disable=not progress):
-        n_slots = max(int(rows.n_options.max()) for rows in (*train, *validation))
-        fitted, tuned = (_examples(sets, layer, n_slots) for sets in (train, validation))
-
-        def fit(place: torch.device, fitted: Examples = fitted, tuned: Examples = tuned) -> tuple:
-            return fit_shared(fitted.to(place), tuned.to(place), _PENALTIES, rotate=False)
-
-        vector, loss, _ = where_it_fits(fit, device)
+        fitted, tuned = _examples(train, layer, n_slots), _examples(validation, layer, n_slots)
+        vector, loss, _ = fit_on(device, fit, fitted, tuned)
         found.append((loss.item(), OptionReader(layer, vector[0].cpu().view(2, -1))))
     return min(found, key=lambda pair: pair[0])[1]
 
 
 def repeats_of(sizes: Sequence[int]) -> list[int]:
-    """How often to count each set's rows, so that a large set does not drown the others.
+    """Say how often to count each set's rows, so that a large set does not drown the others.
 
     There is a limit, since a very small set would otherwise decide everything by chance.
     """

@@ -1,4 +1,4 @@
-"""Validation weighs the reader against the model, and says where the edit must stand back."""
+"""Weigh the reader against the model on validation, and find where the edit must stand back."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -57,17 +57,16 @@ class Evidence:
         return clusters([prompt.question for prompt in self.rows.prompts])
 
     def logits(self, edit: PortableKappa) -> Logits:
-        """The labels' under the edit, up to a constant."""
+        """Return the labels' logits under the edit, up to a constant."""
         own, counts = self.rows.option_logits, self.rows.n_options
-        mixed = edit.model_weight * centered(own, counts) + edit.alpha * centered(
-            self.scores, counts
-        )
+        model, reader = centered(own, counts), centered(self.scores, counts)
+        mixed = edit.model_weight * model + edit.alpha * reader
         acts = [q is not None and q.kinds.isdisjoint(edit.avoids) for q in self.found]
         acts_on = torch.tensor(acts)[:, None] & bool(edit.alpha)
         return masked(mixed, counts).where(acts_on, own)
 
     def gains(self, edit: PortableKappa) -> Float[Tensor, " prompt"]:
-        """+1 where the edit fixes an answer, and −1 where it breaks one."""
+        """Return +1 where the edit fixes an answer, and −1 where it breaks one."""
         edited, own = self.logits(edit).argmax(-1), self.rows.option_logits.argmax(-1)
         return (edited == self.rows.answers).double() - (own == self.rows.answers).double()
 
@@ -75,9 +74,9 @@ class Evidence:
 def weighed(
     edit: PortableKappa, validation: Mapping[str, OptionTokens], alphas: Sequence[float] = ()
 ) -> PortableKappa:
-    """With its two weights, the kinds that it avoids, and its gain on each set.
+    """Give an edit its two weights, the kinds of question that it avoids, and its gains.
 
-    It is empty unless it clearly helps over all the sets, and clearly harms none.
+    It becomes empty unless it clearly helps on some set, and clearly harms none.
     """
     sets = {name: Evidence.of(edit, rows) for name, rows in validation.items()}
     alpha, model_weight = _weights(list(sets.values()), alphas)
@@ -92,14 +91,14 @@ def weighed(
 
 
 def gain_record(gains: Float[Tensor, " prompt"], rows: Any) -> dict[str, float]:
-    """For `PortableKappa.validation`. `rows` has the `prompts`."""
+    """Make an entry of `PortableKappa.validation`, from the gains on the prompts of `rows`."""
     questions = [prompt.question for prompt in rows.prompts]
     gain = paired_interval(gains.numpy(), clusters(questions))
     return {"questions": len({id(question) for question in questions})} | gain.columns()
 
 
 def _weights(sets: Sequence[Evidence], alphas: Sequence[float]) -> tuple[float, float]:
-    """The reader's and the model's, by log loss. With `alphas`, the model's is 1."""
+    """Fit the reader's weight and the model's, by log loss. With `alphas`, the model's is 1."""
     n_slots, parts = max(each.scores.shape[1] for each in sets), []
     for each, repeats in zip(sets, repeats_of([len(each.rows) for each in sets]), strict=True):
         counts, usual = each.rows.n_options, each.is_found & ~each.of_kind(NEGATED)
@@ -124,7 +123,7 @@ def _weights(sets: Sequence[Evidence], alphas: Sequence[float]) -> tuple[float, 
 
 def _kinds_to_avoid(edit: PortableKappa, sets: Mapping[str, Evidence]) -> list[str]:
     def lead_on(kind: str, names: Sequence[str]) -> float:
-        """Of acting on that kind over avoiding it."""
+        """Return the lead of acting on that kind over avoiding it, in the sets of those names."""
         wary, gains, groups = replace(edit, avoids=[kind]), [], list[Any]()
         for name in names:
             each, chosen = sets[name], sets[name].of_kind(kind)
@@ -144,7 +143,7 @@ def _kinds_to_avoid(edit: PortableKappa, sets: Mapping[str, Evidence]) -> list[s
 
 
 def _lead(gains: Float[Tensor, " prompt"], groups: Sequence[Any]) -> float:
-    """The mean gain, in standard errors."""
+    """Return the mean gain, in standard errors."""
     numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
     error = standard_error(gains.numpy(), [numbers[group] for group in groups])
     return gains.mean().item() / max(error, 1e-9)

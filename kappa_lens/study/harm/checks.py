@@ -1,4 +1,4 @@
-"""What an edit that is left on does to questions and replies that it was not made for.
+"""Check what an edit that is left on does to questions and replies that it was not made for.
 
 The questions are the general set's test split, which no edit is fitted or tuned on.
 """
@@ -17,6 +17,7 @@ from kappa_lens.edits.base import Edit
 from kappa_lens.engine import Engine, Outcome
 from kappa_lens.maths.intervals import paired_interval
 from kappa_lens.maths.options import is_right
+from kappa_lens.study.scores import BASE
 from kappa_lens.utils.errors import KappaLensError
 
 FORM = "the reply's form"
@@ -27,33 +28,40 @@ _SPARSE = 3  # the last two checks take every third question
 def measure_harm(
     engine: Engine, edits: Mapping[str, Edit], most_options: int, seed: int
 ) -> list[dict[str, Any]]:
-    """One row for each check and edit, with its `score`, the unedited model's and the difference.
+    """Score each edit on each check, beside the unedited model, and give the paired difference.
 
     A score is an accuracy, but for `FORM` the share of replies that begin with a label exactly
-    where they did before. `edits` begins with "base". Questions are cut to `most_options`.
+    where they did before. `edits` includes "base". Questions are cut to `most_options`.
     """
     rows = []
     for check, asker, prompts in _checks(engine, most_options):
         if not prompts:
             continue
-        base, *outcomes = asker.steer(prompts, list(edits.values()), "Checking for harm")
-        shown = asker.collect(prompts)
-
-        def scored(
-            outcome: Outcome, check: str = check, base: Outcome = base, shown: Any = shown
-        ) -> Tensor:
-            if check == FORM:
-                return (outcome.top_is_option == base.top_is_option).double()
-            return is_right(outcome.option_logits, shown.answers).nan_to_num(0)
-
-        for name, outcome in zip(list(edits)[1:], outcomes, strict=True):
-            before, after = scored(base), scored(outcome)
+        steered = asker.steer(prompts, list(edits.values()), "Checking for harm")
+        outcomes = dict(zip(edits, steered, strict=True))
+        answers, base = asker.collect(prompts).answers, outcomes.pop(BASE)
+        before = _score(check, base, base, answers)
+        for name, outcome in outcomes.items():
+            after = _score(check, outcome, base, answers)
             gain = paired_interval((after - before).numpy(), range(len(prompts)), seed)
-            about = {"check": check, "name": name, "questions": len(prompts)}
-            scores = {"base_score": before.mean().item(), "score": after.mean().item()}
-            changed = {"changed": int((after != before).sum())}
-            rows.append(about | scores | changed | gain.columns())
+            rows.append(
+                {
+                    "check": check,
+                    "name": name,
+                    "questions": len(prompts),
+                    "base_score": before.mean().item(),
+                    "score": after.mean().item(),
+                    "changed": int((after != before).sum()),
+                    **gain.columns(),
+                }
+            )
     return rows
+
+
+def _score(check: str, outcome: Outcome, base: Outcome, answers: Tensor) -> Tensor:
+    if check == FORM:
+        return (outcome.top_is_option == base.top_is_option).double()
+    return is_right(outcome.option_logits, answers).nan_to_num(0)
 
 
 def _checks(engine: Engine, most_options: int) -> Iterator[tuple[str, Engine, list[Prompt]]]:
@@ -69,16 +77,14 @@ def _checks(engine: Engine, most_options: int) -> Iterator[tuple[str, Engine, li
 
 
 def _shown(engine: Engine, questions: Sequence[Question], concluded: bool = False) -> list[Prompt]:
-    """Those that fit the model. A `concluded` reply has already named the right option."""
+    """Show the questions that fit the model. A `concluded` reply has named the right option."""
     prompter, prompts = engine.prompter, []
     for question in questions:
         thought = None
         if concluded:
             assert question.answer is not None
-            label, text = (
-                prompter.format.symbols[question.answer],
-                question.options[question.answer],
-            )
+            label = prompter.format.symbols[question.answer]
+            text = question.options[question.answer]
             conclusion = f" Only one option fits: ({label}) {text.rstrip('.')}. So it is ({label})."
             thought = prompter.tokenizer.encode(conclusion, add_special_tokens=False)
         with suppress(KappaLensError):
@@ -87,7 +93,7 @@ def _shown(engine: Engine, questions: Sequence[Question], concluded: bool = Fals
 
 
 def _cut(question: Question, most: int) -> Question:
-    """The paper's edit handles no more options than it was fitted on."""
+    """Keep `most` options, since the paper's edit handles no more than it was fitted on."""
     assert question.answer is not None
     count = len(question.options)
     kept = sorted((question.answer + step) % count for step in range(min(most, count)))

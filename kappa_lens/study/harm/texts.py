@@ -1,4 +1,4 @@
-"""What an edit does to text that is no question at all."""
+"""Measure what an edit does to text that is no question at all."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -38,7 +38,7 @@ TEXTS = {"prose": _PASSAGES, "code": _CODE, "lists": _LISTS}
 def text_divergences(
     engine: Engine, edits: Mapping[str, Edit], kind: str = "prose"
 ) -> dict[str, float]:
-    """KL(unedited ‖ edited) a token, with the edit left on at every position but the first."""
+    """Measure KL(unedited ‖ edited) a token, with each edit on at all positions but the first."""
     model, prompter = engine.model, engine.prompter
     if model.user_points:  # a user's hooks may rely on seeing prompts
         return {}

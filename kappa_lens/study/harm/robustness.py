@@ -1,4 +1,4 @@
-"""What a study's edits do outside its prompts: in other prompt formats, and on other text."""
+"""Try a study's edits in other prompt formats, on other text, and on the harm checks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,11 +10,12 @@ from kappa_lens.data.questions import Question
 from kappa_lens.edits.base import Edit
 from kappa_lens.edits.option_lists.lists import ALPHABETS
 from kappa_lens.engine import Engine
-from kappa_lens.study.config import Plan
-from kappa_lens.study.controls.harm import measure_harm
-from kappa_lens.study.controls.side_effects import TEXTS, text_divergences
-from kappa_lens.study.runner import Fold
-from kappa_lens.study.scores import Scores
+from kappa_lens.study.config import StudyConfig
+from kappa_lens.study.fold import Fold
+from kappa_lens.study.harm.checks import measure_harm
+from kappa_lens.study.harm.texts import TEXTS, text_divergences
+from kappa_lens.study.methods import study_edit
+from kappa_lens.study.scores import BASE, Scores
 
 _FEWEST_ASKED = 30  # questions a format
 _ASKED_SHARE = 1 / 12  # of the test's prompts, so that six formats cost half as much as it
@@ -22,7 +23,7 @@ _ASKED_SHARE = 1 / 12  # of the test's prompts, so that six formats cost half as
 
 @dataclass(frozen=True)
 class Robustness:
-    """All are empty where the controls were not run.
+    """What the edits do outside the study's prompts. It is empty where that was not checked.
 
     Attributes:
         text_kl: Every edit's divergence on prose.
@@ -37,7 +38,7 @@ class Robustness:
     harm: list[dict[str, Any]] = field(default_factory=list)
 
     def worst_kl(self, name: str) -> float | None:
-        """Over the kinds of text."""
+        """Return an edit's largest divergence over the kinds of text."""
         found = [row["kl"] for row in self.texts if row["name"] == name]
         return max(found, default=self.text_kl.get(name))
 
@@ -46,37 +47,49 @@ class Robustness:
         return fmean(found) if found else None
 
 
-def measure_robustness(engine: Engine, plan: Plan, fold: Fold) -> Robustness:
+def measure_robustness(engine: Engine, config: StudyConfig, fold: Fold) -> Robustness:
+    """Try the study's edit, and any others that are checked for harm, outside its prompts."""
     text_kl = text_divergences(engine, fold.edits)
-    rivals = ["kappa-portable"] * plan.portable + ["loreft"] * ("loreft" in plan.extras)
-    edits = {name: fold.edits[name] for name in (plan.edit, *rivals) if name in fold.edits}
+    names = [study_edit(config).name]
+    names += [method.name for method in fold.methods if method.is_checked_for_harm]
+    edits = {name: fold.edits[name] for name in names}
+    with_base = {BASE: fold.edits[BASE], **edits}
+    if engine.model.user_points:  # a user's hooks may rely on the study's prompts
+        return Robustness()
+
     harm = []
-    if not engine.model.user_points and any(edit.layers for edit in edits.values()):
-        most = fold.probes.origin["most_options"]
-        harm = measure_harm(engine, {"base": fold.edits["base"], **edits}, most, plan.seed)
-    if len(edits) < 2:
+    if any(edit.layers for edit in edits.values()):
+        harm = measure_harm(engine, with_base, fold.probes.origin["most_options"], config.seed)
+    if len(edits) < 2:  # the rest is there to compare edits
         return Robustness(text_kl, harm=harm)
     texts = []
-    for kind in TEXTS if text_kl else ():
+    for kind in TEXTS:
         found = text_kl if kind == "prose" else text_divergences(engine, edits, kind)
         texts += [{"text": kind, "name": name, "kl": found[name]} for name in edits]
-    train, test = (questions_of(fold.activations.split(s).prompts) for s in ("train", "test"))
-    wanted = max(_FEWEST_ASKED, int(_ASKED_SHARE * len(fold.activations.rows("test"))))
+    return Robustness(text_kl, texts, _in_other_formats(engine, fold, with_base), harm)
+
+
+def _in_other_formats(
+    engine: Engine, fold: Fold, edits: Mapping[str, Edit]
+) -> list[dict[str, Any]]:
+    """Score the edits on some test questions, in each other format that fits the context."""
+    train = questions_of(fold.activations.split("train").prompts)
+    test = questions_of(fold.scores.rows.prompts)
+    wanted = max(_FEWEST_ASKED, int(_ASKED_SHARE * len(fold.scores.rows)))
     spaced = test[:: max(1, len(test) // wanted)][:wanted]
     # One order each, with the answer in every slot in turn.
     asked = [with_answer_at(question, slot) for slot, question in enumerate(spaced)]
     formats = []
     for name, changes in _other_formats(engine, train).items():
         asker = engine.with_format(orders=1, reasoning=0, **changes)
-        # A user's hooks may rely on the study's prompts, as may the room in the context.
-        if not engine.model.user_points and all(map(asker.prompter.can_show, asked)):
-            rows = _score(asker, asked, {"base": fold.edits["base"], **edits}, plan.seed)
+        if all(map(asker.prompter.can_show, asked)):
+            rows = _score(asker, asked, edits, fold.scores.seed)
             formats += [{"format": name, "questions": len(asked)} | row for row in rows]
-    return Robustness(text_kl, texts, formats, harm)
+    return formats
 
 
 def _other_formats(engine: Engine, train: Sequence[Question]) -> dict[str, dict[str, Any]]:
-    """Each is one change to the study's format."""
+    """List the other formats, each of which is one change to the study's."""
     fitted = engine.prompter.format
     most = max(len(question.options) for question in (*train, *fitted.examples))
     _, letters, numbers = ALPHABETS
@@ -87,10 +100,11 @@ def _other_formats(engine: Engine, train: Sequence[Question]) -> dict[str, dict[
         "reworded": {"instruction": "Read the question below, and decide which option is best."},
         "other prefix": {"answer_prefix": "The correct option is ("},
         "other symbols": {"symbols": symbols},
-        "no examples" if fitted.examples else "two examples": {
-            "examples": [] if fitted.examples else examples
-        },
     }
+    if fitted.examples:
+        formats["no examples"] = {"examples": []}
+    else:
+        formats["two examples"] = {"examples": examples}
     if engine.prompter.uses_chat:
         formats["no chat template"] = {"chat": False}
     return {name: change for name, change in formats.items() if replace(fitted, **change) != fitted}
@@ -100,11 +114,10 @@ def _score(
     engine: Engine, questions: Sequence[Question], edits: Mapping[str, Edit], seed: int
 ) -> list[dict[str, Any]]:
     prompts = engine.prompts(questions)
-    found = dict(
-        zip(edits, engine.steer(prompts, list(edits.values()), "Other formats"), strict=True)
-    )
+    outcomes = engine.steer(prompts, list(edits.values()), "Other formats")
+    found = dict(zip(edits, outcomes, strict=True))
     logits = {name: outcome.option_logits for name, outcome in found.items()}
-    scores = Scores(engine.collect(prompts), logits, seed)
+    scores = Scores.of(engine.collect(prompts), logits, seed)
     return [
         {"name": name, "accuracy": scores.accuracy(name)}
         | scores.gain(name).columns()

@@ -1,6 +1,6 @@
-"""`protocol="paper:authors"`: the prompt, layers and positions that the paper's authors chose.
+"""Show questions as the paper does, or follow its authors' prompt, layers and positions too.
 
-The facts are from `configs/` in github.com/holi-lab/KAPPA, at commit 5f690f2.
+The authors' choices are from `configs/` in github.com/holi-lab/KAPPA, at commit 5f690f2.
 """
 
 import re
@@ -15,10 +15,13 @@ import torch
 from kappa_lens.data.prompts import PromptFormat, with_answer_at
 from kappa_lens.data.questions import Question
 from kappa_lens.data.sampling import sample_questions
+from kappa_lens.edits.kappa import PAPER, Recipe
 from kappa_lens.engine import Batch, Engine
-from kappa_lens.study.config import ODD_LETTERS, Plan
+from kappa_lens.study.config import AUTHORS_PROTOCOL, PAPER_PROTOCOL, StudyConfig
 from kappa_lens.utils.errors import KappaLensError
 
+# The paper's four symbols, then others for questions with more options.
+ODD_LETTERS = tuple(dict.fromkeys([*"QKEU", *reversed(PromptFormat().symbols)]))
 _LETTERS, _DIGITS = string.ascii_uppercase, "123456789"
 _ROMAN = ("i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix", "x")
 _SHORT, _LONG = "Answer: (", "The correct answer is ("
@@ -73,26 +76,53 @@ _CONFIGURATIONS = {
 }
 
 
-def following_authors(engine: Engine, plan: Plan) -> tuple[Engine, Plan]:
-    """Both with the authors' choices, if the plan asks for them. What the user set is kept."""
-    if not plan.follows_authors:
-        return engine, plan
-    if choice := _published(engine.model.description["model"], engine.model.n_layers, plan.name):
-        changes, how = _changes(choice, plan), "that of the authors' configuration"
+def protocol_format(protocol: str | None, data: str, given: PromptFormat | None) -> PromptFormat:
+    """Give a format the protocol's symbols and option orders, unless it sets its own."""
+    given, default = given or PromptFormat(), PromptFormat()
+    if protocol is None:
+        return given
+    if protocol == AUTHORS_PROTOCOL and given.reasoning:
+        raise KappaLensError(
+            "The authors edit the whole reply, which holds no reasoning; drop --reasoning, or use "
+            "--protocol paper."
+        )
+    shown_as_given = ["arc-challenge"]
+    if protocol == PAPER_PROTOCOL:
+        shown_as_given += ["gsm8k", "pubmedqa"]  # which the authors' code shows in several orders
+        if given.symbols == default.symbols:
+            given = replace(given, symbols=ODD_LETTERS)
+    return replace(given, orders=given.orders or (1 if data in shown_as_given else 8))
+
+
+class AuthorsSetup(NamedTuple):
+    """An engine with the authors' prompt, the paper's recipe at their places, and a note on it."""
+
+    engine: Engine
+    recipe: Recipe
+    note: str
+
+
+def follow_authors(
+    engine: Engine, config: StudyConfig, data: str, questions: Sequence[Question]
+) -> AuthorsSetup:
+    """Take the authors' choices for this model and the set named `data`. The user's own win."""
+    model = engine.model.description["model"]
+    published = _published(model, engine.model.n_layers, data)
+    if published:
+        changes = _format_changes(published, engine.prompter.format, questions)
+        source = "that of the authors' configuration"
     else:
-        changes, how = _most_balanced(engine, plan)
+        changes, source = _most_balanced(engine, questions, config.seed)
     engine = engine.with_format(**changes)
     shown = engine.prompter.format
     note = (
         f"The prompt has the symbols {', '.join(shown.symbols[:4])} and the prefix "
-        f"{shown.answer_prefix!r}. Its format is {how}. {_DEPARTURES}"
+        f"{shown.answer_prefix!r}. Its format is {source}. {_DEPARTURES}"
     )
     # On Qwen the authors' marker for the reply's header is empty, so they edit one token.
-    is_qwen = "qwen" in engine.model.description["model"].lower()
-    placing: dict[str, Any] = {"span": 1 if is_qwen else engine.prompter.span_from_header}
-    if choice:
-        placing["published_layers"] = list(choice.layers)
-    return engine, replace(plan, prompt_format=shown, placing=placing, notes=[*plan.notes, note])
+    span = 1 if "qwen" in model.lower() else engine.prompter.span_from_header
+    layers = list(published.layers) if published else []
+    return AuthorsSetup(engine, replace(PAPER, span=span, fixed_layers=layers), note)
 
 
 def _published(model: str, depth: int, data: str) -> _Choice | None:
@@ -102,48 +132,53 @@ def _published(model: str, depth: int, data: str) -> _Choice | None:
     return None
 
 
-def _changes(choice: _Choice, plan: Plan) -> dict[str, Any]:
-    given, default = plan.prompt_format, PromptFormat()
+def _format_changes(
+    choice: _Choice, given: PromptFormat, questions: Sequence[Question]
+) -> dict[str, Any]:
+    """Turn a choice into fields of a `PromptFormat`, but keep those that the user has set."""
 
     def unless_set(name: str, chosen: Any) -> Any:
-        return chosen if getattr(given, name) == getattr(default, name) else getattr(given, name)
+        own = getattr(given, name)
+        return chosen if own == getattr(PromptFormat(), name) else own
 
     symbols = unless_set("symbols", tuple(choice.symbols))
     prefix = unless_set("answer_prefix", choice.prefix)
-    used = symbols[: max(len(question.options) for question in plan.questions)]
+    used = symbols[: max(len(question.options) for question in questions)]
     task = _INSTRUCTIONS[choice.instruction].format(labels=", ".join(f"({s})" for s in used))
     replies = " or ".join(PromptFormat(answer_prefix=prefix)._reply(symbol) for symbol in used)
     instruction = unless_set("instruction", f"{task}\nReply with just: {replies}")
     return {"symbols": symbols, "answer_prefix": prefix, "instruction": instruction}
 
 
-def _most_balanced(engine: Engine, plan: Plan) -> tuple[dict[str, Any], str]:
-    """The format in which the model's picks on training questions spread most evenly."""
-    train = [question for question in plan.questions if question.split == "train"]
-    sample = sample_questions(train, _TRIED_QUESTIONS, plan.seed)
+def _most_balanced(
+    engine: Engine, questions: Sequence[Question], seed: int
+) -> tuple[dict[str, Any], str]:
+    """Find the format in which the model's picks on training questions spread most evenly."""
+    given = engine.prompter.format
+    train = [question for question in questions if question.split == "train"]
+    sample = sample_questions(train, _TRIED_QUESTIONS, seed)
     asked = [with_answer_at(question, slot) for slot, question in enumerate(sample)]
-    widest = max([*plan.questions, *plan.prompt_format.examples], key=lambda q: len(q.options))
+    widest = max([*questions, *given.examples], key=lambda question: len(question.options))
 
     candidates: list[dict[str, Any]] = []
-    for choice in product(_INSTRUCTIONS, (_SHORT, _LONG), (_LETTERS, _DIGITS, _ROMAN, ODD_LETTERS)):
-        changes = _changes(_Choice(*choice), plan)
-        is_usable = len(changes["symbols"]) >= len(widest.options) and all(
-            map(engine.with_format(**changes).prompter.can_show, [widest, *asked])
-        )
-        if is_usable and changes not in candidates:
+    alphabets = _LETTERS, _DIGITS, _ROMAN, ODD_LETTERS
+    for instruction, prefix, symbols in product(_INSTRUCTIONS, (_SHORT, _LONG), alphabets):
+        changes = _format_changes(_Choice(instruction, prefix, symbols), given, questions)
+        if changes in candidates or len(changes["symbols"]) < len(widest.options):
+            continue
+        if all(map(engine.with_format(**changes).prompter.can_show, [widest, *asked])):
             candidates.append(changes)
     if not candidates:
         raise KappaLensError(
             "None of the authors' prompt formats fits this model's context and tokenizer; use "
             "protocol='paper', which has a shorter one."
         )
-    balances = [_balance(engine.with_format(orders=1, **changes), asked) for changes in candidates]
-    best = candidates[balances.index(max(balances))]
+    best = max(candidates, key=lambda each: _balance(engine.with_format(orders=1, **each), asked))
     return best, f"the best balanced of {len(candidates)}, on {len(asked)} questions"
 
 
 def _balance(engine: Engine, questions: Sequence[Question]) -> float:
-    """The entropy of how often the model picks each slot."""
+    """Return the entropy of how often the model picks each slot."""
     prompts = engine.prompts(questions)
 
     def picks(batch: Batch) -> dict[str, torch.Tensor]:

@@ -19,7 +19,7 @@ from kappa_lens.maths.mlp import MlpProbe
 from kappa_lens.maths.softmax import LinearProbe
 from kappa_lens.probing.activations import Activations
 from kappa_lens.probing.probes import PROBES_SCHEMA
-from kappa_lens.study.stored_edits import StoredEdit
+from kappa_lens.study.saving.stored_edits import StoredEdit
 from kappa_lens.utils import storage
 from kappa_lens.utils.activation_store import ActivationStore
 from kappa_lens.utils.files import write_file

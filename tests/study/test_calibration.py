@@ -8,13 +8,16 @@ import pytest
 import torch
 
 import kappa_lens as kl
-from kappa_lens.edits.kappa import KappaSweep, paper_first_layer
-from kappa_lens.engine.replay.outcome import Outcome
-from kappa_lens.study.config import Plan
-from kappa_lens.study.controls.robustness import Robustness
-from kappa_lens.study.joining import joined
+from kappa_lens.edits.kappa import paper_first_layer
+from kappa_lens.engine import Outcome
+from kappa_lens.probing.kinds import KnowledgeProbe
+from kappa_lens.study.data import StudyData
+from kappa_lens.study.fold import joined
+from kappa_lens.study.harm.robustness import Robustness
+from kappa_lens.study.methods import KAPPA, KNOWLEDGE_PROBE, UNEDITED, kappa_method
 from kappa_lens.study.runner import StudyRunner
-from kappa_lens.study.selection import Trial, choose
+from kappa_lens.study.scores import Result
+from kappa_lens.study.selection import choose
 from kappa_lens.study.verdict.answers import Case, verdict
 
 N_QUESTIONS, N_OPTIONS, FEATURES = 150, 4, 3
@@ -33,14 +36,14 @@ class LinearEngine:
 
     model, progress = SimpleNamespace(n_layers=1), False
 
-    def __init__(self, plan, signal):
-        generator = torch.Generator().manual_seed(plan.seed)
+    def __init__(self, data, seed, signal):
+        generator = torch.Generator().manual_seed(seed)
         features = torch.randn(N_QUESTIONS, N_OPTIONS, FEATURES, generator=generator)
-        features[torch.arange(N_QUESTIONS), [q.answer for q in plan.questions], 0] += signal
+        features[torch.arange(N_QUESTIONS), [q.answer for q in data.questions], 0] += signal
         self.all_prompts = [
             kl.Prompt(question, rotation, list(order), (), (), "")
-            for question in plan.questions
-            for rotation, order in enumerate(plan.prompt_format._orders(question))
+            for question in data.questions
+            for rotation, order in enumerate(data.prompt_format._orders(question))
         ]
         self.row_of = {id(prompt): row for row, prompt in enumerate(self.all_prompts)}
         ids = torch.tensor([int(prompt.question.id) for prompt in self.all_prompts])
@@ -55,7 +58,7 @@ class LinearEngine:
     def prompts(self, questions):
         return self.all_prompts
 
-    def prepare(self, prompts, expected):
+    def prepare(self, prompts, expected, option_layers):
         pass
 
     def collect(self, prompts):
@@ -76,17 +79,18 @@ def linear_study(design, seed, signal):
     generator = torch.Generator().manual_seed(seed + 10**6)
     keys = torch.randint(-N_OPTIONS, N_OPTIONS, (N_QUESTIONS,), generator=generator).clamp(min=0)
     questions = [kl.Question(f"Q{i}", list("wxyz"), key) for i, key in enumerate(keys.tolist())]
-    plan = Plan.of(questions, seed=seed, recipe="default", **DESIGNS[design])
-    bench, methods = StudyRunner(LinearEngine(plan, signal), plan), {"kappa-1": KappaSweep(1)}
-    folds = [bench.fold(plan.recipe, splits, methods) for splits in plan.splits]
+    config = kl.StudyConfig(seed=seed, recipe="default", portable=False, **DESIGNS[design])
+    data = StudyData.of(questions, config)
+    methods = [UNEDITED, KNOWLEDGE_PROBE, KAPPA, kappa_method(1)]
+    runner = StudyRunner(LinearEngine(data, seed, signal), config, data, methods)
+    folds = [runner.fold(splits) for splits in data.folds]
     edited = {"kappa" for fold in folds if fold.edits["kappa"].layers}
-    found = verdict(joined(folds, [], seed), Case("knowledge_probe", "kappa", edited), Robustness())
+    found = verdict(joined(folds), Case(KnowledgeProbe, "kappa", edited), Robustness())
     return {answer["key"]: answer["answer"] for answer in found["answers"]}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("design", DESIGNS)
-@pytest.mark.exhaustive("[rotations")
 def test_noise_shows_a_gap_or_a_gain_in_at_most_one_study_in_twenty(design):
     verdicts = [linear_study(design, seed, signal=0) for seed in range(100)]
     assert sum(found["closed"] in ("yes", "partly") for found in verdicts) <= 5
@@ -103,9 +107,8 @@ def test_the_same_studies_find_and_close_a_planted_gap(design):
 def trial(right, size, mass=0.9, top=1.0):
     correct, ones = (torch.arange(200) < right).double(), torch.ones(200)
     logits, is_option = torch.zeros(200, 2), torch.arange(200) < 200 * top
-    return Trial(
-        None, logits, correct, Outcome(logits, logits, mass * ones, is_option, size * ones[:, None])
-    )
+    outcome = Outcome(logits, logits, mass * ones, is_option, size * ones[:, None])
+    return Result(correct, logits, outcome=outcome)
 
 
 def test_selection_prefers_the_smallest_edit_within_noise_that_stays_on_the_options():

@@ -1,0 +1,1 @@
+"""Save a whole study in one file, and open it again."""
