@@ -199,13 +199,13 @@ def test_the_examples_pass_a_users_type_checker(tmp_path):
     "page", [page for page in MANUAL if examples(page)], ids=lambda page: page.stem
 )
 def test_the_pages_examples_run(page, model, study, tmp_path, monkeypatch):
+    names = {"kl": kl, "model": model, "questions": tiny.questions(16), "study": study}
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(kl, "load_model", lambda name: model)
     monkeypatch.setattr(kl, "load_questions", partial(kl.load_questions, limit=16))
     # Both need a browser.
     monkeypatch.setattr(go.Figure, "show", lambda figure: None)
     monkeypatch.setattr("kaleido.calc_fig_sync", lambda figure, **options: b"")
-    names = {"kl": kl, "model": model, "questions": tiny.questions(16), "study": study}
     names["tokens"] = torch.tensor(study.activations.tokens[:1])
     for block in examples(page):
         exec(block, names)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kappa_lens.analysis.choosing import answered_questions
-from kappa_lens.data.checks import some_of
-from kappa_lens.data.origin import about_options, require_same_stream
+from kappa_lens.data.checks import describe_questions
+from kappa_lens.data.origin import check_option_counts, require_same_stream
 from kappa_lens.data.prompts import PromptFormat, fitted_format, shown_as_examples
 from kappa_lens.data.questions import Question
 from kappa_lens.edits.base import Edit
@@ -18,9 +18,9 @@ from kappa_lens.edits.portable import PortableKappa
 from kappa_lens.engine import Engine
 from kappa_lens.maths.options import Logits
 from kappa_lens.probing.activations import Activations
-from kappa_lens.probing.gap import about_slots
+from kappa_lens.probing.gap import check_slots
 from kappa_lens.probing.probes import Probes, best_temperature, fitted_position, read_knowledge
-from kappa_lens.study.diagnostics import about_finding, check_overflow
+from kappa_lens.study.diagnostics import check_option_finding, check_overflow
 from kappa_lens.study.methods import GENERAL_PROBE, KNOWLEDGE_PROBE, OPTION_PROBE, PORTABLE_KAPPA
 from kappa_lens.study.portable.fitter import PortableFitter
 from kappa_lens.study.portable.option_reader import OptionReader
@@ -62,14 +62,14 @@ def evaluate(
     chosen = answered_questions(fitted, questions, split, origins)
     prompt_format = prompt_format or fitted_format(parts.values())
     if shown := shown_as_examples(prompt_format, chosen):
-        warn(f"The prompt's examples give away the answer to {some_of(shown)}.")
+        warn(f"The prompt's examples give away the answer to {describe_questions(shown)}.")
     for origin in origins:
         require_same_stream(origin, describe(model))
     probes = {name: part for name, part in parts.items() if isinstance(part, Probes)}
     scored = {name: part for name, part in parts.items() if isinstance(part, Edit)}
     study = fitted if isinstance(fitted, Study) else None
     hook_point, position = _shared_site(probes.values())
-    portables = [edit for edit in scored.values() if isinstance(edit, PortableKappa)]
+    reads_options = any(edit.option_scorer for edit in scored.values())
     has_option_probe = study is not None and study.probes.option is not None
 
     def run(hooks: Sequence[Hook]) -> _Pass:
@@ -79,7 +79,7 @@ def evaluate(
             fwd_hooks=hooks,
             hook_point=hook_point,
             position=position,
-            options=has_option_probe or bool(portables),
+            options=has_option_probe or reads_options,
             fast=not fwd_hooks,  # hooks take the plain path, so the run without them must too
             cache=cache,
             memory=memory,
@@ -94,10 +94,10 @@ def evaluate(
     reference = next(iter(probes), BASE)
     temperature = best_temperature(probes[reference]) if probes else 1.0
     scores = Scores.of(rows, every, seed, reference=reference, temperature=temperature)
-    warn(*about_options(int(rows.n_options.max()), origins), *about_slots(rows))
+    warn(*check_option_counts(int(rows.n_options.max()), origins), *check_slots(rows))
     warn(*check_overflow(scores, logits))
-    for edit in portables:
-        warn(*about_finding(edit, rows.prompts))
+    for edit in scored.values():
+        warn(*check_option_finding(edit, rows.prompts))
     return pd.DataFrame(
         {
             "name": name,

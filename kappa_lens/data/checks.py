@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from kappa_lens.data.questions import Question, content_key, loosely
+from kappa_lens.data.questions import Question, content_key, normalise_text
 
 _QUANTIFIER = r"(?:all|none|both|neither|either|any|each|one|two|three|some|more than one)"
 _OPTION_NOUN = r"(?:options?|answers?|choices?|alternatives?|responses?)"
@@ -56,7 +56,7 @@ _REFERENCE = re.compile(
 def has_dependent_option(question: Question) -> bool:
     """Return whether any option would lose its meaning in another order."""
     # Anywhere but last, "None" is an answer like any other.
-    is_summary = loosely(question.options[-1]) in ("all", "none")
+    is_summary = normalise_text(question.options[-1]) in ("all", "none")
     return is_summary or any(map(_refers_to_other_options, question.options))
 
 
@@ -72,7 +72,7 @@ def content_warnings(questions: Sequence[Question]) -> list[str]:
     answered = [q for q in questions if q.answer is not None]
     warnings = [*_duplicate_warnings(questions), *_length_bias_warnings(answered)]
     if repeats := [q for q in questions if len(set(q.options)) < len(q.options)]:
-        warnings.append(f"The same option appears twice in {some_of(repeats)}.")
+        warnings.append(f"The same option appears twice in {describe_questions(repeats)}.")
     return warnings
 
 
@@ -82,7 +82,8 @@ def question_warnings(questions: Sequence[Question]) -> list[str]:
     warnings = [*_position_bias_warnings(answered), *content_warnings(questions)]
     if dependent := [q for q in questions if has_dependent_option(q)]:
         warnings.append(
-            f'Options refer to other options, like "all of the above", in {some_of(dependent)}.'
+            'Options refer to other options, like "all of the above", in '
+            f"{describe_questions(dependent)}."
         )
     return warnings
 
@@ -92,16 +93,20 @@ def _duplicate_warnings(questions: Sequence[Question]) -> list[str]:
     duplicates, conflicts = [], []
     for question in questions:
         key = content_key(question)
-        answer = None if question.answer is None else loosely(question.options[question.answer])
+        answer = (
+            None if question.answer is None else normalise_text(question.options[question.answer])
+        )
         if key in first_answers:
             duplicates.append(question)
         if first_answers.setdefault(key, answer) != answer:
             conflicts.append(question)
     warnings = []
     if duplicates:
-        warnings.append(f"An earlier question is duplicated by {some_of(duplicates)}.")
+        warnings.append(f"An earlier question is duplicated by {describe_questions(duplicates)}.")
     if conflicts:
-        warnings.append(f"Duplicates disagree on the right answer in {some_of(conflicts)}.")
+        warnings.append(
+            f"Duplicates disagree on the right answer in {describe_questions(conflicts)}."
+        )
     return warnings
 
 
@@ -144,7 +149,7 @@ def _chance(questions: Sequence[Question]) -> float:
     return sum(1 / len(q.options) for q in questions) / len(questions)
 
 
-def some_of(questions: Sequence[Question]) -> str:
+def describe_questions(questions: Sequence[Question]) -> str:
     """Describe questions for a message, as in "3 questions (first: id q7)"."""
     first = questions[0]
     example = f"id {first.id}" if first.id is not None else repr(first.text[:40])

@@ -22,7 +22,7 @@ def _content_digest(question: Question) -> str:
     return _digest(content_key(question))
 
 
-def record_of(train: Sequence[Question], validation: Sequence[Question]) -> dict[str, Any]:
+def fitted_record(train: Sequence[Question], validation: Sequence[Question]) -> dict[str, Any]:
     """Hash the fitted questions and their groups, so that scoring can tell held-out ones."""
     groups = {str(q.group) for q in (*train, *validation) if q.group is not None}
     return {
@@ -86,7 +86,7 @@ def _held_out(
     return kept
 
 
-def about_overlap(questions: Sequence[Question], origins: Sequence[Origin]) -> Iterator[str]:
+def check_overlap(questions: Sequence[Question], origins: Sequence[Origin]) -> Iterator[str]:
     """Yield a warning if the probes were fitted on any of these test questions."""
     if seen := count_seen(questions, origins):
         yield (
@@ -95,7 +95,7 @@ def about_overlap(questions: Sequence[Question], origins: Sequence[Origin]) -> I
         )
 
 
-def about_options(most: int, origins: Sequence[Origin]) -> Iterator[str]:
+def check_option_counts(most: int, origins: Sequence[Origin]) -> Iterator[str]:
     """Yield a warning if questions have `most` options, and the probes were fitted on fewer."""
     trained = min((origin.get("most_options", most) for origin in origins), default=most)
     if most > trained:

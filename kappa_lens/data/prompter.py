@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from kappa_lens.data.chat_template import MARKER, ChatTemplate
-from kappa_lens.data.checks import some_of
+from kappa_lens.data.checks import describe_questions
 from kappa_lens.data.prompts import (
     Prompt,
     PromptFormat,
@@ -156,13 +156,16 @@ class Prompter:
         questions = questions_of(prompts)
         if pinned := list(filter(is_pinned, questions)):
             yield (
-                f"Options were not rotated in {some_of(pinned)}, because one refers to others "
-                "or is pinned."
+                f"Options were not rotated in {describe_questions(pinned)}, because one "
+                "refers to others or is pinned."
             )
         if given_away := shown_as_examples(self.format, questions):
-            yield f"The prompt's examples give away the answer to {some_of(given_away)}."
+            yield f"The prompt's examples give away the answer to {describe_questions(given_away)}."
         if found := self._with_control_tokens(questions):
-            yield f"The tokenizer reads text in {some_of(found)} as the model's control tokens."
+            yield (
+                f"The tokenizer reads text in {describe_questions(found)} as the model's control "
+                "tokens."
+            )
 
     def roles(self, prompt: Prompt) -> Roles:
         """Find the positions of a prompt's question, labels, options and ending."""

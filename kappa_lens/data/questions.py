@@ -52,12 +52,12 @@ class Question:
 
 def content_key(question: Question) -> tuple[str, ...]:
     """Return a key that duplicates share, whatever their case, spacing and order of options."""
-    text = loosely(question.text).rstrip(" .?:")
-    options = sorted(map(loosely, question.options))
+    text = normalise_text(question.text).rstrip(" .?:")
+    options = sorted(map(normalise_text, question.options))
     return (text, *options)
 
 
-def loosely(text: str) -> str:
+def normalise_text(text: str) -> str:
     """Normalise a text's case and spacing and drop its last stop, for comparing it."""
     return " ".join(text.casefold().split()).removesuffix(".")
 

@@ -45,7 +45,9 @@ def clusters(questions: Sequence[Question]) -> list[int]:
     return cluster_of.tolist()
 
 
-def deal(cluster_of: Sequence[Hashable], shares: dict[str, float], seed: int) -> list[str]:
+def assign_clusters(
+    cluster_of: Sequence[Hashable], shares: dict[str, float], seed: int
+) -> list[str]:
     """Assign the clusters, in random order, each to the part that is furthest below its share."""
     sizes = Counter(cluster_of)
     order = random.Random(int(seed)).sample(list(sizes), len(sizes))
@@ -79,7 +81,7 @@ def assign_splits(questions: Iterable[Question], seed: int) -> list[Question]:
     if targets:
         indices = [index for index, split in enumerate(splits) if split == source]
         shares = {name: SHARES[name] for name in SPLITS if name in targets}
-        dealt = deal([cluster_of[index] for index in indices], shares, seed)
+        dealt = assign_clusters([cluster_of[index] for index in indices], shares, seed)
         for index, split in zip(indices, dealt, strict=True):
             splits[index] = split
     return [replace(q, split=split) for q, split in zip(questions, splits, strict=True)]
@@ -107,21 +109,21 @@ def cross_validation(questions: Sequence[Question], folds: int, seed: int) -> li
             f"Cannot make {folds} folds from {len(set(cluster_of))} independent questions or "
             "groups; use at least 2 folds, and no more than that."
         )
-    fold_of = deal(cluster_of, {str(fold): 1.0 for fold in range(folds)}, seed)
+    fold_of = assign_clusters(cluster_of, {str(fold): 1.0 for fold in range(folds)}, seed)
     splits_by_fold = []
     for fold in range(folds):
         splits = ["test"] * len(questions)
         others = [index for index, name in enumerate(fold_of) if name != str(fold)]
-        dealt = deal([cluster_of[index] for index in others], _FOLD_SHARES, seed + fold)
+        dealt = assign_clusters([cluster_of[index] for index in others], _FOLD_SHARES, seed + fold)
         for index, split in zip(others, dealt, strict=True):
             splits[index] = split
         splits_by_fold.append(splits)
     return splits_by_fold
 
 
-def redealt(questions: Sequence[Question], splits: Sequence[str], seed: int) -> list[str]:
+def resplit(questions: Sequence[Question], splits: Sequence[str], seed: int) -> list[str]:
     """Draw new splits of about the sizes of `splits`, whatever the source says."""
-    return deal(clusters(questions), {name: splits.count(name) for name in SPLITS}, seed)
+    return assign_clusters(clusters(questions), {name: splits.count(name) for name in SPLITS}, seed)
 
 
 def category_groups(questions: Sequence[Question]) -> list[int]:

@@ -15,7 +15,7 @@ from kappa_lens.edits.hooks.attaching import as_pairs, attached
 from kappa_lens.edits.hooks.edit_hooks import EditHooks, Log
 from kappa_lens.edits.hooks.placement import Placement
 from kappa_lens.edits.option_lists.scorer import OptionScorer
-from kappa_lens.edits.option_lists.transcript import Located
+from kappa_lens.edits.option_lists.transcript import FoundQuestion
 from kappa_lens.probing.activations import Activations
 from kappa_lens.probing.probes import Probes
 from kappa_lens.utils.adapters import Hook
@@ -64,12 +64,12 @@ class Edit(ABC):
         """The reader of each option's last token, for an edit that finds the options itself."""
         return None
 
-    def screen(self, found: Located | str) -> Located | str:
+    def screen(self, found: FoundQuestion | str) -> FoundQuestion | str:
         """Return the question that was found in a prompt, or the reason to leave it alone."""
         return found
 
     def initial_state(
-        self, questions: Sequence[Located | str], scores: Float[Tensor, "prompt option"]
+        self, questions: Sequence[FoundQuestion | str], scores: Float[Tensor, "prompt option"]
     ) -> State:
         """Return the `state` that `shift` starts from, given the `option_scorer`'s scores."""
         return {}
@@ -82,7 +82,7 @@ class Edit(ABC):
     def label_logits(
         self,
         logits: Float[Tensor, " vocabulary"],
-        question: Located,
+        question: FoundQuestion,
         scores: Float[Tensor, " option"],
         *,
         cap: float,

@@ -28,7 +28,7 @@ from kappa_lens.probing.activations import Activations, question_rows
 from kappa_lens.utils.activation_store import ActivationStore
 from kappa_lens.utils.devices import cached_on_device
 
-if TYPE_CHECKING:  # the command checks its flags before it imports transformers
+if TYPE_CHECKING:  # a study passes the engine in, so edits/ need not import it
     from kappa_lens.engine import Engine, Lens
 
 _CAA_DEPTHS = (0.4, 0.55, 0.7, 0.85)

@@ -22,6 +22,7 @@ from kappa_lens.edits.base import Counts, Edit, Residual, State
 from kappa_lens.maths.mlp import MlpProbe
 from kappa_lens.maths.options import centered, contrasts
 from kappa_lens.maths.softmax import LinearProbe
+from kappa_lens.probing.display import ShowsFrame
 from kappa_lens.probing.probes import (
     Probes,
     knowledge_probe,
@@ -31,7 +32,6 @@ from kappa_lens.probing.probes import (
 )
 from kappa_lens.utils import storage
 from kappa_lens.utils.devices import cached_on_device, to_device
-from kappa_lens.utils.display import ShowsFrame
 from kappa_lens.utils.errors import KappaLensError, require_kind
 from kappa_lens.utils.files import write_file
 from kappa_lens.utils.migrations import upgraded

@@ -17,7 +17,7 @@ from kappa_lens.utils import processes
 from kappa_lens.utils.devices import cached_on_device
 from kappa_lens.utils.progress import progress_bar
 
-if TYPE_CHECKING:  # the command checks its flags before it imports transformers
+if TYPE_CHECKING:  # a study passes the engine in, so edits/ need not import it
     from kappa_lens.engine import Engine, LossGradients
 
 RATES = (0.005, 0.025)
@@ -75,7 +75,7 @@ def train_loreft(training: Training, engine: "Engine", layer: int) -> list[LowRa
             if step in (steps // 8, steps // 4, steps // 2, steps):
                 settings = {"layers": [layer], "rank": len(bias), "rate": rate, "steps": step}
                 edits.append(LowRankEdit(layer, basis, weight, bias, settings))
-    return processes.gathered(edits)[0]
+    return processes.all_gather(edits)[0]
 
 
 def _descend(

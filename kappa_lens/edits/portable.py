@@ -23,7 +23,7 @@ from kappa_lens.edits.hooks.explaining import Explanation, explain
 from kappa_lens.edits.kappa import Kappa, write_matrix
 from kappa_lens.edits.option_lists.locator import Locator
 from kappa_lens.edits.option_lists.scorer import OptionScorer
-from kappa_lens.edits.option_lists.transcript import Located
+from kappa_lens.edits.option_lists.transcript import FoundQuestion
 from kappa_lens.edits.option_lists.wording import NEGATED
 from kappa_lens.maths.intervals import Estimate
 from kappa_lens.maths.labels import choose_among_labels
@@ -128,19 +128,16 @@ class PortableKappa(Edit):
         return change * (room / change.norm(dim=-1, keepdim=True).clamp(min=1e-12)).clamp(max=1)
 
     @property
-    def _vectors(self) -> Float[Tensor, "d_model 2"]:
-        after = torch.zeros_like(self.reader) if self.next_reader is None else self.next_reader
-        return torch.stack([self.reader, after], dim=1)
-
-    @property
     def option_scorer(self) -> OptionScorer:
-        return OptionScorer(self._locator, self.read_layer, self._vectors)
+        after = torch.zeros_like(self.reader) if self.next_reader is None else self.next_reader
+        vectors = torch.stack([self.reader, after], dim=1)
+        return OptionScorer(self._locator, self.read_layer, vectors)
 
     @property
     def writes_logits(self) -> bool:
         return not self.in_stream
 
-    def screen(self, found: Located | str) -> Located | str:
+    def screen(self, found: FoundQuestion | str) -> FoundQuestion | str:
         if isinstance(found, str):
             return found
         if kinds := found.kinds.intersection(self.avoids):
@@ -154,7 +151,7 @@ class PortableKappa(Edit):
     def label_logits(
         self,
         logits: Float[Tensor, " vocabulary"],
-        question: Located,
+        question: FoundQuestion,
         scores: Float[Tensor, " option"],
         *,
         cap: float,
@@ -166,7 +163,7 @@ class PortableKappa(Edit):
         return labels, choose_among_labels(logits, labels, push, self.model_weight, cap, margin)
 
     def initial_state(
-        self, questions: Sequence[Located | str], scores: Float[Tensor, "prompt option"]
+        self, questions: Sequence[FoundQuestion | str], scores: Float[Tensor, "prompt option"]
     ) -> State:
         """Compute the change that moves each prompt's label logits by α times its scores."""
         if not self.in_stream:

@@ -23,6 +23,7 @@ from .replay.intervention import Intervention as Intervention
 from .replay.intervention import Tail as Tail
 from .replay.intervention import adding as adding
 from .replay.options import found_in as found_in
+from .replay.options import question_at_end as question_at_end
 from .replay.outcome import Outcome as Outcome
 from .replay.patching import MODEL as MODEL
 from .replay.patching import PROBE as PROBE

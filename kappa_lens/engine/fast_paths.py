@@ -69,7 +69,7 @@ class Repeats:
     def once_a_node(self, work: Callable[..., Any], *inputs: Any, **settings: Any) -> Any:
         """Call `work`, which must treat each position by itself, with each node only once."""
 
-        def gathered(values: Tensor) -> Tensor:
+        def all_gather(values: Tensor) -> Tensor:
             if values.shape[:2] != self.nodes.shape:
                 return values
             return values.flatten(0, 1)[cached_on_device(self.first_places, values.device)][None]
@@ -79,7 +79,7 @@ class Repeats:
                 return values
             return values[0][cached_on_device(self.nodes, values.device)]
 
-        inputs, settings = tree_map_only(Tensor, gathered, (inputs, settings))
+        inputs, settings = tree_map_only(Tensor, all_gather, (inputs, settings))
         return tree_map_only(Tensor, spread, work(*inputs, **settings))
 
 

@@ -199,7 +199,7 @@ def _explained_failures(name: str, base: str, dtype: str | torch.dtype) -> Itera
 
 def _faster_dtype(device: str) -> torch.dtype:
     """Choose bfloat16 if it measures much faster in every process, and otherwise float32."""
-    speedup = min(processes.gathered(bfloat16_speedup(device)))
+    speedup = min(processes.all_gather(bfloat16_speedup(device)))
     if speedup < _LEAST_BFLOAT16_SPEEDUP:
         return torch.float32
     warn(

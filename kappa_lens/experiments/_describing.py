@@ -20,7 +20,7 @@ from kappa_lens.experiments._subject import (
 )
 from kappa_lens.maths.intervals import Estimate
 from kappa_lens.maths.subspaces import compare
-from kappa_lens.probing.gap import about_slots
+from kappa_lens.probing.gap import check_slots
 from kappa_lens.probing.geometry import geometry_by_layer, probe_bases
 from kappa_lens.study.diagnostics import check_overflow
 from kappa_lens.utils.errors import warn
@@ -61,7 +61,7 @@ def gap(subjects: Subjects) -> pd.DataFrame:
 def gap_rows(subject: Subject) -> Iterator[Row]:
     scores = subject._score({})
     (reader,) = subject._fitted["knowledge"].readers
-    warn(*about_slots(scores.rows))
+    warn(*check_slots(scores.rows))
     yield (
         {"kind": KINDS.get(subject._labels["data"]), "knowledge_layer": reader.layer}
         | {"test_questions": scores.n_questions, "model_accuracy": scores.accuracy("base")}

@@ -58,7 +58,7 @@ def _stored(
     if processes.rank() == 0:
         with suppress(KappaLensError):  # absent, damaged or newer: the work is simply done again
             found = load()
-    if (found := processes.gathered(found)[0]) is None:
+    if (found := processes.all_gather(found)[0]) is None:
         found = compute()
         processes.on_first(lambda: save(found))
     return found

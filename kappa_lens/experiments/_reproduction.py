@@ -167,7 +167,7 @@ class Reproduction:
             runner = held[name]._runner
             runner.engine.forget(runner.prompts_in(held[name]._splits, "validation"))
             fits = _memory_of(held) <= self.memory / 2
-            if not all(processes.gathered(fits and "transfer" in self.experiments)):
+            if not all(processes.all_gather(fits and "transfer" in self.experiments)):
                 del held[name]
 
     def _run_set(

@@ -1,10 +1,10 @@
 """Draw DataFrames as plotly figures. Showing and saving them is left to the caller."""
 
-from kappa_lens.figures._export import save
 from kappa_lens.figures.causes import ablation, interchange, patching
 from kappa_lens.figures.curves import doubt, label_curve
 from kappa_lens.figures.effects import coordinates, methods
 from kappa_lens.figures.experiments import experiment
+from kappa_lens.figures.export import save
 from kappa_lens.figures.layers import accuracy, gap, geometry, overlay
 from kappa_lens.figures.paper import for_paper, panel
 from kappa_lens.figures.readouts import attribution, trace

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from kappa_lens.data.prompts import Prompt
 from kappa_lens.data.questions import SPLITS
-from kappa_lens.data.splits import SHARES, deal
+from kappa_lens.data.splits import SHARES, assign_clusters
 from kappa_lens.maths.options import slot_mask
+from kappa_lens.probing.display import ShowsFrame
 from kappa_lens.utils.activation_store import ActivationStore
+from kappa_lens.utils.adapters import padding_ids
 from kappa_lens.utils.devices import CPU
-from kappa_lens.utils.display import ShowsFrame
 from kappa_lens.utils.errors import KappaLensError, warn
 
 STREAM_POINTS = ("resid_", "attn_out", "mlp_out")
@@ -182,7 +183,7 @@ class Activations(ShowsFrame):
         logits, n_options, n_answers = _choices(predictions, labels)
         keys = pd.Series(range(len(labels)) if groups is None else _as_list(groups))
         clusters = pd.factorize(keys, use_na_sentinel=False)[0].tolist()
-        splits = deal(clusters, SHARES, seed) if splits is None else list(splits)
+        splits = assign_clusters(clusters, SHARES, seed) if splits is None else list(splits)
         if unknown := set(splits) - set(SPLITS):
             raise KappaLensError(f"Unknown split {unknown.pop()!r}; use {', '.join(SPLITS)}.")
         if divided := len(set(zip(clusters, splits, strict=True))) - len(set(clusters)):
@@ -258,7 +259,7 @@ def _last_real_tokens(cache: Any, activation: Tensor) -> Int[Tensor, " prompt"] 
         )
     assert model is not None
     tokenizer, lengths = model.tokenizer, torch.full((len(tokens),), tokens.shape[1])
-    for padding in {0, tokenizer.pad_token_id or 0, tokenizer.eos_token_id or 0}:
+    for padding in padding_ids(tokenizer):
         is_text = tokens != padding
         if tokens.is_floating_point():
             is_text = ~tokens.isclose(model.W_E[padding].to(tokens), atol=1e-6).all(-1)

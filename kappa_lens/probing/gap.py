@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from kappa_lens.data.origin import about_options, about_overlap, require_same_stream
+from kappa_lens.data.origin import check_option_counts, check_overlap, require_same_stream
 from kappa_lens.data.prompts import questions_of
 from kappa_lens.maths.detection import COVERAGES, accuracy_by_coverage, auroc, auroc_lead
 from kappa_lens.maths.intervals import mean_bands, standard_error
@@ -47,7 +47,7 @@ def measure_gap(
     measure, as `<column>_low` and `<column>_high`, by resampling whole questions or groups.
     """
     rows = measured_rows(probes, activations, split)
-    warn(*about_slots(rows))
+    warn(*check_slots(rows))
     return gap_by_layer([(probes, rows)], seed if bands else None)
 
 
@@ -143,13 +143,13 @@ def measured_rows(probes: Probes, activations: Activations, split: str | None) -
             depth=2,
         )
     rows = activations.split(split) if split else activations
-    warn(*about_options(int(rows.n_answers.max()), [fitted]), depth=2)
+    warn(*check_option_counts(int(rows.n_answers.max()), [fitted]), depth=2)
     if split == "test":
-        warn(*about_overlap(questions_of(rows.prompts), [fitted]), depth=2)
+        warn(*check_overlap(questions_of(rows.prompts), [fitted]), depth=2)
     return rows
 
 
-def about_slots(rows: Activations) -> Iterator[str]:
+def check_slots(rows: Activations) -> Iterator[str]:
     """Warn if a probe could beat chance by learning where the answers tend to stand."""
     if not (known := rows.answers >= 0).any():
         return

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from kappa_lens.data.splits import deal
+from kappa_lens.data.splits import assign_clusters
 from kappa_lens.maths.subspaces import cka_band, compare, orthonormal, readout_basis
 from kappa_lens.probing.activations import Activations
 from kappa_lens.probing.fitting import fit_layers
@@ -175,7 +175,9 @@ def _half_probes(activations: Activations, seed: int) -> Iterator[list[Tensor]]:
     if len(set(train.clusters)) < 2:
         return
     for repeat in range(_HALVINGS):
-        sides = np.array(deal(train.clusters, {"left": 0.5, "right": 0.5}, seed + repeat))
+        sides = np.array(
+            assign_clusters(train.clusters, {"left": 0.5, "right": 0.5}, seed + repeat)
+        )
         halves = [train.select(np.flatnonzero(sides == s).tolist()) for s in ("left", "right")]
         yield [fit_layers(half, validation, ["knowledge"])[0].weight for half in halves]
 

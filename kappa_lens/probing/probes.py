@@ -10,13 +10,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from kappa_lens.data.origin import record_of
+from kappa_lens.data.origin import fitted_record
 from kappa_lens.data.prompts import questions_of
 from kappa_lens.maths.calibration import fit_temperature
 from kappa_lens.maths.mlp import PENALTY, MlpProbe
 from kappa_lens.maths.options import Logits, accuracy
 from kappa_lens.maths.softmax import LinearProbe
 from kappa_lens.probing.activations import Activations
+from kappa_lens.probing.display import ShowsFrame
 from kappa_lens.probing.fitting import by_site, fit_layers, fit_mlp_layers, fit_option_layers
 from kappa_lens.probing.kinds import (
     KnowledgeProbe,
@@ -26,7 +27,6 @@ from kappa_lens.probing.kinds import (
     read_slots,
 )
 from kappa_lens.utils import storage
-from kappa_lens.utils.display import ShowsFrame
 from kappa_lens.utils.errors import KappaLensError, require_kind
 from kappa_lens.utils.files import write_file
 from kappa_lens.utils.schema import Schema
@@ -191,7 +191,7 @@ def _origin(train: Activations, validation: Activations, recipe: str) -> dict[st
         "most_options": int(train.n_answers.max()),
     }
     if train.prompts:
-        origin |= record_of(questions_of(train.prompts), questions_of(validation.prompts))
+        origin |= fitted_record(questions_of(train.prompts), questions_of(validation.prompts))
     return origin
 
 

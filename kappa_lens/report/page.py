@@ -8,7 +8,7 @@ import jinja2
 import pandas as pd
 
 from kappa_lens import figures
-from kappa_lens.figures._export import drawing_script, figure_data
+from kappa_lens.figures.export import drawing_script, figure_data
 from kappa_lens.report import formats
 from kappa_lens.report.captions import Captions
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from kappa_lens.data.checks import some_of
+from kappa_lens.data.checks import describe_questions
 from kappa_lens.data.prompts import PromptFormat, shown_as_examples
 from kappa_lens.data.questions import Question
 from kappa_lens.data.splits import (
     assign_splits,
     cross_validation,
-    redealt,
     require_enough,
+    resplit,
     with_ids,
     without_leaks,
 )
@@ -106,7 +106,7 @@ def _new_folds(
     """Make new splits of the same sizes, even where the source has its own."""
     if n_folds is not None:
         return _cross_validation(questions, n_folds, seed)
-    splits = redealt(questions, like[0], seed)
+    splits = resplit(questions, like[0], seed)
     require_enough(splits)
     return [splits]
 
@@ -122,7 +122,10 @@ def _without_examples(
     shown = shown_as_examples(prompt_format, questions)
     if not shown:
         return questions, []
-    note = f"The prompt's examples give away the answer to {some_of(shown)}, so those are left out."
+    note = (
+        f"The prompt's examples give away the answer to {describe_questions(shown)}, so those are "
+        "left out."
+    )
     return with_ids(question for question in questions if question not in shown), [note]
 
 

@@ -2,24 +2,23 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
 import torch
 
-from kappa_lens.data.checks import content_warnings, some_of
-from kappa_lens.data.origin import about_options
+from kappa_lens.data.checks import content_warnings, describe_questions
+from kappa_lens.data.origin import check_option_counts
 from kappa_lens.data.prompts import Prompt, questions_of
 from kappa_lens.data.questions import Question
 from kappa_lens.data.splits import FEW_TESTED
+from kappa_lens.edits.base import Edit
 from kappa_lens.edits.kappa import PAPER_THRESHOLD, Recipe
-from kappa_lens.edits.portable import PortableKappa
-from kappa_lens.engine import found_in
+from kappa_lens.engine import question_at_end
 from kappa_lens.maths.intervals import FEW_CLUSTERS
 from kappa_lens.probing.activations import Activations
-from kappa_lens.probing.gap import about_slots
+from kappa_lens.probing.gap import check_slots
 from kappa_lens.probing.probes import Probes
 from kappa_lens.study.fold import Fold
-from kappa_lens.study.methods import LAYER_COUNTS, PORTABLE_KAPPA
+from kappa_lens.study.methods import LAYER_COUNTS
 from kappa_lens.study.runner import StudyRunner
 from kappa_lens.study.scores import Scores
 
@@ -36,17 +35,17 @@ def check_folds(
     data, first = runner.data, folds[0]
     yield from content_warnings(data.questions)
     yield from _check_test(scores.rows, runner.engine.prompter.format.symbols, may_fold)
-    yield from about_slots(scores.rows)
+    yield from check_slots(scores.rows)
     yield from _check_precision(scores.rows)
     yield from check_overflow(scores, scores.among(first.tested))
     yield from _check_layers(first.probes, runner.recipes[first.probes.recipe])
     yield from _check_answers(data.questions, data.has_labels)
     notes = [*data.notes, *runner.notes]
-    if isinstance(portable := first.edits.get(PORTABLE_KAPPA.name), PortableKappa):
-        notes += about_finding(portable, scores.rows.prompts)
+    for edit in first.edits.values():
+        notes += check_option_finding(edit, scores.rows.prompts)
     for fold in folds:
         most = int(fold.scores.rows.n_options.max())
-        notes += [*about_options(most, [fold.probes.origin]), *fold.notes]
+        notes += [*check_option_counts(most, [fold.probes.origin]), *fold.notes]
     yield from dict.fromkeys([*notes, *folds[-1].activations.warnings])
 
 
@@ -59,18 +58,21 @@ def check_overflow(scores: Scores, names: Iterable[str]) -> Iterator[str]:
         )
 
 
-def about_finding(edit: PortableKappa, prompts: Sequence[Prompt]) -> Iterator[str]:
-    """Warn where the edit, which must find the options itself, misses those of a prompt."""
-    missed, reasons, edit = {}, Counter[str](), replace(edit, avoids=())
+def check_option_finding(edit: Edit, prompts: Sequence[Prompt]) -> Iterator[str]:
+    """Warn where an edit that must find the options itself misses those of a prompt."""
+    if edit.option_scorer is None:
+        return
+    missed, reasons = {}, Counter[str]()
     for prompt in prompts:
-        found = found_in(edit, prompt)
+        found = question_at_end(edit.option_scorer.locator, prompt)
         if isinstance(found, str) or found.ends != prompt.option_ends:
             missed[id(prompt.question)] = prompt.question
             reasons[found if isinstance(found, str) else "It finds other ends to the options."] += 1
     if missed:
+        ((commonest, _),) = reasons.most_common(1)
         yield (
-            f"Portable KAPPA stands back, or misreads the options, in {some_of([*missed.values()])}"
-            f", and is scored so. {reasons.most_common(1)[0][0]}"
+            "Portable KAPPA stands back, or misreads the options, in "
+            f"{describe_questions([*missed.values()])}, and is scored so. {commonest}"
         )
 
 

@@ -27,7 +27,7 @@ def local_rank() -> int:
     return int(os.environ["LOCAL_RANK"]) if count() > 1 else 0
 
 
-def gathered(value: Result) -> list[Result]:
+def all_gather(value: Result) -> list[Result]:
     """Return every process's value. All of them must call this at the same point."""
     if count() == 1:
         return [value]
@@ -50,17 +50,17 @@ def turns(items: Sequence[Item]) -> Iterator[list[Item]]:
 
 @contextmanager
 def failing_together() -> Iterator[None]:
-    """Pass an error in this block on to the other processes, which raise it from `pooled`."""
+    """Pass an error in this block on, so that `gather_results` raises it in the others."""
     try:
         yield
     except Exception as error:
-        gathered(f"Process {rank()} failed: {error}")
+        all_gather(f"Process {rank()} failed: {error}")
         raise
 
 
-def pooled(results: list[Result]) -> list[Result]:
+def gather_results(results: list[Result]) -> list[Result]:
     """Join every process's results into one list, or raise if any process failed."""
-    parts: list[Any] = gathered(results)
+    parts: list[Any] = all_gather(results)
     for part in parts:
         if isinstance(part, str):  # the message from `failing_together`
             raise KappaLensError(part)
@@ -71,4 +71,4 @@ def on_first(work: Callable[[], Result]) -> Result:
     """Do the work in the first process alone, and return its result in all."""
     with failing_together():
         results = [work()] if rank() == 0 else []
-    return pooled(results)[0]
+    return gather_results(results)[0]

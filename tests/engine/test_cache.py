@@ -123,7 +123,6 @@ def test_changed_settings_never_read_the_old_results(model, settings):
 
 
 @pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
-@pytest.mark.exhaustive
 def test_a_corrected_answer_key_is_not_scored_with_the_old_edits(model):
     run_study(model)
     shifted = [

@@ -62,7 +62,7 @@ def test_a_reading_sees_the_first_pass_before_a_change_and_the_replay_after(mode
 
 
 def test_options_are_found_once_for_all_candidates(model, portable, monkeypatch):
-    searched, search = [], options._question_at_end
+    searched, search = [], options.question_at_end
     monkeypatch.setattr(options, "_question_at_end", lambda *a: searched.append(a) or search(*a))
     engine = Engine(model, options=True, progress=False)
     prompts = engine.prompts(QUESTIONS)

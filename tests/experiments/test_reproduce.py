@@ -143,3 +143,13 @@ def test_an_earlier_runs_tables_are_kept_apart(command, whole, tmp_path):
 def test_no_file_shows_where_the_model_lies(whole, model_folder):
     for path in (path for path in whole.rglob("*") if path.is_file()):
         assert str(model_folder.parent).encode() not in path.read_bytes()
+
+
+def test_other_weights_in_the_same_folder_never_reuse_parts(tmp_path):
+    data, found = write_questions(tmp_path / "set.json", tiny.questions(14)), []
+    flags = ["--model", str(tiny.save(tmp_path / "model")), "--out", str(tmp_path / "out")]
+    for seed in (0, 1):
+        tiny.hugging_face(seed=seed).save_pretrained(tmp_path / "model")
+        assert main(["reproduce", "--data", data, "--experiments", "gap", *flags]) == 0
+        found.append(tables(tmp_path / "out")["gap"])
+    assert found[0] != found[1]

@@ -10,7 +10,7 @@ from report.browser import chromium
 
 import kappa_lens as kl
 from kappa_lens import figures
-from kappa_lens.figures._export import drawing_script, figure_data
+from kappa_lens.figures.export import drawing_script, figure_data
 
 # Each pair of texts that overlap, and each text that is cut off or too small to read in print.
 FAULTS = """plot => {

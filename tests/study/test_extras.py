@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens.data.splits import redealt
+from kappa_lens.data.splits import resplit
 from kappa_lens.edits import loreft
 from kappa_lens.engine import engine
 from kappa_lens.engine.engine import Engine
@@ -42,7 +42,7 @@ def test_each_seed_is_a_whole_study_on_new_splits_of_the_same_sizes(model, quest
     by_seed = pd.DataFrame(study.results["seeds"]).set_index(["name", "seed"])
     layers = []
     for seed in (4, 9):
-        splits = redealt(questions, SPLITS, seed)
+        splits = resplit(questions, SPLITS, seed)
         assert splits != SPLITS
         assert sorted(splits) == sorted(SPLITS)
         moved = [replace(q, split=split) for q, split in zip(questions, splits, strict=True)]
@@ -63,7 +63,7 @@ def test_each_seed_is_a_whole_study_on_new_splits_of_the_same_sizes(model, quest
 
 def test_new_splits_keep_groups_whole(questions):
     grouped = [replace(q, group=f"g{n // 4}") for n, q in enumerate(questions)]
-    splits = redealt(grouped, SPLITS, 1)
+    splits = resplit(grouped, SPLITS, 1)
     assert all(len(set(splits[start : start + 4])) == 1 for start in range(0, 40, 4))
 
 

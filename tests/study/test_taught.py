@@ -77,8 +77,9 @@ def test_the_untrained_control_is_the_same_probe_at_its_best_layer(model, extend
     twin = Engine(model, progress=False).untrained(0).model.raw
     questions = [p.question for p in extended.activations.prompts if p.rotation == 0]
     rows = kl.collect(twin, questions, fast=False, progress=False)
-    validation = kl.fit_probes(rows, progress=False).to_frame()["knowledge_accuracy"]
-    best = validation[: extended.probes.best_layer + 1].idxmax()
+    early = kl.fit_probes(rows, progress=False).to_frame()[: extended.probes.best_layer + 1]
+    tied = early[early["knowledge_accuracy"] == early["knowledge_accuracy"].max()]
+    best = tied["knowledge_loss"].idxmin()
     assert extended.controls["untrained_model_accuracy"] == pytest.approx(accuracy_at(rows, best))
 
 

@@ -25,7 +25,7 @@ from kappa_lens.data.questions import Question, content_key
 from kappa_lens.edits.base import Edit
 from kappa_lens.engine import MODEL, PROBE, Batch, Donors, Intervention, Patcher, Values
 from kappa_lens.probing.probes import Probes
-from kappa_lens.study.diagnostics import about_finding
+from kappa_lens.study.diagnostics import check_option_finding
 from kappa_lens.study.result import Study
 from kappa_lens.utils.adapters import Hook
 from kappa_lens.utils.errors import KappaLensError, require_choice, warn
@@ -99,8 +99,8 @@ def ablate(
     )
     ablation = _Ablation(sweep, how=how, at=at, edit=edit, seed=seed)
     prompts = ablation.prompts
-    if edit is not None and edit.option_scorer and edit.layers:
-        warn(*about_finding(edit, prompts))  # type: ignore[arg-type]
+    if edit is not None and edit.layers:
+        warn(*check_option_finding(edit, prompts))
 
     found = ablation.run(range(len(prompts)), approximate, "Ablating")
     effects = _by_column(found)

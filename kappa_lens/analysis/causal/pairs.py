@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from kappa_lens.analysis.causal.sweep import CausalSweep, right_margins
-from kappa_lens.data.checks import some_of
+from kappa_lens.data.checks import describe_questions
 from kappa_lens.data.prompts import Prompt, is_pinned
 from kappa_lens.engine import Batch, Donors, Patcher, Values
 from kappa_lens.probing.activations import hook_name
@@ -25,7 +25,10 @@ class RotationPairs:
         if not questions:
             raise KappaLensError("Every question is pinned; this needs some that can be rotated.")
         if pinned := list(filter(is_pinned, sweep.questions)):
-            warn(f"Options cannot be rotated in {some_of(pinned)}, which are left out.", depth=2)
+            warn(
+                f"Options cannot be rotated in {describe_questions(pinned)}, which are left out.",
+                depth=2,
+            )
         engine = sweep.engine.with_format(orders=None)
         return cls(replace(sweep, engine=engine, questions=questions), engine.prompts(questions))
 

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from kappa_lens.analysis.choosing import answered_questions
-from kappa_lens.data.origin import about_options, require_same_stream
+from kappa_lens.data.origin import check_option_counts, require_same_stream
 from kappa_lens.data.prompts import Prompt, PromptFormat, fitted_format
 from kappa_lens.data.questions import Question
 from kappa_lens.data.splits import clusters
@@ -80,7 +80,7 @@ class CausalSweep:
         chosen = answered_questions(fitted, questions, split, origins, depth=2)
         most = max(len(question.options) for question in chosen)
         require_slots(probes, most)
-        warn(*about_options(most, origins), depth=2)
+        warn(*check_option_counts(most, origins), depth=2)
         return cls(engine, probes, chosen, point, _swept_layers(layers, point, engine))
 
     @property

@@ -18,7 +18,7 @@ from kappa_lens.data.loaders.sources.folders import read_folder
 from kappa_lens.data.loaders.sources.objects import read_hub_dataset, read_object
 from kappa_lens.data.loaders.table import AnswersAre, Columns, Overrides
 from kappa_lens.data.loaders.text.names import split_in_name
-from kappa_lens.data.questions import Question, QuestionSet, loosely
+from kappa_lens.data.questions import Question, QuestionSet, normalise_text
 from kappa_lens.data.sampling import sample_questions
 from kappa_lens.utils.errors import KappaLensError, warn
 
@@ -150,7 +150,7 @@ def _pin_questions(questions: Sequence[Question], pins: Sequence[str]) -> list[Q
         indices = [
             index
             for index, question in enumerate(pinned)
-            if loosely(pin) in map(loosely, question.options)
+            if normalise_text(pin) in map(normalise_text, question.options)
         ]
         if not indices:
             raise KappaLensError(f"No question has the option {pin!r}; give --pin its whole text.")

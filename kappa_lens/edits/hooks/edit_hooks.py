@@ -14,7 +14,7 @@ from kappa_lens.edits.hooks.calls import Call
 from kappa_lens.edits.hooks.edited_model import EditedModel
 from kappa_lens.edits.hooks.placement import FILL_INSIDE, Placement
 from kappa_lens.edits.hooks.tracking import PassPlan, SequenceTracker
-from kappa_lens.edits.option_lists.transcript import PADDING, Located
+from kappa_lens.edits.option_lists.transcript import PADDING, FoundQuestion
 from kappa_lens.utils.errors import KappaLensError
 
 if TYPE_CHECKING:  # an edit makes its own hooks, so its module imports this one
@@ -31,7 +31,7 @@ class _AnswerSite:
 
     row: int
     offset: int
-    question: Located
+    question: FoundQuestion
     scores: Float[Tensor, " option"]
 
 
@@ -159,7 +159,7 @@ class EditHooks:
                 if offset not in span or sequence.transcript.tokens[position] == PADDING:
                     continue
                 question = self.edit.screen(sequence.transcript.question_at(position))
-                if isinstance(question, Located):
+                if isinstance(question, FoundQuestion):
                     scores = _option_scores(sequence, question)
                     sites.append(_AnswerSite(row, offset, question, scores))
         return sites
@@ -196,7 +196,7 @@ def _replaced(residual: Residuals, index: tuple[Tensor, ...], values: Tensor) ->
     return edited
 
 
-def _option_scores(sequence: TrackedSequence, question: Located) -> Float[Tensor, " option"]:
+def _option_scores(sequence: TrackedSequence, question: FoundQuestion) -> Float[Tensor, " option"]:
     scores = []
     for end in question.ends:
         at_end, at_next = sequence.scores[end : end + 2]

@@ -22,7 +22,7 @@ _UP_TO_LAST_SPECIAL = re.compile(f"(?:.*{SPECIAL.pattern})?", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Located:
+class FoundQuestion:
     """A question's options. `ends` are their last tokens, and `stem` is the text before them."""
 
     labels: tuple[str, ...]
@@ -55,7 +55,7 @@ class Transcript:
         self.tokens: list[int] = []
         self._pieces: list[str] = []
         self._states: list[_State] = []
-        self._searched: tuple[int, Located | str, str] | None = None  # the latest anchor's
+        self._searched: tuple[int, FoundQuestion | str, str] | None = None  # the latest anchor's
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -83,7 +83,7 @@ class Transcript:
             length -= 1
         return length
 
-    def question_at(self, position: int) -> Located | str:
+    def question_at(self, position: int) -> FoundQuestion | str:
         """Return the question whose label may directly follow that token, or why there is none."""
         self._read_through(position)
         anchor, since_anchor, in_chat_reply, _ = self._states[position]
@@ -102,7 +102,7 @@ class Transcript:
             return wording.NO_REPLY  # one more option may follow
         if not (question.is_asked or wording.opens_an_answer(reply, question.stem)):
             return wording.NOT_A_QUESTION
-        return wording.about_reply(reply, question.labels, question.options) or question
+        return wording.reason_from_reply(reply, question.labels, question.options) or question
 
     def count_options(self, length: int) -> int | None:
         """Count the options of the last list with the fitted symbols in `length` tokens."""
@@ -178,7 +178,7 @@ class Transcript:
         since_anchor = (state.since_anchor + piece)[: wording.LONGEST_LEAD_IN + 1]
         return _State(state.anchor, since_anchor, state.in_chat_reply, tail)
 
-    def _in_last_turn(self, length: int) -> tuple[Located | str, str]:
+    def _in_last_turn(self, length: int) -> tuple[FoundQuestion | str, str]:
         """Find the question in the user's last turn, and the start of the reply."""
         text, start, bounds = self._window(length)
         text, _, reply = text.rpartition(self.locator.header)
@@ -188,7 +188,7 @@ class Transcript:
             return wording.NO_LIST, reply
         return self._located(request, found, start, [n - turn_start for n in bounds]), reply
 
-    def _in_plain_text(self, length: int) -> tuple[Located | str, str]:
+    def _in_plain_text(self, length: int) -> tuple[FoundQuestion | str, str]:
         """Find the question in a text without turns, whose last line is taken for the reply."""
         text, start, bounds = self._window(length)
         turn_start, symbols = self._turn_start(text), tuple(self.locator.symbols)
@@ -200,7 +200,7 @@ class Transcript:
         if (found := last_list(request, symbols)) is None:
             return wording.NO_LIST, reply
         options = [request[first:stop] for first, stop in found.spans]
-        if reason := wording.about_plain_closing(request[found.end :], found.labels, options):
+        if reason := wording.reason_from_closing(request[found.end :], found.labels, options):
             return reason, reply
         return self._located(request, found, start, [n - turn_start for n in bounds]), reply
 
@@ -212,7 +212,7 @@ class Transcript:
 
     def _located(
         self, request: str, found: OptionList, first_token: int, bounds: list[int]
-    ) -> Located | str:
+    ) -> FoundQuestion | str:
         """Check that a list holds a question's options, and find their last tokens.
 
         `bounds` has the end of each token in `request`, from `first_token` on.
@@ -225,9 +225,9 @@ class Transcript:
             stem = stem[earlier.end :]
             if not wording.is_answered(stem, earlier.labels, earlier_options):
                 return wording.SEVERAL_LISTS
-        if reason := wording.about_list(stem, closing, labels, options):
+        if reason := wording.reason_from_list(stem, closing, labels, options):
             return reason
-        return Located(
+        return FoundQuestion(
             labels,
             options,
             ends=tuple(first_token + bisect_right(bounds, stop - 1) for _, stop in found.spans),

@@ -56,7 +56,7 @@ _CANNOT_TELL = re.compile(
 _NUMBER = re.compile(r"\W*\d")
 
 
-def about_list(
+def reason_from_list(
     stem: str, closing: str, labels: Sequence[str], options: Sequence[str]
 ) -> str | None:
     """Give the reason why a list is no question's options, if there is one.
@@ -146,7 +146,7 @@ def is_answered(after: str, labels: Sequence[str], options: Sequence[str]) -> bo
     return is_labelled or _names_an_option(without_next_question, options)
 
 
-def about_reply(reply: str, labels: Sequence[str], options: Sequence[str]) -> str | None:
+def reason_from_reply(reply: str, labels: Sequence[str], options: Sequence[str]) -> str | None:
     """Give the reason why a label cannot come next in the reply, if there is one.
 
     There is none while the reply is at most a lead-in, such as "The correct answer is (" or "A:".
@@ -163,7 +163,7 @@ def about_reply(reply: str, labels: Sequence[str], options: Sequence[str]) -> st
     return REASONED if is_long else None
 
 
-def about_plain_closing(closing: str, labels: Sequence[str], options: Sequence[str]) -> str | None:
+def reason_from_closing(closing: str, labels: Sequence[str], options: Sequence[str]) -> str | None:
     """Give the reason to take the lines after a list for the reply, in a text without turns."""
     if _gives_a_label(closing, labels) or _names_an_option(closing, options):
         return NAMED

@@ -73,13 +73,13 @@ class BatchLoop:
         `free_memory` is tried before batches shrink, and says whether it freed any.
         """
         # Planned at full size, so that all processes agree on whose turn a batch is.
-        batches = processes.gathered(list(plan(rows, self.planned_tokens)))[0]
+        batches = processes.all_gather(list(plan(rows, self.planned_tokens)))[0]
         silent = not (self._progress and rows) or processes.rank() > 0
         with progress_bar(total=len(rows), desc=description, unit="prompt", disable=silent) as bar:
             for own_batches in processes.turns(batches):
                 with processes.failing_together():
                     done = yield from self._until_done(own_batches, plan, free_memory)
-                for batch_rows, result in processes.pooled(done):
+                for batch_rows, result in processes.gather_results(done):
                     store(batch_rows, result)
                     bar.update(len(batch_rows))
 

@@ -142,7 +142,7 @@ class Runner:
 
     def _require_same_in_all_processes(self, rows: Sequence[int]) -> None:
         own = fingerprint([self.keys[row] for row in rows])
-        if len(set(processes.gathered(own))) > 1:
+        if len(set(processes.all_gather(own))) > 1:
             raise KappaLensError(
                 "The processes were given different questions; give each the whole set and the "
                 "same seed, and they will share the work."

@@ -60,7 +60,7 @@ class Shards:
         Every process gets the first one's, so that all work from the very same numbers.
         """
         local = self._read(rows)
-        while found := processes.gathered(next(local, None))[0]:
+        while found := processes.all_gather(next(local, None))[0]:
             yield found
 
     def _read(self, rows: Mapping[str, int]) -> Iterator[tuple[list[int], Values]]:

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from kappa_lens.edits.base import Edit, State
-from kappa_lens.edits.option_lists.transcript import Located
+from kappa_lens.edits.option_lists.transcript import FoundQuestion
 from kappa_lens.engine.batches.batch import Batch
 from kappa_lens.engine.replay.accumulator import ReplayAccumulator
 from kappa_lens.engine.replay.intervention import Intervention, Tail
@@ -66,7 +66,7 @@ class ReplayedEdit:
         cap = self._batch.model.lens.finish.cap
         edited = logits.clone()
         for row, question in enumerate(self._questions):
-            if isinstance(question, Located):
+            if isinstance(question, FoundQuestion):
                 scores = self._scores[row, : len(question.ends)]
                 labels, values = self._edit.label_logits(
                     logits[row], question, scores, cap=cap, dtype=logits.dtype

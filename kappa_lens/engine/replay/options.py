@@ -12,7 +12,7 @@ from kappa_lens.data.prompts import Prompt
 from kappa_lens.edits.base import Edit
 from kappa_lens.edits.option_lists.locator import Locator
 from kappa_lens.edits.option_lists.scorer import OptionScorer
-from kappa_lens.edits.option_lists.transcript import Located, Transcript
+from kappa_lens.edits.option_lists.transcript import FoundQuestion, Transcript
 from kappa_lens.engine.batches.batch import Batch
 from kappa_lens.engine.model import Model
 from kappa_lens.engine.replay.intervention import Tail
@@ -29,7 +29,7 @@ class FoundOptions:
         residuals: Those at each option's last token and at the next.
     """
 
-    questions: Sequence[Located | str]
+    questions: Sequence[FoundQuestion | str]
     residuals: Float[Tensor, "prompt option 2 d_model"]
 
     def reread(self, tail: Tail, lengths: Int[Tensor, " prompt"]) -> "FoundOptions":
@@ -57,7 +57,7 @@ class OptionFinder:
 
     def _read(self, locator: Locator, layer: int) -> FoundOptions:
         batch = self._batch
-        questions = [_question_at_end(locator, prompt) for prompt in batch.prompts]
+        questions = [question_at_end(locator, prompt) for prompt in batch.prompts]
         found_ends = list(map(_ends, questions))
         # The batch has read them where the prompts' options were put, which is mostly the same.
         as_built = batch.option_tokens(layer)
@@ -71,19 +71,20 @@ class OptionFinder:
         return FoundOptions(questions, residuals)
 
 
-def found_in(edit: Edit, prompt: Prompt) -> Located | str:
+def found_in(edit: Edit, prompt: Prompt) -> FoundQuestion | str:
     """Return the question that an edit with an option scorer finds, or why it stands back."""
     scorer = edit.option_scorer
     assert scorer is not None
-    return edit.screen(_question_at_end(scorer.locator, prompt))
+    return edit.screen(question_at_end(scorer.locator, prompt))
 
 
-def _question_at_end(locator: Locator, prompt: Prompt) -> Located | str:
+def question_at_end(locator: Locator, prompt: Prompt) -> FoundQuestion | str:
+    """Return the question that is open at the end of a prompt, or the reason for none."""
     return Transcript(locator).extend(prompt.tokens).question_at(len(prompt.tokens) - 1)
 
 
-def _ends(question: Located | str) -> tuple[int, ...]:
-    return question.ends if isinstance(question, Located) else ()
+def _ends(question: FoundQuestion | str) -> tuple[int, ...]:
+    return question.ends if isinstance(question, FoundQuestion) else ()
 
 
 def _all_residuals(model: Model, prompt: Prompt, layer: int) -> Float[Tensor, "position d_model"]:

@@ -11,7 +11,7 @@ from kappa_lens.edits.portable import PortableKappa
 from kappa_lens.engine import Engine
 from kappa_lens.study.config import StudyConfig, checked_layers, checked_numbers
 from kappa_lens.study.data import StudyData
-from kappa_lens.study.diagnostics import ONLY_OWN, about_finding
+from kappa_lens.study.diagnostics import ONLY_OWN, check_option_finding
 from kappa_lens.study.portable.fitter import PortableFitter
 from kappa_lens.study.portable.in_stream import ALPHAS, moved_in_stream
 from kappa_lens.study.portable.option_reader import OptionTokens, reading_layers
@@ -80,7 +80,7 @@ def fit_portable(
     notes = [note for data in own_sets for note in data.notes] + engine.notes
     notes += [] if with_general else [ONLY_OWN]
     for rows in shown:
-        notes += [*engine.prompter.notes(rows.prompts), *about_finding(edit, rows.prompts)]
+        notes += [*engine.prompter.notes(rows.prompts), *check_option_finding(edit, rows.prompts)]
     if not edit.layers:
         notes.append("No edit helped on validation, so this one is empty.")
     warn(*dict.fromkeys(notes))

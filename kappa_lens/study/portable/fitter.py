@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 
 from kappa_lens.data import general
-from kappa_lens.data.origin import record_of
+from kappa_lens.data.origin import fitted_record
 from kappa_lens.data.prompts import Prompt, PromptFormat, QuizFormat, format_record, questions_of
 from kappa_lens.data.questions import Question, content_key
 from kappa_lens.edits.portable import PortableKappa
@@ -96,7 +96,7 @@ class PortableFitter:
             **self.engine.model.description,
             "prompt_format": format_record(prompter.format),
             "prepend_bos": prompter.prepend_bos,
-            **record_of(_questions(train), _questions(validation)),
+            **fitted_record(_questions(train), _questions(validation)),
         }
         at_end, after = map(torch.clone, reader.vectors)
         return PortableKappa(

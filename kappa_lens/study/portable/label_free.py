@@ -36,7 +36,7 @@ def guess_answers(
             row[order.argsort()] for row, order in zip(by_slot[shown], orders, strict=True)
         ]
         guesses += [int(torch.stack(by_option).mean(0).argmax())] * len(orders)
-    guessed = _with_answers(rows, processes.gathered(guesses)[0])
+    guessed = _with_answers(rows, processes.all_gather(guesses)[0])
     notes = list(_check_wording(guessed))
     if not edit.layers:
         notes.append(

@@ -69,7 +69,7 @@ class OptionReader:
 
     @classmethod
     def of(cls, edit: PortableKappa) -> "OptionReader":
-        return cls(edit.read_layer, edit._vectors.T)
+        return cls(edit.read_layer, edit.option_scorer.vectors.T)
 
     def scores(self, rows: OptionTokens) -> Logits:
         return masked(rows.features(self.layer) @ self.vectors.flatten(), rows.n_options)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from kappa_lens.data.splits import clusters
-from kappa_lens.edits.option_lists.transcript import Located
+from kappa_lens.edits.option_lists.transcript import FoundQuestion
 from kappa_lens.edits.option_lists.wording import CANNOT_TELL, NEGATED, NUMERIC
 from kappa_lens.edits.portable import PortableKappa
 from kappa_lens.engine import found_in
@@ -31,14 +31,16 @@ class Evidence:
 
     rows: OptionTokens
     scores: Logits
-    found: Sequence[Located | None]
+    found: Sequence[FoundQuestion | None]
 
     @classmethod
     def of(cls, edit: PortableKappa, rows: OptionTokens) -> "Evidence":
         reader = OptionReader.of(edit)
         found = [found_in(replace(edit, avoids=()), prompt) for prompt in rows.prompts]
         usable = [
-            question if isinstance(question, Located) and len(question.ends) == count else None
+            question
+            if isinstance(question, FoundQuestion) and len(question.ends) == count
+            else None
             for question, count in zip(found, rows.n_options.tolist(), strict=True)
         ]
         return cls(rows, reader.scores(rows), usable)

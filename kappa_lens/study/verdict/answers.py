@@ -116,13 +116,13 @@ def _summary(scores: Scores, case: Case) -> str:
     gap = _gap(scores, KnowledgeProbe).answer
     needs_question = _needs_question(scores, KnowledgeProbe).answer
     sentences = [
-        headline.about_probe(scores, gap, needs_question, case.layer),
-        headline.about_edit(scores, case.edit, case.edit in case.edited),
+        headline.describe_probe(scores, gap, needs_question, case.layer),
+        headline.describe_edit(scores, case.edit, case.edit in case.edited),
     ]
     if PORTABLE_KAPPA.name in scores.results:
-        sentences.append(headline.about_portable(scores, PORTABLE_KAPPA.name in case.edited))
+        sentences.append(headline.describe_portable(scores, PORTABLE_KAPPA.name in case.edited))
     if Cloze.name in scores.results:
-        sentences.append(headline.about_cloze(scores))
+        sentences.append(headline.describe_cloze(scores))
     return " ".join(sentences)
 
 
@@ -167,9 +167,9 @@ def _needs_question(scores: Scores, probe: type[Probe]) -> Answer:
 def _closed(scores: Scores, case: Case) -> Answer:
     edit = case.judged_edit
     if edit not in case.edited:
-        return Answer("no", headline.about_edit(scores, edit, is_edited=False))
+        return Answer("no", headline.describe_edit(scores, edit, is_edited=False))
     if scores.overflows(edit):
-        return Answer("unclear", headline.about_edit(scores, edit, is_edited=True))
+        return Answer("unclear", headline.describe_edit(scores, edit, is_edited=True))
     gain, gap = scores.gain(edit), scores.gain(case.probe.name).value
     reason = (
         f"With {title_of(edit)} the model scores {scores.accuracy(edit):.1%} ({gain.in_points()})"

@@ -10,7 +10,7 @@ from kappa_lens.study.scores import BASE, Scores
 from kappa_lens.study.verdict.phrases import no_better, subject
 
 
-def about_probe(scores: Scores, gap: str, needs_question: str, layer: int | None) -> str:
+def describe_probe(scores: Scores, gap: str, needs_question: str, layer: int | None) -> str:
     """Set the knowledge probe against the model. `gap` and `needs_question` are its verdicts."""
     base, probe = scores.accuracy(BASE), scores.accuracy(KnowledgeProbe.name)
     model = scores.rows.origin["model"].rstrip("/").rpartition("/")[2]
@@ -27,7 +27,7 @@ def about_probe(scores: Scores, gap: str, needs_question: str, layer: int | None
     return f"{finding}."
 
 
-def about_edit(scores: Scores, edit: str, is_edited: bool) -> str:
+def describe_edit(scores: Scores, edit: str, is_edited: bool) -> str:
     title = title_of(edit)
     if not is_edited:
         return f"No edit helped on validation, so {title} makes none."
@@ -46,14 +46,14 @@ def about_edit(scores: Scores, edit: str, is_edited: bool) -> str:
     return f"{finding} ({gain.in_points()})."
 
 
-def about_portable(scores: Scores, is_edited: bool) -> str:
+def describe_portable(scores: Scores, is_edited: bool) -> str:
     finding = f"A probe at each option gets {scores.accuracy(OptionProbe.name):.0%}"
     for blind in scores.among([ChoicesOnly.name_for(OptionProbe)]):
         finding += f" ({scores.accuracy(blind):.0%} without the question)"
-    return f"{finding}. {about_edit(scores, PORTABLE_KAPPA.name, is_edited)}"
+    return f"{finding}. {describe_edit(scores, PORTABLE_KAPPA.name, is_edited)}"
 
 
-def about_cloze(scores: Scores) -> str:
+def describe_cloze(scores: Scores) -> str:
     return f"Scored by each option's text, the model gets {scores.accuracy(Cloze.name):.0%}."
 
 

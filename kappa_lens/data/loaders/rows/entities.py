@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from html.entities import html5
 
-from kappa_lens.data.checks import some_of
+from kappa_lens.data.checks import describe_questions
 from kappa_lens.data.questions import Question
 
 ENTITY = re.compile(r"&(?:#\d{1,7}|#[xX][\da-fA-F]{1,6}|\w{2,32});")
@@ -24,7 +24,7 @@ def decode_entities(questions: list[Question]) -> tuple[list[Question], list[str
     affected = list(filter(_has_entities, questions))
     is_escaped = any(map(_proves_escaping, affected))
     kept = list(filter(_quotes_entities, affected)) if is_escaped else affected
-    warnings = [f"HTML entities were kept as typed in {some_of(kept)}."] if kept else []
+    warnings = [f"HTML entities were kept as typed in {describe_questions(kept)}."] if kept else []
     if not is_escaped:
         return questions, warnings
     kept_ids = {question.id for question in kept}

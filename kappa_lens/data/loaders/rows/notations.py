@@ -12,7 +12,7 @@ from kappa_lens.data.loaders.text.cells import as_flag, as_text, is_blank, short
 from kappa_lens.data.loaders.text.labels import LABEL_PREFIX, Label, Options
 from kappa_lens.data.loaders.text.literals import parse_literal
 from kappa_lens.data.loaders.text.names import named
-from kappa_lens.data.questions import loosely
+from kappa_lens.data.questions import normalise_text
 
 SEVERAL_ANSWERS = "it has several right answers, which is unsupported"
 # As in "Option B" and "The answer is B", once the spaces are gone.
@@ -187,7 +187,7 @@ def _options_with_text(answer: str, texts: list[str]) -> list[int]:
 
 
 def _normalise_text(text: str) -> str:
-    text = loosely(unicodedata.normalize("NFC", text))
+    text = normalise_text(unicodedata.normalize("NFC", text))
     # A spreadsheet or a DataFrame turns 1.50 into 1.5, and 2 into 2.0.
     is_decimal = "." in text and text.replace(".", "", 1).lstrip("-").isdecimal()
     return text.rstrip("0").removesuffix(".") if is_decimal else text

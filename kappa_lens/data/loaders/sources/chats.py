@@ -8,7 +8,7 @@ from kappa_lens.data.loaders.table import BadRowError, Record, Table
 from kappa_lens.data.loaders.text.cells import as_list, as_text, asks, most, short_repr
 from kappa_lens.data.loaders.text.embedded_options import split_options
 from kappa_lens.data.loaders.text.names import named
-from kappa_lens.data.questions import loosely
+from kappa_lens.data.questions import normalise_text
 
 _ROLE_KEYS = ("role", "from")
 _TEXT_KEYS = ("content", "value")
@@ -61,9 +61,9 @@ def flatten_chats(tables: Sequence[Table]) -> None:
         first_table.warnings.append(
             f"Left out: the messages that every chat repeats, such as {short_repr(boilerplate[0])}."
         )
-    left_out = set(map(loosely, boilerplate))
+    left_out = set(map(normalise_text, boilerplate))
     for _, record, chat in chats:
-        if kept := [text for text in chat.other_messages if loosely(text) not in left_out]:
+        if kept := [text for text in chat.other_messages if normalise_text(text) not in left_out]:
             record["earlier messages"] = kept
         if chat.reply and not named("answer", record):
             record["answer"] = chat.reply
@@ -71,8 +71,8 @@ def flatten_chats(tables: Sequence[Table]) -> None:
 
 def _find_boilerplate(chats: list[_Chat]) -> list[str]:
     """Return the messages that only set the prompt's format, which a study sets for itself."""
-    shared = set.intersection(*(set(map(loosely, chat.other_messages)) for chat in chats))
-    repeated = [text for text in chats[0].other_messages if loosely(text) in shared]
+    shared = set.intersection(*(set(map(normalise_text, chat.other_messages)) for chat in chats))
+    repeated = [text for text in chats[0].other_messages if normalise_text(text) in shared]
     if most(asks(chat.question) or split_options(chat.question) for chat in chats):
         return repeated
     # A bare "cat" means nothing without the instruction "Is this an animal?".
