@@ -11,6 +11,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.skipif(tiny.HAS_HOOKED_TRANSFORMER, reason="an earlier Bridge takes other paths")
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.exhaustive("default")
 def test_a_whole_run_is_as_recorded(name, model_folder, tmp_path):
     found, recorded = record(name, model_folder, tmp_path), json.loads(GOLDEN.read_text())[name]
     assert found["passes"] <= recorded["passes"]
