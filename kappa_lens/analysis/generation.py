@@ -38,9 +38,12 @@ def generate(
     repeated token triples), `_perplexity` (under the unedited model) and `_broken`. A broken
     text scores 0 whatever the judge says. `judge(question, text)` returns a score in [0, 1]; by
     default it compares with the reference answers. Plain strings are answered but not scored.
-    As in `evaluate`, questions that the edit was fitted or tuned on are left out, unless `split`
-    is None. `fwd_hooks` apply to both sides. They see a batch padded on the left, then a token at
-    a time, and then each prompt with its whole reply; `hook.ctx["prompts"]` is empty.
+
+    As in `evaluate`, the default `split` asks the questions that are marked "test", or all where
+    none is, less any that the edit was fitted or tuned on. None asks every question.
+
+    `fwd_hooks` apply to both sides. They see a batch padded on the left, then a token at a time,
+    and then each prompt with its whole reply; `hook.ctx["prompts"]` is empty.
     """
     require_kind(edit, Edit, "study.kappa")
     if not edit.layers:

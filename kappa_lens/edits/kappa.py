@@ -3,7 +3,11 @@
     h' = h + W (Wᵀ W)⁻¹ (α·z_know + β·sign(z_know) − z_pred)
 
 is the smallest change to a residual h that gives the prediction probe, whose weight is W, the
-logits that the knowledge probe asks for. probing/ fits the two probes.
+logits that the knowledge probe asks for.
+
+probing/probes.py fits the two probes. The paper's prediction probe learns the model's choice, and
+the default one its whole distribution. `Edit.hooks` in base.py places the edit at the prompt's last
+token, or with `start=` at every generated one. docs/method.md lists each departure from the paper.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -314,6 +318,7 @@ class Recipe:
         return not has_passed
 
 
+# As published: one run of layers, chosen by rule, and a fixed strength.
 PAPER = Recipe(
     name="paper",
     reads_at_each_layer=True,
@@ -322,6 +327,7 @@ PAPER = Recipe(
     alphas=[10.0],
     betas=[0.0],
 )
+# For models on which those settings fail: validation chooses the layers and the strength.
 DEFAULT = Recipe(
     name="default",
     reads_at_each_layer=False,

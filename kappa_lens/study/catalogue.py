@@ -115,6 +115,8 @@ def _users_methods(config: StudyConfig) -> list[StudyMethod]:
     if not isinstance(given, Mapping) or not all(map(callable, given.values())):
         raise KappaLensError("methods must map names to functions, such as {'mine': fit_mine}.")
     for name in given:
+        if not isinstance(name, str):
+            raise KappaLensError(f"A method is named {name!r}; name it with a string.")
         if name in _BY_NAME or name in _OTHER_COLUMNS:
             raise KappaLensError(f"The name {name!r} is taken; give your method another.")
     return [users_method(name, method) for name, method in given.items()]

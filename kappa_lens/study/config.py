@@ -72,11 +72,12 @@ class StudyConfig:
             )
         Budget(self.memory)
         seed = _checked_seed(self.seed)
+        further_seeds = _further_seeds(self.seeds, seed)
         plain = {
             "extras": [self.extras] if isinstance(self.extras, str) else list(self.extras),
             "seed": seed,
-            "seeds": _further_seeds(self.seeds, seed),
-            "first_layers": checked_numbers("first_layers", self.first_layers),
+            "seeds": int(self.seeds) if isinstance(self.seeds, Integral) else further_seeds,
+            "first_layers": _whole_numbers("first_layers", self.first_layers),
             "alphas": checked_numbers("alphas", self.alphas),
             "betas": checked_numbers("betas", self.betas),
         }
@@ -121,6 +122,15 @@ def checked_layers(layers: Sequence[int] | None, depth: int, name: str = "layers
     if not all(layer in range(depth) for layer in given):
         raise KappaLensError(f"{name} is {layers}; give a list of layers from 0 to {depth - 1}.")
     return sorted(set(map(int, given)))
+
+
+def _whole_numbers(name: str, values: Sequence[int] | None) -> list[int] | None:
+    numbers = checked_numbers(name, values)
+    if numbers is None:
+        return None
+    if any(number != int(number) for number in numbers):
+        raise KappaLensError(f"{name} is {values!r}; give a list of whole numbers.")
+    return [int(number) for number in numbers]
 
 
 def checked_numbers(name: str, values: Sequence[float] | None) -> list[float] | None:

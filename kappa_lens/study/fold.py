@@ -68,15 +68,16 @@ def joined(folds: Sequence[Fold]) -> Scores:
         return torch.cat(list(parts))[order]
 
     every = [fold.scores for fold in folds]
+    tested = folds[-1].activations.select(rows.tolist())
     results = {}
     for name, first in every[0].results.items():
-        if all(name in scores.results for scores in every):
-            correct = join(scores.correct[name] for scores in every)
-            has_logits = first.logits is not None
-            logits = join(scores.logits[name] for scores in every) if has_logits else None
-            results[name] = Result(correct, logits)
+        if not all(name in scores.results for scores in every):
+            continue
+        if first.logits is None:
+            results[name] = Result(join(scores.correct[name] for scores in every))
+        else:  # scored anew, so that an overflow in one fold leaves the method with no score
+            results[name] = Result.of(join(scores.logits[name] for scores in every), tested)
     temperatures = join(torch.ones(len(scores.rows), 1) * scores.temperature for scores in every)
-    tested = folds[-1].activations.select(rows.tolist())
     return Scores(tested, results, every[0].seed, temperature=temperatures)
 
 

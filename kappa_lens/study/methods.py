@@ -241,13 +241,14 @@ def _general_reader(fold: FoldData) -> list[Rescoring]:
     # A user's hooks may rely on the study's prompts, so they never meet the general set here.
     if fold.engine.model.user_points or fold.fitter.general_edit is None:
         return []
-    reader = OptionReader.of(fold.fitter.general_edit)
+    # `score` must not refer to the fold, which holds it: a cycle would keep the model in memory.
+    reader, fitter = OptionReader.of(fold.fitter.general_edit), fold.fitter
     # A rescoring is given copies of the prompts, without their answers.
     originals = {prompt.tokens: prompt for prompt in fold.prompts}
 
     def score(rows: Activations) -> Logits:
         prompts = [originals[prompt.tokens] for prompt in rows.prompts]
-        return reader.scores(fold.fitter.read(prompts))
+        return reader.scores(fitter.read(prompts))
 
     return [Rescoring(score, {"layers": [reader.layer]})]
 

@@ -61,12 +61,15 @@ def run_study(
         if controls:
             folds, notes = run_controls(controls, ControlInputs(runner.engine, config, data, folds))
         if LABEL_CURVE in catalogue.extras_for(config, data):
-            label_curve = measure_label_curve(ControlInputs(runner.engine, config, data, folds))
+            inputs = ControlInputs(runner.engine, config, data, folds)
+            label_curve, left_out = measure_label_curve(inputs)
+            notes += left_out
         if config.controls:
             robustness = measure_robustness(runner.engine, config, folds[0])
     with runner.timer.stage("measures"):
         layers = measure_layers(runner.engine, folds, config.seed, bands=bool(controls))
     repeats = repeat(runner)
+    notes += repeats.notes
 
     study = summarise(runner, Findings(folds, layers, label_curve, robustness, repeats, notes))
     # The source's own were given when it was read.

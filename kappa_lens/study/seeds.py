@@ -11,22 +11,26 @@ from kappa_lens.study.tables import Row, gap
 
 
 @dataclass
-class Repeats:
-    """What the repeats found. Both lists are empty unless `seeds` was given.
+class SeedResults:
+    """What the repeats found. The lists are empty unless `seeds` was given.
 
     Attributes:
         methods: Each method's test accuracy, gain and layer under each seed.
         layers: The gap by layer under each seed.
+        notes: The repeats' warnings.
     """
 
     methods: list[Row] = field(default_factory=list)
     layers: list[Row] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def spread(self) -> list[Row]:
-        """Sum up each method over the seeds. Its layers are None if it never used one."""
-        every = pd.DataFrame(self.methods, columns=["name", "accuracy", "layer"])
+        """Sum up each method that ran under every seed. Its layers are None if it used none."""
+        every = pd.DataFrame(self.methods, columns=["seed", "name", "accuracy", "layer"])
         rows = []
         for name, seeds in every.groupby("name", sort=False):
+            if len(seeds) < every["seed"].nunique():
+                continue
             row: Row = {"name": name, "seeds": len(seeds)}
             for statistic in ("mean", "std", "min", "max"):
                 row[f"accuracy_{statistic}"] = float(seeds["accuracy"].agg(statistic, skipna=False))
@@ -37,14 +41,15 @@ class Repeats:
         return rows
 
 
-def repeat(runner: StudyRunner) -> Repeats:
+def repeat(runner: StudyRunner) -> SeedResults:
     """Fit, tune and test again under each further seed. The model runs only to try the edits."""
-    repeats = Repeats()
+    repeats = SeedResults()
     for seed, new_folds in runner.data.repeats.items():
         with runner.timer.stage("seeds"):
             folds = [runner.fold(splits) for splits in new_folds]
         repeats.methods += [{"seed": seed} | row for row in _methods(folds)]
         repeats.layers += [{"seed": seed} | row for row in gap(folds).to_dict("records")]
+        repeats.notes += [f"Under seed {seed}: {note}" for fold in folds for note in fold.notes]
     return repeats
 
 

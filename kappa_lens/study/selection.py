@@ -1,6 +1,5 @@
 """Try each method's candidates on validation, and choose one for each. No test row is seen."""
 
-import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 
+from kappa_lens.data.origin import Origin
 from kappa_lens.edits.base import Candidate, Edit, Rescoring, Training
 from kappa_lens.engine import Outcome
 from kappa_lens.maths.intervals import mean_bands, standard_error
@@ -15,6 +15,7 @@ from kappa_lens.maths.options import Logits, has_choice, masked
 from kappa_lens.probing.activations import Activations
 from kappa_lens.probing.probes import best_temperature
 from kappa_lens.study.methods import KNOWLEDGE_PROBE, FoldData, LeftOut, Role, StudyMethod
+from kappa_lens.study.saving.stored_edits import attributes_of, from_attributes
 from kappa_lens.study.scores import BASE, Result, Scores
 from kappa_lens.utils.errors import KappaLensError
 from kappa_lens.utils.timing import Timer
@@ -54,34 +55,34 @@ def tune(fold: FoldData, methods: Sequence[StudyMethod], timer: Timer, keep: boo
     tried: dict[str, list[Result]] = {}
     chosen: dict[str, Result] = {}
     notes: list[str] = []
-    for together, keeps in ((first, keep or bool(waiting)), (waiting, keep)):
-        candidates, left_out = _propose(fold, together, timer)
+    for group in (first, waiting):
+        candidates, left_out = _propose(fold, group, timer)
         notes += left_out
         with timer.stage("sweep"):
             edits = edits_among(each for own in candidates.values() for each in own)
+            is_needed_again = keep or (group is first and bool(waiting))
             outcomes = iter(
-                fold.engine.steer(validation.prompts, edits, "Tuning", paired=False, keep=keeps)
+                fold.engine.steer(
+                    validation.prompts, edits, "Tuning", paired=False, keep=is_needed_again
+                )
             )
             for name, own in candidates.items():
                 tried[name] = results_of(own, trainings[name].validation, outcomes)
-            for method in together:
+            for method in group:
                 if pool := _pool_of(method, tried, trainings):
-                    chosen[method.name] = best = choose(pool, tried[BASE][0], validation.clusters)
-                    fold.chosen[method.name] = _with_origin(best, trainings[method.name])
+                    best = choose(pool, tried[BASE][0], validation.clusters)
+                    assert best.candidate is not None
+                    chosen[method.name], fold.chosen[method.name] = best, best.candidate
 
     with timer.stage("sweep"):
         sweep = _sweep_rows(fold.training, methods, tried, chosen)
-    in_order = {
-        method.name: replace(chosen[method.name], candidate=fold.chosen[method.name])
-        for method in methods
-        if method.name in chosen
-    }
+    in_order = {method.name: chosen[method.name] for method in methods if method.name in chosen}
     return Tuning(in_order, sweep, notes)
 
 
 def _propose(
     fold: FoldData, methods: Sequence[StudyMethod], timer: Timer
-) -> tuple[dict[str, Sequence[Candidate]], list[str]]:
+) -> tuple[dict[str, list[Candidate]], list[str]]:
     """Ask each method for its candidates. Also return why any was left out."""
     candidates, notes = {}, []
     for method in methods:
@@ -89,10 +90,20 @@ def _propose(
             continue
         try:
             with timer.stage(method.stage):
-                candidates[method.name] = method.propose(fold)
+                proposed = method.propose(fold)
         except LeftOut as reason:
             notes.append(str(reason))
+            continue
+        origin = method.training(fold).probes.origin
+        candidates[method.name] = [_with_origin(candidate, origin) for candidate in proposed]
     return candidates, notes
+
+
+def _with_origin(candidate: Candidate, origin: Origin) -> Candidate:
+    """Return the candidate. An edit that has no origin is copied, and the copy gets this one."""
+    if not isinstance(candidate, Edit) or candidate.origin:
+        return candidate
+    return from_attributes(type(candidate), attributes_of(candidate) | {"origin": origin})
 
 
 def _pool_of(
@@ -102,16 +113,6 @@ def _pool_of(
     names = [name for name in method.pool or [method.name] if name in tried]
     alike = [name for name in names if trainings[name] is trainings[method.name]]
     return [result for name in alike for result in tried[name]]
-
-
-def _with_origin(result: Result, training: Training) -> Candidate:
-    """Return the candidate. An edit that has no origin is copied, and the copy gets one."""
-    candidate = result.candidate
-    assert candidate is not None
-    if isinstance(candidate, Edit) and not candidate.origin:
-        candidate = copy.copy(candidate)
-        object.__setattr__(candidate, "origin", training.probes.origin)  # its class may be frozen
-    return candidate
 
 
 def edits_among(candidates: Iterable[Candidate]) -> list[Edit]:

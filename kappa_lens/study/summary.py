@@ -17,7 +17,7 @@ from kappa_lens.study.methods import GENERAL_PROBE, LOREFT, PORTABLE_KAPPA, Role
 from kappa_lens.study.result import RESULTS_FORMAT, Study
 from kappa_lens.study.runner import StudyRunner
 from kappa_lens.study.scores import BASE, CHANCE, COMMONEST_SLOT, Scores
-from kappa_lens.study.seeds import Repeats
+from kappa_lens.study.seeds import SeedResults
 from kappa_lens.study.tables import Row
 from kappa_lens.study.verdict.answers import Case, probe_to_judge, verdict
 from kappa_lens.study.verdict.decomposition import GapDecomposition
@@ -25,13 +25,13 @@ from kappa_lens.study.verdict.decomposition import GapDecomposition
 
 @dataclass(frozen=True)
 class Findings:
-    """What the stages returned. `notes` are the controls' warnings."""
+    """What the stages returned. `notes` are the controls' and the repeats' warnings."""
 
     folds: Sequence[Fold]
     layers: list[Row]
     label_curve: list[Row]
     robustness: Robustness
-    repeats: Repeats
+    repeats: SeedResults
     notes: Sequence[str]
 
 
@@ -80,7 +80,7 @@ def summarise(runner: StudyRunner, found: Findings) -> Study:
         coordinates=tables.coordinates(first, edit),
         doubt=doubt,
         probes=first.probes,
-        edits={name: chosen for name, chosen in first.edits.items() if name != BASE},
+        edits={name: first.edits[name] for name in scores.among(first.edits) if name != BASE},
         activations=first.activations,
         general=runner.fitter.general_edit if GENERAL_PROBE.name in names else None,
     )

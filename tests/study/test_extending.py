@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import kappa_lens as kl
+from kappa_lens.study.controls.run import CONTROL_INFOS
+from kappa_lens.study.methods import FIRST_METHODS, FURTHER_METHODS
 
 ADDITIONS = {
     "edits/baselines.py": """
@@ -67,3 +69,8 @@ def test_each_takes_one_file(model_folder, tmp_path):
     page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
     for text in ("picks the least likely", "Lens on an untrained model", "Picking the shortest"):
         assert text in page
+
+
+def test_no_two_methods_or_controls_share_a_name():
+    names = [info.name for info in (*FIRST_METHODS, *FURTHER_METHODS, *CONTROL_INFOS)]
+    assert len(set(names)) == len(names)

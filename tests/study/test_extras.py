@@ -17,6 +17,7 @@ from kappa_lens.data.splits import resplit
 from kappa_lens.edits import loreft
 from kappa_lens.engine import engine
 from kappa_lens.engine.engine import Engine
+from kappa_lens.study import methods
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 BARE = tiny.NO_EXTRAS | {"alphas": [3], "betas": [0], "baselines": []}
@@ -74,6 +75,24 @@ def test_seeds_collect_only_once(model, questions, monkeypatch):
     )
     study = kl.run_study(model, questions, seeds=2, **BARE)
     assert len(collected) == len(study.activations)
+
+
+@pytest.mark.parametrize("settings", [{"seeds": 2}, {"folds": 3}])
+def test_a_method_that_fails_in_a_later_round_is_left_out_with_a_warning(
+    model, questions, settings, monkeypatch
+):
+    rounds = iter(range(3))
+
+    def train(training, engine, layer):
+        if next(rounds) == 2:
+            raise RuntimeError("a hook worked in place")
+        return [kl.fit_kappa(training.probes, layers=layer)]
+
+    monkeypatch.setattr(methods, "train_loreft", train)
+    study = kl.run_study(model, questions, extras=["loreft"], **settings, **BARE)
+    assert any("LoReFT was left out" in warning for warning in study.warnings)
+    assert "loreft" not in [row["name"] for row in study.results["spread"]]
+    assert ("loreft" in study.edits) == ("loreft" in study.methods["name"].tolist())
 
 
 @pytest.mark.usefixtures("short_training")
@@ -152,6 +171,8 @@ def test_the_command_runs_every_extra_and_reports_loreft_beside_both_kappas(mode
         ({"extras": ["held_out_categories"]}, "two or more categories"),
         ({"extras": ["loreft", "few_shot"], "controls": False}, "few_shot is one of the controls"),
         ({"extras": ["loreft"], "methods": {"loreft": list}}, "'loreft' is taken"),
+        ({"methods": {3: list}}, "name it with a string"),
+        ({"first_layers": [1.5]}, "whole numbers"),
         ({"seeds": 1}, "2 or more"),
         ({"seeds": [3, 3]}, "2 or more"),
         ({"seeds": "many"}, "2 or more"),

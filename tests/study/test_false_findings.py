@@ -206,3 +206,15 @@ def test_more_options_in_the_test_than_in_training_are_warned_of(bridge):
     assert warning in " ".join(study.warnings)
     assert warning in said(lambda: kl.evaluate(bridge, study, progress=False))
     assert warning in said(lambda: kl.measure_gap(study.probes, study.activations))
+
+
+def test_an_edit_that_overflows_in_one_fold_has_no_score(model_folder):
+    model = kl.load_model(model_folder, dtype=torch.float16, device="cpu")
+    sizes = iter([1.0, 1e6, 1.0])
+    methods = {"once": lambda _: [Overflow(next(sizes))]}
+    settings = tiny.NO_EXTRAS | {"baselines": [], "alphas": [1], "betas": [0]}
+    with pytest.warns(kl.KappaLensWarning):
+        study = kl.run_study(model, tiny.questions(30), methods=methods, folds=3, **settings)
+    accuracies = study.methods.set_index("name")["accuracy"]
+    assert accuracies.isna()["once"]
+    assert accuracies.notna()["base"]

@@ -278,3 +278,32 @@ def test_unknown_answers_stay_unknown_in_a_saved_study(model, tmp_path):
     assert {type(answer) for answer in loaded.predictions["answer"]} == {int, type(None)}
     pd.testing.assert_frame_equal(loaded.predictions, study.predictions)
     pd.testing.assert_frame_equal(loaded.doubt, study.doubt)
+
+
+class Wrapper(kl.Edit):
+    """Passes unknown attributes on, and needs its origin in every pass."""
+
+    layers = (2,)
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def shift(self, layer, residual, n_options, state):
+        return self.inner.shift(layer, residual, n_options, state) / self.origin["d_model"]
+
+
+def test_a_copy_of_a_users_edit_has_its_origin_from_the_first_pass(model, probes):
+    mine = Wrapper(kl.fit_kappa(probes, layers=2))
+    methods = {"mine": lambda _: [mine]}
+    study = kl.run_study(model, tiny.questions(), methods=methods, alphas=[3], **tiny.NO_EXTRAS)
+    assert study.edits["mine"].origin == study.probes.origin
+    assert not mine.origin
+
+
+def test_a_config_may_be_changed_and_takes_whole_floats():
+    config = kl.StudyConfig(seeds=2, first_layers=[1.0])
+    assert replace(config, seed=10).further_seeds == [11, 12]
+    assert repr(config.first_layers) == "[1]"

@@ -184,20 +184,29 @@ def _shuffled(activations: Activations, generator: torch.Generator) -> Activatio
     return replace(activations, answers=answers)
 
 
-def measure_label_curve(inputs: ControlInputs) -> list[dict[str, Any]]:
-    """Score the first fold's probes by their number of labels, also on the untrained model."""
+def measure_label_curve(inputs: ControlInputs) -> tuple[list[dict[str, Any]], list[str]]:
+    """Score the first fold's probes by their number of labels, also on the untrained model.
+
+    Also return any warnings.
+    """
     fold, seed = inputs.folds[0], inputs.config.seed
     curves = [(kind, "trained", fold.activations, n) for kind, n in fold.probe_layers.items()]
+    notes = []
     if UntrainedModel.name in fold.scores.results:
-        untrained = UntrainedModel(inputs).rows
-        for kind in fold.probe_layers:
-            (layer,) = fold.scores.results[UntrainedModel.name_for(kind)].settings["layers"]
-            curves.append((kind, "untrained", untrained, layer))
-    return [
+        try:
+            untrained = UntrainedModel(inputs).rows
+        except LeftOut as reason:
+            notes.append(f"In the label curve: {reason}")
+        else:
+            for kind in fold.probe_layers:
+                (layer,) = fold.scores.results[UntrainedModel.name_for(kind)].settings["layers"]
+                curves.append((kind, "untrained", untrained, layer))
+    points = [
         {"probe": kind.name, "model": model} | point
         for kind, model, rows, layer in curves
         for point in _on_fewer_labels(at_layer(rows, layer), kind, seed)
     ]
+    return points, notes
 
 
 def _on_fewer_labels(rows: Activations, kind: type[Probe], seed: int) -> Iterator[dict[str, Any]]:

@@ -39,7 +39,7 @@ class StoredEdit(Edit):
     def _of(cls, edit: Edit, records: tuple[type, ...]) -> "StoredEdit":
         """Keep what can be stored of an edit. `records` are our classes that have a schema."""
         copier = _Copier(records)
-        attributes = copier.copy(_attributes(edit))
+        attributes = copier.copy(attributes_of(edit))
         return cls(
             class_name=_name_of(type(edit)),
             attributes=attributes,
@@ -56,13 +56,7 @@ class StoredEdit(Edit):
         defined = [kind for kind in _subclasses(Edit) if _name_of(kind) == self.class_name]
         if not (defined and self.is_whole):
             return self
-        edit = object.__new__(defined[-1])
-        for name, value in self.attributes.items():
-            if ismemberdescriptor(getattr(type(edit), name, None)):
-                object.__setattr__(edit, name, value)  # a slot, perhaps of a frozen class
-            else:
-                vars(edit)[name] = value
-        return edit
+        return from_attributes(defined[-1], self.attributes)
 
     def shift(self, layer: int, residual: Residual, n_options: Counts, state: State) -> Residual:
         fix = "define that class before Study.load, or " if self.is_whole else ""
@@ -122,10 +116,10 @@ class _Copier:
         if isroutine(value) or isclass(value) or ismodule(value) or id(value) in self._seen:
             return None
         self._seen.add(id(value))
-        return self.copy(_attributes(value)) or None
+        return self.copy(attributes_of(value)) or None
 
 
-def _attributes(owner: Any) -> dict[str, Any]:
+def attributes_of(owner: Any) -> dict[str, Any]:
     """Return an object's own attributes, those in `__slots__` included."""
     attributes = dict(getattr(owner, "__dict__", {}))
     for kind in type(owner).__mro__:
@@ -133,6 +127,17 @@ def _attributes(owner: Any) -> dict[str, Any]:
             if "__slots__" in vars(kind) and ismemberdescriptor(member) and hasattr(owner, name):
                 attributes[name] = getattr(owner, name)
     return attributes
+
+
+def from_attributes(kind: type[Edit], attributes: Mapping[str, Any]) -> Edit:
+    """Make an edit without running any code of its class, which may be frozen or delegate."""
+    edit = object.__new__(kind)
+    for name, value in attributes.items():
+        if ismemberdescriptor(getattr(kind, name, None)):
+            object.__setattr__(edit, name, value)  # a slot
+        else:
+            vars(edit)[name] = value
+    return edit
 
 
 def _name_of(kind: type) -> str:
