@@ -6,6 +6,7 @@ from .analysis.causal.interchange import interchange as interchange
 from .analysis.causal.patching import patch_rotations as patch_rotations
 from .analysis.closeup import trace_reply as trace_reply
 from .analysis.closeup import trace_tokens as trace_tokens
+from .analysis.comparison import compare as compare
 from .analysis.evaluation import evaluate as evaluate
 from .analysis.generation import generate as generate
 from .analysis.trace import trace_question as trace_question

@@ -9,7 +9,8 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from kappa_lens.data.origin import require_same_stream, select_split
+from kappa_lens.analysis.choosing import answered_questions
+from kappa_lens.data.origin import require_same_stream
 from kappa_lens.data.prompts import fitted_format
 from kappa_lens.data.questions import Question
 from kappa_lens.engine import (
@@ -23,15 +24,17 @@ from kappa_lens.engine import (
 )
 from kappa_lens.maths.options import margin_weights
 from kappa_lens.probing.activations import hook_name
+from kappa_lens.probing.from_study import probes_of
 from kappa_lens.probing.probes import Probes, linear_knowledge, require_last_residual
+from kappa_lens.study.result import Study
 from kappa_lens.utils.adapters import Hook
-from kappa_lens.utils.errors import KappaLensError, require_choice, require_kind
+from kappa_lens.utils.errors import KappaLensError, require_choice
 
 
 def attribute_gap(
     model: Any,
-    probes: Probes,
-    questions: Iterable[Question],
+    probes: Probes | Study,
+    questions: Iterable[Question] | None = None,
     *,
     layer: int | None = None,
     option: Literal["right", "chosen"] = "right",
@@ -46,14 +49,14 @@ def attribute_gap(
     `wrong_only` the mean is over the prompts that it answers wrongly. A bias towards one slot
     cancels over a question's rotations, and shows only with these.
 
-    The probes are those of `layer`, by default the best, and `split` is as in `evaluate`.
-    `gap` is `knowledge − prediction`.
+    The probes are those of `layer`, by default the best, and `split` is as in `evaluate`. A study
+    may stand for the probes, and brings its own questions. `gap` is `knowledge − prediction`.
     Leaving out the "head" rows, which split their layer's "attention" row, the rows sum to the
     whole. "edit" rows hold whatever else joined the stream: what hooks added, or Gemma 4's
     per-layer embeddings. In a hybrid model, a layer's recurrence or convolution counts as its
     "attention", and has no heads.
     """
-    require_kind(probes, Probes, "study.probes")
+    fitted, probes = probes, probes_of(probes)
     require_choice("option", option, ("right", "chosen"))
     engine = Engine(model, fitted_format([probes]), fwd_hooks=fwd_hooks, progress=progress)
     require_same_stream(probes.origin, engine.model.description)
@@ -62,13 +65,11 @@ def attribute_gap(
     if layer not in range(engine.model.n_layers):
         raise KappaLensError(f"Layer {layer} must lie in 0 to {engine.model.n_layers - 1}.")
     layer = int(layer)
-    chosen = select_split(questions, split, [probes.origin])
+    chosen = answered_questions(fitted, questions, split, [probes.origin])
     pair = linear_knowledge(probes, "Attribution")[layer], probes.prediction[layer]
     n_slots = len(pair[0].bias)
-    if any(q.answer is None or len(q.options) > n_slots for q in chosen):
-        raise KappaLensError(
-            f"Attribution needs questions with answers and at most {n_slots} options."
-        )
+    if any(len(question.options) > n_slots for question in chosen):
+        raise KappaLensError(f"Attribution needs questions with at most {n_slots} options.")
     weights = torch.stack([probe.weight for probe in pair])
     biases = torch.stack([probe.bias for probe in pair])
     points = [_points(engine.model, earlier) for earlier in range(layer + 1)]

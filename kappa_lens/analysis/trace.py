@@ -14,14 +14,16 @@ from kappa_lens.data.prompts import Prompt, fitted_format
 from kappa_lens.data.questions import Question
 from kappa_lens.edits.base import Edit
 from kappa_lens.engine import Engine
+from kappa_lens.probing.from_study import probes_of
 from kappa_lens.probing.probes import Probes, fitted_position, read_layer, require_match
+from kappa_lens.study.result import Study
 from kappa_lens.utils.adapters import Hook
 from kappa_lens.utils.errors import KappaLensError, require_kind
 
 
 def trace_question(
     model: Any,
-    probes: Probes,
+    probes: Probes | Study,
     question: Question,
     *,
     edit: Edit | None = None,
@@ -35,7 +37,7 @@ def trace_question(
 
     `options` adds the option probe. `fwd_hooks` apply to both stages, and run before the edit's.
     """
-    require_kind(probes, Probes, "study.probes")
+    probes = probes_of(probes)
     require_kind(question, Question, "questions[0]")
     if probes.hook_point not in ("resid_pre", "resid_mid", "resid_post"):
         raise KappaLensError(

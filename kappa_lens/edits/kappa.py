@@ -27,6 +27,7 @@ from kappa_lens.maths.mlp import MlpProbe
 from kappa_lens.maths.options import centered, contrasts
 from kappa_lens.maths.softmax import LinearProbe
 from kappa_lens.probing.display import ShowsFrame
+from kappa_lens.probing.from_study import StudyLike, probes_of
 from kappa_lens.probing.probes import (
     Probes,
     knowledge_probe,
@@ -36,7 +37,7 @@ from kappa_lens.probing.probes import (
 )
 from kappa_lens.utils import storage
 from kappa_lens.utils.devices import cached_on_device, to_device
-from kappa_lens.utils.errors import KappaLensError, require_kind
+from kappa_lens.utils.errors import KappaLensError
 from kappa_lens.utils.files import write_file
 from kappa_lens.utils.migrations import upgraded
 
@@ -340,7 +341,7 @@ RECIPES = {recipe.name: recipe for recipe in (PAPER, DEFAULT)}
 
 
 def fit_kappa(
-    probes: Probes,
+    probes: Probes | StudyLike,
     *,
     layers: int | Sequence[int] | None = None,
     alpha: float = 1.0,
@@ -351,7 +352,7 @@ def fit_kappa(
     The paper's recipe reads the knowledge anew at each edited layer. The default reads it once,
     at the best layer up to the first edited one, before any edit has disturbed it.
     """
-    require_kind(probes, Probes, "study.probes")
+    probes = probes_of(probes)
     require_last_residual(probes, "KAPPA")
     depth = probes.knowledge.shape[0]
     layers = probes.best_layer if layers is None else layers

@@ -2,6 +2,7 @@
 
 from kappa_lens.figures.causes import ablation, interchange, patching
 from kappa_lens.figures.curves import doubt, label_curve
+from kappa_lens.figures.differences import comparison
 from kappa_lens.figures.effects import coordinates, methods
 from kappa_lens.figures.experiments import experiment
 from kappa_lens.figures.export import save
@@ -15,6 +16,7 @@ __all__ = [
     "ablation",
     "accuracy",
     "attribution",
+    "comparison",
     "coordinates",
     "doubt",
     "experiment",

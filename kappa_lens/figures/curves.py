@@ -3,11 +3,10 @@
 import math
 from itertools import pairwise
 
-import pandas as pd
 import plotly.graph_objects as go
 
 from kappa_lens.figures import theme
-from kappa_lens.figures.frames import checked_copy
+from kappa_lens.figures.frames import FrameOrStudy, checked_copy, frame_of
 from kappa_lens.maths.detection import COVERAGES, accuracy_by_coverage
 
 _PROBES = {
@@ -21,10 +20,11 @@ _SIGNALS = {
 }
 
 
-def label_curve(frame: pd.DataFrame) -> go.Figure:
+def label_curve(frame: FrameOrStudy) -> go.Figure:
     """Plot each probe's accuracy by its number of training questions, for each kind of model."""
     ends = theme.interval_columns("accuracy")
     source = 'a study\'s results["label_curve"]'
+    frame = frame_of(frame, "label_curve")
     frame = checked_copy(frame, source, ["questions", "accuracy"], ["probe", "model"], ends)
     unit = theme.share_unit("Accuracy")
     figure = theme.subplots([280])
@@ -52,8 +52,9 @@ def label_curve(frame: pd.DataFrame) -> go.Figure:
     return figure.update_yaxes(unit.axis()).update_layout(showlegend=True)
 
 
-def doubt(frame: pd.DataFrame) -> go.Figure:
+def doubt(frame: FrameOrStudy) -> go.Figure:
     """Plot the model's accuracy on the prompts that each signal trusts most."""
+    frame = frame_of(frame, "doubt")
     frame = checked_copy(frame, "measure_doubt or a study's .doubt", [*_SIGNALS, "correct"])
     figure = theme.subplots([280])
     for signal, (name, colour, dash) in _SIGNALS.items():

@@ -1,11 +1,42 @@
 """Check the frame that a figure is given, and take a copy that is safe to change."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
 
 from kappa_lens.utils.errors import KappaLensError
+
+_TO_MAKE = {
+    "coordinates": "it made no edit, or had no answer key",
+    "label_curve": "run it with extras=['label_curve']",
+}
+
+
+@runtime_checkable
+class HasResults(Protocol):
+    """A `Study`, which this folder cannot import."""
+
+    @property
+    def results(self) -> Mapping[str, Any]: ...
+
+    @property
+    def predictions(self) -> pd.DataFrame: ...
+
+
+FrameOrStudy = pd.DataFrame | HasResults
+
+
+def frame_of(given: FrameOrStudy, name: str) -> pd.DataFrame:
+    """Return the frame itself, or the study's table of that name."""
+    if isinstance(given, pd.DataFrame) or not isinstance(given, HasResults):
+        return given
+    table = getattr(given, name) if hasattr(given, name) else pd.DataFrame(given.results.get(name))
+    if table.empty:
+        fix = _TO_MAKE.get(name, "run it again")
+        raise KappaLensError(f"This study has no {name} to draw; {fix}.")
+    return table
 
 
 def checked_copy(

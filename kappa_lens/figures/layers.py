@@ -9,7 +9,21 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from kappa_lens.figures import theme
-from kappa_lens.figures.frames import checked_copy, require_unique, with_gaps
+from kappa_lens.figures.frames import (
+    FrameOrStudy,
+    checked_copy,
+    frame_of,
+    require_unique,
+    with_gaps,
+)
+from kappa_lens.figures.grid import (
+    as_grid,
+    by_value,
+    divided,
+    dividing_column,
+    one_legend_entry_each,
+    panel_title,
+)
 from kappa_lens.figures.theme import Unit, escape, share_unit
 from kappa_lens.utils.errors import KappaLensError
 
@@ -51,8 +65,16 @@ class _Series:
     dash: str = "solid"
 
 
-def accuracy(frame: pd.DataFrame) -> go.Figure:
-    """Plot the probes' and the logit lens's accuracy by layer, against the model's and chance."""
+def accuracy(frame: FrameOrStudy, *, by: str | None = None) -> go.Figure:
+    """Plot the probes' and the logit lens's accuracy by layer, against the model's and chance.
+
+    A frame from `measure_gap(by=)` has a panel for each value. In a frame of your own, `by` names
+    the column that divides it.
+    """
+    return by_value(_accuracy, frame_of(frame, "layers"), by)
+
+
+def _accuracy(frame: pd.DataFrame) -> go.Figure:
     optional = ["option_accuracy", "lens_accuracy", "model_accuracy", "chance"]
     layers = _read(frame, _GAP, ["knowledge_accuracy"], optional)
     series = [
@@ -77,16 +99,24 @@ def accuracy(frame: pd.DataFrame) -> go.Figure:
     return _lines_first(figure)
 
 
-def gap(frame: pd.DataFrame) -> go.Figure:
-    """Plot how often the model agrees with each layer's knowledge probe (AGR), and their KLD."""
+def gap(frame: FrameOrStudy, *, by: str | None = None) -> go.Figure:
+    """Plot how often the model agrees with each layer's knowledge probe (AGR), and their KLD.
+
+    A divided frame has panels, as in `accuracy`.
+    """
+    return by_value(_gap, frame_of(frame, "layers"), by)
+
+
+def _gap(frame: pd.DataFrame) -> go.Figure:
     layers = _read(frame, _GAP, ["agr", "kld"])
     name = "Model vs knowledge probe"
     plots = {_UNITS[c]: [_Series(c, name, theme.KNOWLEDGE)] for c in ("agr", "kld")}
     return _lines_first(_draw(layers, plots))
 
 
-def geometry(frame: pd.DataFrame) -> go.Figure:
+def geometry(frame: FrameOrStudy) -> go.Figure:
     """Plot angles and CKA between the probes' subspaces, and of each against other directions."""
+    frame = frame_of(frame, "layers")
     columns = [str(column) for column in getattr(frame, "columns", ())]
     comparisons = [match for match in map(_COMPARISON.fullmatch, columns) if match]
     optional = [match[0] for match in comparisons]
@@ -111,21 +141,51 @@ def geometry(frame: pd.DataFrame) -> go.Figure:
     for _, rows in layers[layers["head"].isna()].groupby("hook_point"):
         _add_reference_bands(figure, 1, rows, "angle", _ANGLE)
         _add_reference_bands(figure, 2, rows, "cka", _CKA)
-    return _lines_first(_one_legend_entry_each(figure))
+    return _lines_first(one_legend_entry_each(figure))
 
 
 def overlay(
-    studies: Mapping[str, pd.DataFrame | Sequence[pd.DataFrame]],
+    studies: Mapping[str, FrameOrStudy | Sequence[FrameOrStudy]],
     *,
     column: str = "knowledge_accuracy",
+    by: str | None = None,
 ) -> go.Figure:
     """Plot one column of several studies by layer, or by relative depth if their depths differ.
 
     A label may have a list of frames, or one with a `seed` column: its line is then their mean,
     and its band their range. Under a probe's accuracy, each study's model is a dashed line.
+    Divided frames have panels, as in `accuracy`.
     """
     if not isinstance(studies, Mapping) or not studies:
-        raise KappaLensError("Pass the studies as a dict of labels to layer frames.")
+        raise KappaLensError("Pass the studies as a dict of labels to studies or layer frames.")
+    frames = {label: _frames_of(given) for label, given in studies.items()}
+    dividing = {dividing_column(frame, by) for own in frames.values() for frame in own}
+    if len(dividing) > 1:
+        raise KappaLensError("These frames are not divided alike; measure each with the same by=.")
+    by = dividing.pop()
+    if by is None:
+        return _overlay(frames, column)
+
+    parts = {label: [divided(frame, by) for frame in own] for label, own in frames.items()}
+    first, *others = (part for own in parts.values() for part in own)
+    if any(other.keys() != first.keys() for other in others):
+        raise KappaLensError(f"These frames have different values of {by!r}; keep the shared ones.")
+    panels = []
+    for value, rows in first.items():
+        own_rows = {label: [part[value] for part in own] for label, own in parts.items()}
+        panels.append((panel_title(value, rows), _overlay(own_rows, column)))
+    return as_grid(panels)
+
+
+def _frames_of(given: Any) -> list[pd.DataFrame]:
+    """List a label's frames: one, or one for each seed."""
+    if "seed" in getattr(given, "columns", ()) and len(given):
+        return [rows.drop(columns="seed") for _, rows in given.groupby("seed", dropna=False)]
+    several = given if isinstance(given, list | tuple) and given else [given]
+    return [frame_of(each, "layers") for each in several]
+
+
+def _overlay(studies: Mapping[str, list[pd.DataFrame]], column: str) -> go.Figure:
     frames = {label: _over_seeds(label, given, column) for label, given in studies.items()}
     relative = len({frame["layer"].max() for frame in frames.values()}) > 1
     unit = _unit_of(column)
@@ -170,14 +230,8 @@ def _unit_of(column: str) -> Unit:
     return by_last_word.get(column.split("_")[-1], Unit(escape(column), ".3g"))
 
 
-def _over_seeds(label: str, given: Any, column: str) -> pd.DataFrame:
+def _over_seeds(label: str, seeds: list[pd.DataFrame], column: str) -> pd.DataFrame:
     """Reduce a label's frames to one: their mean, with their range as its interval."""
-    if "seed" in getattr(given, "columns", ()) and len(given):
-        seeds = [rows for _, rows in given.groupby("seed", dropna=False)]
-    elif isinstance(given, list | tuple) and given:
-        seeds = list(given)
-    else:
-        seeds = [given]
     others = [] if column == "model_accuracy" else ["model_accuracy"]
     frames = [_read(frame, f"{_GAP} or {_GEOMETRY}", [column], others) for frame in seeds]
     if any(frame["head"].notna().any() for frame in frames):
@@ -230,7 +284,7 @@ def _draw(layers: pd.DataFrame, plots: dict[Unit, list[_Series]]) -> go.Figure:
         ticks = theme.integer_ticks(heads["head"])
         figure.update_yaxes(title="Head", autorange="reversed", showgrid=False, row=row, **ticks)
     figure.update_xaxes(title="Layer", **theme.integer_ticks(layers["layer"]))
-    return _one_legend_entry_each(figure.update_layout(showlegend=bool(line_plots)))
+    return one_legend_entry_each(figure.update_layout(showlegend=bool(line_plots)))
 
 
 def _with_values(group: list[_Series], rows: pd.DataFrame) -> list[_Series]:
@@ -313,14 +367,6 @@ def _add_reference_bands(
             hovertemplate=f"{name}<br>Layer %{{x}}: {unit.value('y')}<extra></extra>",
         )
         figure.add_trace(shading, row=row, col=1)
-
-
-def _one_legend_entry_each(figure: go.Figure) -> go.Figure:
-    seen: set[str] = set()
-    for trace in figure.select_traces(lambda trace: trace.type == "scatter" and trace.name):
-        trace.update(legendgroup=trace.name, showlegend=trace.name not in seen)
-        seen.add(trace.name)
-    return figure
 
 
 def _lines_first(figure: go.Figure) -> go.Figure:

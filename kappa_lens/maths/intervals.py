@@ -138,6 +138,37 @@ def mean_bands(
     return resampled_ends(means, len(sizes), seed, least, (0.0, most))[1:]
 
 
+def difference_bands(
+    before: NDArray,
+    clusters_before: Sequence[int],
+    after: NDArray,
+    clusters_after: Sequence[int],
+    seed: int,
+    largest: float = 1.0,
+) -> tuple[NDArray, NDArray, NDArray]:
+    """Return each column's mean after, less its mean before, and the ends of the 95% interval.
+
+    The two tables must hold the same clusters, in any order and with any number of rows each.
+    Both are resampled by the same draws, so for matching rows this is `paired_interval`. Rows of
+    NaN are left out. `largest` bounds the difference; without a bound there is no least width.
+    """
+    sides = []
+    for values, clusters in ((before, clusters_before), (after, clusters_after)):
+        known = ~np.isnan(values).all(1)
+        if not known.any():
+            return values[0], values[0], values[0]
+        sides.append(cluster_sums(values[known], np.asarray(clusters)[known].tolist()))
+
+    def differences(draws: NDArray) -> NDArray:
+        counts = drawn_counts(draws)
+        first, second = ((counts @ sums) / (counts @ sizes)[:, None] for sums, sizes in sides)
+        return second - first
+
+    count = len(sides[0][1])
+    least = 3 / count if np.isfinite(largest) else 0.0
+    return resampled_ends(differences, count, seed, least, (-largest, largest))
+
+
 def mean_interval(values: ArrayLike, clusters: Sequence[int]) -> Estimate:
     """Estimate the mean of unbounded values, with Student's cluster-robust 95% interval."""
     mean = float(np.asarray(values).mean())

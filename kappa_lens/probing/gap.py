@@ -16,7 +16,9 @@ from kappa_lens.maths.detection import COVERAGES, accuracy_by_coverage, auroc, a
 from kappa_lens.maths.intervals import mean_bands, standard_error
 from kappa_lens.maths.options import commonest_slot, divergences, is_right
 from kappa_lens.probing.activations import Activations
+from kappa_lens.probing.categories import joined_by_value, questions_by_row, rows_by_value
 from kappa_lens.probing.fitting import by_site
+from kappa_lens.probing.from_study import StudyLike, activations_of, probes_of
 from kappa_lens.probing.probes import (
     Probes,
     read_knowledge,
@@ -25,15 +27,19 @@ from kappa_lens.probing.probes import (
     site_frame,
     temperatures,
 )
-from kappa_lens.utils.errors import require_kind, warn
+from kappa_lens.utils.errors import warn
 
 SIGNALS = ("doubt", "uncertainty")
 
+Parts = Sequence[tuple[Probes, Activations]]
+Measures = dict[str, Float[Tensor, "prompt site"]]
+
 
 def measure_gap(
-    probes: Probes,
-    activations: Activations,
+    probes: Probes | StudyLike,
+    activations: Activations | None = None,
     *,
+    by: str | None = None,
     split: str | None = "test",
     bands: bool = False,
     seed: int = 0,
@@ -45,22 +51,46 @@ def measure_gap(
     calibrated on validation. `option_accuracy` is the option probe's, where there is one.
     Accuracies are over the prompts whose answer is known. `bands` adds the 95% interval of each
     measure, as `<column>_low` and `<column>_high`, by resampling whole questions or groups.
+
+    A study may stand for the probes. It brings its own activations, and the test questions of all
+    its folds.
+
+    `by` is "category", or another column of the source. The same probes are then measured within
+    each of its values. That column comes first in the result, and `questions` counts each value's.
     """
-    rows = measured_rows(probes, activations, split)
-    warn(*check_slots(rows))
-    return gap_by_layer([(probes, rows)], seed if bands else None)
+    parts = measured_parts(probes, activations, split)
+    _, first_rows = parts[0]
+    warn(*check_slots(first_rows))
+    bands_seed = seed if bands else None
+    return gap_by_layer(parts, bands_seed) if by is None else _gap_by_value(parts, by, bands_seed)
 
 
-def gap_by_layer(
-    parts: Sequence[tuple[Probes, Activations]], bands_seed: int | None = None
-) -> pd.DataFrame:
+def gap_by_layer(parts: Parts, bands_seed: int | None = None) -> pd.DataFrame:
     """Measure the gap over all `parts`, such as folds, each of which is read by its own probes."""
-    by_part = [_gap_by_prompt(probes, rows) for probes, rows in parts]
     clusters = [cluster for _, rows in parts for cluster in rows.clusters]
     _, first_rows = parts[0]
-    frame, ends = site_frame(first_rows), {}
-    for column in by_part[0]:
-        values = torch.cat([part[column] for part in by_part])
+    return _means(site_frame(first_rows), gap_by_prompt(parts), clusters, bands_seed)
+
+
+def _gap_by_value(parts: Parts, column: str, bands_seed: int | None) -> pd.DataFrame:
+    questions = [question for _, rows in parts for question in questions_by_row(rows, "by=")]
+    divided = rows_by_value(questions, column)
+    clusters = [cluster for _, rows in parts for cluster in rows.clusters]
+    _, first_rows = parts[0]
+    measures, frames = gap_by_prompt(parts), {}
+    for value, places in divided.items():
+        own = {name: by_prompt[places] for name, by_prompt in measures.items()}
+        sites = site_frame(first_rows).assign(questions=len({questions[n].id for n in places}))
+        frames[value] = _means(sites, own, [clusters[n] for n in places], bands_seed)
+    return joined_by_value(frames, column)
+
+
+def _means(
+    sites: pd.DataFrame, measures: Measures, clusters: Sequence[int], bands_seed: int | None
+) -> pd.DataFrame:
+    """Add each measure's mean to the sites, and with a seed also its interval."""
+    frame, ends = sites.copy(), {}
+    for column, values in measures.items():
         frame[column] = values.nanmean(0).expand(len(frame)).tolist()
         if bands_seed is not None and column != "chance":
             found = mean_bands(values.numpy(), clusters, bands_seed, are_shares=column != "kld")
@@ -69,8 +99,13 @@ def gap_by_layer(
     return frame.assign(**ends)
 
 
-def _gap_by_prompt(probes: Probes, rows: Activations) -> dict[str, Float[Tensor, "prompt site"]]:
+def gap_by_prompt(parts: Parts) -> Measures:
     """Return each measure by prompt and site. The model's accuracy and chance have one site."""
+    by_part = [_measures_of(probes, rows) for probes, rows in parts]
+    return {column: torch.cat([part[column] for part in by_part]) for column in by_part[0]}
+
+
+def _measures_of(probes: Probes, rows: Activations) -> Measures:
     model, temperature = rows.option_logits, iter(temperatures(probes))
     columns = defaultdict(list)
     for layer in range(rows.n_layers):
@@ -91,15 +126,19 @@ def _gap_by_prompt(probes: Probes, rows: Activations) -> dict[str, Float[Tensor,
 
 
 def measure_doubt(
-    probes: Probes, activations: Activations, *, split: str | None = "test"
+    probes: Probes | StudyLike,
+    activations: Activations | None = None,
+    *,
+    split: str | None = "test",
 ) -> pd.DataFrame:
     """Measure the doubt in each prompt of `split` (None for all). It needs no answers.
 
     `doubt` is the probability that the knowledge probe gives to all options but the model's
     choice, and `uncertainty` is the same under the model itself. `correct` is 1, 0, or NaN where
-    the answer is unknown.
+    the answer is unknown. A study may stand for the probes, as in `measure_gap`.
     """
-    return doubt_by_prompt(probes, measured_rows(probes, activations, split))
+    parts = measured_parts(probes, activations, split)
+    return pd.concat([doubt_by_prompt(*part) for part in parts], ignore_index=True)
 
 
 def doubt_by_prompt(probes: Probes, rows: Activations) -> pd.DataFrame:
@@ -129,23 +168,36 @@ def compare_signals(
     return found | {"coverage": curves.to_dict("records")}
 
 
-def measured_rows(probes: Probes, activations: Activations, split: str | None) -> Activations:
-    """Check that the probes suit the activations, and return the rows of `split`."""
-    require_kind(probes, Probes, "kl.fit_probes(activations)")
-    require_kind(activations, Activations, "kl.collect(model, questions)")
+def measured_parts(
+    fitted: Probes | StudyLike, activations: Activations | None, split: str | None
+) -> list[tuple[Probes, Activations]]:
+    """Pair the probes with the rows of `split`. A study's own test rows give a pair a fold."""
+    if isinstance(fitted, StudyLike) and activations is None and split == "test":
+        return fitted.by_fold()
+    probes = probes_of(fitted)
+    return [(probes, measured_rows(probes, activations_of(fitted, activations), split, depth=3))]
+
+
+def measured_rows(
+    probes: Probes, activations: Activations, split: str | None, depth: int = 2
+) -> Activations:
+    """Check that the probes suit the activations, and return the rows of `split`.
+
+    `depth` is as for `warn`.
+    """
     require_match(probes, activations)
-    require_same_stream(probes.origin, activations.origin)
+    require_same_stream(probes.origin, activations.origin, depth)
     fitted, given = probes.origin, activations.origin
     if "position" in fitted and "position" in given and fitted["position"] != given["position"]:
         warn(
             f"The probes were fitted at position {fitted['position']}, but these activations are "
             f"from {given['position']}.",
-            depth=2,
+            depth=depth,
         )
     rows = activations.split(split) if split else activations
-    warn(*check_option_counts(int(rows.n_answers.max()), [fitted]), depth=2)
+    warn(*check_option_counts(int(rows.n_answers.max()), [fitted]), depth=depth)
     if split == "test":
-        warn(*check_overlap(questions_of(rows.prompts), [fitted]), depth=2)
+        warn(*check_overlap(questions_of(rows.prompts), [fitted]), depth=depth)
     return rows
 
 

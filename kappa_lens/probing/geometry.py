@@ -13,6 +13,7 @@ from kappa_lens.data.splits import assign_clusters
 from kappa_lens.maths.subspaces import cka_band, compare, orthonormal, readout_basis
 from kappa_lens.probing.activations import Activations
 from kappa_lens.probing.fitting import fit_layers
+from kappa_lens.probing.from_study import StudyLike, activations_of, probes_of
 from kappa_lens.probing.gap import measured_rows
 from kappa_lens.probing.probes import Probes, linear_knowledge, site_frame
 from kappa_lens.utils.errors import KappaLensError, warn
@@ -22,8 +23,8 @@ _HALVINGS = 3
 
 
 def measure_geometry(
-    probes: Probes,
-    activations: Activations,
+    probes: Probes | StudyLike,
+    activations: Activations | None = None,
     *,
     against: Float[Tensor, "*direction d"] | Mapping[str, Tensor] | None = None,
     jacobian: Float[Tensor, "layer d label"] | None = None,
@@ -38,7 +39,10 @@ def measure_geometry(
     `jacobian`, from `measure_jacobian`, is compared with both probes and with the unembedding.
     `bands` adds CKA's 95% interval, what random subspaces score, and what two knowledge probes
     from disjoint halves of the training questions score.
+
+    A study may stand for the probes, and brings its own activations. Both are its first fold's.
     """
+    probes, activations = probes_of(probes), activations_of(probes, activations)
     rows = measured_rows(probes, activations, split)
     if jacobian is not None and jacobian.shape[:-1] != rows.shape[1:]:
         raise KappaLensError(

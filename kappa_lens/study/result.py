@@ -20,6 +20,7 @@ from kappa_lens.report.terminal import render_table
 from kappa_lens.study.catalogue import captions
 from kappa_lens.study.methods import KAPPA, LABEL_FREE_KAPPA, PORTABLE_KAPPA
 from kappa_lens.study.saving import archive
+from kappa_lens.utils.errors import KappaLensError
 from kappa_lens.utils.schema import Schema
 from kappa_lens.utils.text import say
 
@@ -45,6 +46,7 @@ class Study:
         activations: Those of every split.
         general: The portable edit that was fitted on the general set alone, if any. Its reader is
             the method `general_probe`.
+        later_folds: For each fold after the first, its probes and the numbers of its test rows.
     """
 
     results: dict[str, Any]
@@ -55,6 +57,7 @@ class Study:
     edits: Mapping[str, Edit]
     activations: Activations
     general: PortableKappa | None = None
+    later_folds: Sequence[tuple[Probes, Sequence[int]]] = ()
 
     @property
     def edit(self) -> Kappa | PortableKappa:
@@ -106,6 +109,16 @@ class Study:
     def warnings(self) -> list[str]:
         """What weakens the finding."""
         return self.results["warnings"]
+
+    def by_fold(self) -> list[tuple[Probes, Activations]]:
+        """List each fold's probes with its test activations. A study without `folds` has one."""
+        if self.results["folds"] and not self.later_folds:
+            raise KappaLensError(
+                "This study was saved by a release that kept only its first fold's probes; run it "
+                "again, or pass study.probes and study.activations to use that fold alone."
+            )
+        later = [(probes, self.activations.select(rows)) for probes, rows in self.later_folds]
+        return [(self.probes, self.activations.split("test")), *later]
 
     def to_frame(self) -> pd.DataFrame:
         """Return `methods`."""
@@ -160,5 +173,7 @@ class Study:
 
 
 _SCHEMA = Schema(
-    "study", Study, "results predictions coordinates doubt probes edits activations general"
+    "study",
+    Study,
+    "results predictions coordinates doubt probes edits activations general later_folds",
 )

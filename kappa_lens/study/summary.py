@@ -83,6 +83,7 @@ def summarise(runner: StudyRunner, found: Findings) -> Study:
         edits={name: first.edits[name] for name in scores.among(first.edits) if name != BASE},
         activations=first.activations,
         general=runner.fitter.general_edit if GENERAL_PROBE.name in names else None,
+        later_folds=[(fold.probes, fold.activations.rows("test")) for fold in folds[1:]],
     )
 
 

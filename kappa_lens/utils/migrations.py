@@ -74,7 +74,7 @@ def _question(record: Record) -> Record:
 
 
 def _study(record: Record) -> Record:
-    return {"general": None} | record
+    return {"general": None, "later_folds": ()} | record
 
 
 def _renamed(record: Record, names: dict[str, str]) -> Record:

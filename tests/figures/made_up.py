@@ -136,3 +136,24 @@ def methods():
     frame = pd.DataFrame({"name": list(scores), "accuracy": list(scores.values())})
     gain, is_fix = frame["accuracy"] - 0.41, frame["name"] != "base"
     return frame.assign(gain=gain, gain_low=gain - 0.06 * is_fix, gain_high=gain + 0.05 * is_fix)
+
+
+def by_category(count, depth=6):
+    frames = [
+        layers(depth, peak=0.4 + 0.05 * number).assign(questions=20, model_accuracy=0.02 * number)
+        for number in range(count)
+    ]
+    names = [f"subject {number}" for number in range(count)]
+    return pd.concat(frames, keys=names, names=["category", None]).reset_index(level=0)
+
+
+def comparison(labels=("tuned",), depth=6):
+    frame = pd.DataFrame(
+        {"study": label, "reference": "base", "measure": measure, "layer": layer}
+        | {"depth": layer / (depth - 1), "reference_layer": layer}
+        | {"difference": 0.01 * layer * (number + 1), "knowledge_angle": 10.0 * number + layer}
+        for number, label in enumerate(labels)
+        for measure, layer in product(["knowledge_accuracy", "gap"], range(depth))
+    )
+    difference = frame["difference"]
+    return frame.assign(difference_low=difference - 0.045, difference_high=difference + 0.045)

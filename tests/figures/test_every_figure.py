@@ -21,6 +21,7 @@ CASES = {
     "trace": (made_up.question(3), "probability", "trace_question"),
     "doubt": (DOUBT, "doubt", "measure_doubt"),
     "label_curve": (made_up.label_curve(), "accuracy", "label_curve"),
+    "comparison": (made_up.comparison(), "difference", "compare"),
     "methods": (made_up.methods(), "gain", "methods"),
 }
 TEXT = "<b>$x$</b> %{y}"
@@ -57,6 +58,9 @@ def test_unknown_values_are_drawn_without_changing_the_frame_or_plotly(name):
         ("patching", made_up.patching().replace("last", TEXT)),
         ("interchange", made_up.interchange().replace("jacobian", TEXT)),
         ("label_curve", made_up.label_curve().replace("untrained", TEXT)),
+        ("accuracy", made_up.by_category(1).assign(category=TEXT)),
+        ("comparison", made_up.comparison([TEXT]).assign(reference=TEXT)),
+        ("comparison", made_up.comparison([TEXT, *range(6)])),
         ("methods", made_up.methods().assign(name=TEXT)),
     ],
 )

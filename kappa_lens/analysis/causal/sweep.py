@@ -21,6 +21,7 @@ from kappa_lens.engine import Batch, Donors, Engine, Intervention, Patcher, Tail
 from kappa_lens.maths.intervals import mean_interval
 from kappa_lens.maths.options import margin_weights
 from kappa_lens.probing.activations import hook_name
+from kappa_lens.probing.from_study import probes_of
 from kappa_lens.probing.probes import Probes, require_last_residual, require_slots
 from kappa_lens.study.config import checked_layers
 from kappa_lens.study.result import Study
@@ -58,8 +59,7 @@ class CausalSweep:
         progress: bool,
     ) -> "CausalSweep":
         """Check the arguments of a public sweep, and choose its questions and layers."""
-        probes = fitted.probes if isinstance(fitted, Study) else fitted
-        require_kind(probes, Probes, "a study or its .probes")
+        probes = probes_of(fitted)
         require_last_residual(probes, "A causal sweep")
         if edit is not None:
             require_kind(edit, Edit, 'study.edits["kappa-portable"]')

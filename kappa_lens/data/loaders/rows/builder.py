@@ -48,7 +48,9 @@ class QuestionBuilder:
 
     def build(self, ids: Sequence[str]) -> list[Question]:
         """Return the questions of the good rows. `ids` has one for every row of the table."""
-        used = self.layout.used_columns(except_roles=["id"])
+        # A "subject" that became the category stays, for those who ask for it by that name.
+        used = self.layout.used_columns(except_roles=["id", "category", "group"])
+        used |= {"category", "group"} & {*self.layout.category, *self.layout.group}
         if self.key:
             used -= set(self.layout.answer) - {self.key.column}
         questions = []
