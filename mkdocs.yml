@@ -10,7 +10,7 @@ theme:
 
 nav:
   - index.md
-  - Guide: [questions.md, models.md, report.md, portable.md, python.md, explorer.md, hooks.md, causes.md, figures.md]
+  - Guide: [questions.md, models.md, report.md, portable.md, python.md, compare.md, explorer.md, hooks.md, causes.md, figures.md]
   - Research: [method.md, experiments.md, extensions.md]
   - Measurements: [results.md, reproduction.md, speed.md]
   - Reference: [files.md, api.md]

@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 
 from kappa_lens.figures import theme
 from kappa_lens.figures.frames import checked_copy, require_unique
-from kappa_lens.figures.grid import by_value, one_legend_entry_each
+from kappa_lens.figures.grid import by_value, column_before, one_legend_entry_each
 from kappa_lens.figures.theme import Unit, escape
 from kappa_lens.utils.errors import KappaLensError, require_choice
 
@@ -48,9 +48,8 @@ def comparison(
     """
     numbers, optional = ["layer", "difference"], ["depth", "reference_layer", *_ENDS, *_ANGLES]
     frame = checked_copy(frame, _SOURCE, numbers, ["study", "measure"], optional)
-    # `compare(by=)` puts its column first.
-    by = frame.columns[0] if frame.columns[1] == "study" else None
     keys = ["study", "measure", "layer"]
+    by = column_before(frame, "study") if frame.duplicated(keys).any() else None
     require_unique(frame, keys if by is None else [by, *keys], "Draw one comparison at a time.")
 
     held = [*frame["measure"].unique(), *(name for name in _ANGLES if frame[name].notna().any())]

@@ -23,8 +23,13 @@ def dividing_column(frame: Any, by: str | None) -> str | None:
                 f"The frame has no column {by!r}. Pass the one from kl.measure_gap(…, by={by!r})."
             )
         return by
-    is_divided = "questions" in columns and "layer" in columns[1:]
-    return columns[0] if is_divided else None
+    return column_before(frame, "layer") if "questions" in columns else None
+
+
+def column_before(frame: pd.DataFrame, name: str) -> str | None:
+    """Return the column that stands before `name`, which is where `by=` puts its own."""
+    columns = list(frame.columns)
+    return columns[columns.index(name) - 1] if name in columns[1:] else None
 
 
 def divided(frame: pd.DataFrame, column: str) -> dict[Any, pd.DataFrame]:
