@@ -1,6 +1,7 @@
 """Draw a frame that is divided by a column, such as the category, as a grid of small plots."""
 
 import math
+import textwrap
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from kappa_lens.figures import theme
 from kappa_lens.utils.errors import KappaLensError
 
 _MOST_PANELS = 100
+_TITLE_WIDTH = 20  # letters; a longer line would run into the next panel's
 _AXIS_SETTINGS = ("tickformat", "range", "zeroline", "zerolinecolor")
 
 
@@ -104,7 +106,8 @@ def as_grid(figures: list[tuple[str, go.Figure]]) -> go.Figure:
 def _copy_axis(source: Any, target: Any, shared: str, has_title: bool) -> None:
     target.update({name: source[name] for name in _AXIS_SETTINGS}, matches=shared)
     if has_title:
-        target.update(title_text=source.title.text, title_font_size=12)
+        lines = textwrap.wrap(source.title.text or "", _TITLE_WIDTH)
+        target.update(title_text="<br>".join(lines), title_font_size=12)
 
 
 def one_legend_entry_each(figure: go.Figure) -> go.Figure:

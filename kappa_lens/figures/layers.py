@@ -215,7 +215,7 @@ def _overlay(studies: Mapping[str, list[pd.DataFrame]], column: str) -> go.Figur
     figure.add_traces(model_lines)
 
     if relative:
-        figure.update_xaxes(title="Relative depth (% of the last layer)", tickformat=".0%")
+        figure.update_xaxes(title="Relative depth", tickformat=".0%")
     else:
         figure.update_xaxes(title="Layer", **theme.integer_ticks(frame["layer"]))
     figure.update_yaxes(unit.axis())
