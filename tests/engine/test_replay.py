@@ -63,7 +63,7 @@ def test_a_reading_sees_the_first_pass_before_a_change_and_the_replay_after(mode
 
 def test_options_are_found_once_for_all_candidates(model, portable, monkeypatch):
     searched, search = [], options.question_at_end
-    monkeypatch.setattr(options, "_question_at_end", lambda *a: searched.append(a) or search(*a))
+    monkeypatch.setattr(options, "question_at_end", lambda *a: searched.append(a) or search(*a))
     engine = Engine(model, options=True, progress=False)
     prompts = engine.prompts(QUESTIONS)
     engine.steer(prompts, [replace(portable, alpha=alpha) for alpha in (1.0, 2.0, 3.0)], "")

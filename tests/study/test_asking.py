@@ -16,6 +16,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 QUICK = {"alphas": [1], "betas": [0], "baselines": [], "portable": False, "progress": False}
 
 
+def ask(control, engine, questions):
+    likelihoods = engine.likelihoods(control.prompts(engine.prompter, questions), "")
+    return control.option_scores(questions, likelihoods)
+
+
 def opening(model, request):
     messages = [{"role": "user", "content": request}]
     turn = model.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
@@ -62,7 +67,7 @@ def asked(model):
 @pytest.mark.parametrize(("kind", "family"), tiny.KINDS)
 def test_cloze_is_each_options_log_probability(kind, family, tmp_path):
     model, questions = tiny.build(kind, family, tmp_path), tiny.questions(4)
-    found = Cloze.ask(Engine(model, progress=False), questions)
+    found = ask(Cloze, Engine(model, progress=False), questions)
     for number, question in enumerate(questions):
         expected = cloze(model, question)
         assert_close(found[number]["cloze_unnormalised"], expected, atol=1e-3, rtol=1e-4)
@@ -73,7 +78,7 @@ def test_cloze_is_each_options_log_probability(kind, family, tmp_path):
 def test_cloze_runs_a_question_once_for_all_its_options(model_folder, ran):
     question = kl.Question("Which is it? " * 10, ["the first", "the second", "no third", "four"], 0)
     engine = Engine(kl.load_model(model_folder), progress=False)
-    Cloze.ask(engine, [question])
+    ask(Cloze, engine, [question])
     once = len(engine.prompter.tokenizer.encode(opening(engine.model.raw, question.text)))
     # The check of packing against one plain prompt comes first.
     assert once < sum(shape.numel() for shape in ran[1:]) < 2 * once
@@ -108,7 +113,7 @@ def test_cloze_matches_lm_evaluation_harness(model_folder, chat):
     referee = HFLM(tiny.hugging_face(), tokenizer=tiny.tokenizer(), add_bos_token=False)
     found = lm_eval.evaluate(referee, {"cloze": ConfigurableTask(config=task)}, bootstrap_iters=0)
 
-    ours = Cloze.ask(Engine(model, shown, progress=False), questions)
+    ours = ask(Cloze, Engine(model, shown, progress=False), questions)
     for scores, sample in zip(ours, found["samples"]["cloze"], strict=True):
         theirs = [value for value, _ in sample["filtered_resps"]]
         assert_close(scores["cloze_unnormalised"], torch.tensor(theirs), atol=1e-3, rtol=1e-4)
@@ -119,7 +124,7 @@ def test_cloze_matches_lm_evaluation_harness(model_folder, chat):
 
 def test_true_or_false_is_the_log_odds_of_yes(model):
     questions = tiny.questions(4)
-    found = TrueFalse.ask(Engine(model, progress=False), questions)
+    found = ask(TrueFalse, Engine(model, progress=False), questions)
     for scores, question in zip(found, questions, strict=True):
         assert_close(scores["true_false"], true_false(model, question), atol=1e-3, rtol=1e-4)
 

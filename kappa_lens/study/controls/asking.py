@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from kappa_lens.data.prompts import questions_of, with_answer_at
+from kappa_lens.data.prompter import Prompter
+from kappa_lens.data.prompts import Prompt, questions_of, with_answer_at
 from kappa_lens.data.questions import Question
-from kappa_lens.engine import Engine
 from kappa_lens.maths.options import Logits, padded_logits
 from kappa_lens.probing.activations import Activations
 from kappa_lens.study.controls.base import (
@@ -44,9 +44,12 @@ class ByLikelihood(Control):
     def __init__(self, inputs: ControlInputs) -> None:
         super().__init__(inputs)
         held_out, tested = inputs.data.ever_in("validation", "test"), inputs.data.ever_in("test")
-        self._own = _scorers(self.ask(inputs.engine, held_out), held_out)
-        swapped = with_swapped_texts(tested, inputs.config.seed)
-        self._swapped = _scorers(self.ask(inputs.engine, swapped), tested)
+        questions = [*held_out, *with_swapped_texts(tested, inputs.config.seed)]
+        prompts = self.prompts(inputs.engine.prompter, questions)
+        likelihoods = inputs.engine.likelihoods(prompts, f"Scoring {self.name}")
+        scores = self.option_scores(questions, likelihoods)
+        self._own = _scorers(scores[: len(held_out)], held_out)
+        self._swapped = _scorers(scores[len(held_out) :], tested)
 
     @staticmethod
     def exchanges(question: Question) -> list[tuple[str, str]]:
@@ -59,13 +62,18 @@ class ByLikelihood(Control):
         raise NotImplementedError
 
     @classmethod
-    def ask(cls, engine: Engine, questions: Sequence[Question]) -> list[dict[str, OptionScores]]:
-        """Return each question's scores, by variant."""
-        asked = [engine.prompter.continuations(q, cls.exchanges(q)) for q in questions]
-        prompts = [prompt for own in asked for prompt in own]
-        likelihoods = engine.likelihoods(prompts, f"Scoring {cls.name}")
-        by_question = likelihoods.split([len(own) for own in asked])
-        return list(map(cls.variants, questions, by_question))
+    def prompts(cls, prompter: Prompter, questions: Sequence[Question]) -> list[Prompt]:
+        """List every question's exchanges as prompts."""
+        asked = (prompter.continuations(q, cls.exchanges(q)) for q in questions)
+        return [prompt for own in asked for prompt in own]
+
+    @classmethod
+    def option_scores(
+        cls, questions: Sequence[Question], likelihoods: Float[Tensor, " prompt"]
+    ) -> list[dict[str, OptionScores]]:
+        """Turn those prompts' log-probabilities into each question's scores, by variant."""
+        counts = [len(cls.exchanges(question)) for question in questions]
+        return list(map(cls.variants, questions, likelihoods.split(counts)))
 
     @classmethod
     def infos(cls) -> list[ControlInfo]:
@@ -169,7 +177,7 @@ def with_swapped_texts(questions: Sequence[Question], seed: int) -> list[Questio
 def _scorers(
     found: Sequence[Mapping[str, OptionScores]], questions: Sequence[Question]
 ) -> dict[str, Scorer]:
-    """Turn what `ask` found for some questions into a scorer of their prompts, by variant."""
+    """Turn some questions' scores into a scorer of their prompts, by variant."""
     by_question = dict(zip(map(id, questions), found, strict=True))
 
     def as_shown(variant: str, rows: Activations) -> Logits:
