@@ -235,7 +235,8 @@ def test_generation_in_transformers(plain, edit, prompts, way, named):
             "uncached": {"use_cache": False},
             "static": {"cache_implementation": "static"},
             "chunks": {"prefill_chunk_size": cut},
-            "lookup": {"prompt_lookup_num_tokens": 3},
+            # transformers 5.9 cannot look up drafts without an end token.
+            "lookup": {"prompt_lookup_num_tokens": 3, "eos_token_id": 511},
             "draft": {"assistant_model": tiny.hugging_face(seed=seed)},
         }.get(way, {})
         if way == "prefix before":
@@ -244,7 +245,7 @@ def test_generation_in_transformers(plain, edit, prompts, way, named):
             if way == "prefix":
                 settings["past_key_values"] = copy.deepcopy(plain(ids[:, :-20]).past_key_values)
             found = plain.generate(
-                ids, output_logits=True, return_dict_in_generate=True, **GREEDY, **settings
+                ids, output_logits=True, return_dict_in_generate=True, **GREEDY | settings
             )
         reply = found.sequences[0, len(tokens) :].tolist()
         expected = reference(plain, edit, tokens, count, reply[:-1], named)
