@@ -2,8 +2,8 @@
 
 import random
 import runpy
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,6 +27,8 @@ CacheFlag = Annotated[
 @Parameter(name="*", group="The model", negative=())
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags:
+    revision: str | None = None
+    """A branch, tag or commit of a model on the hub, such as step1000."""
     dtype: str = "float32"
     """float32, bfloat16, float16, 8bit, 4bit, or auto for bfloat16 where it is much faster."""
     device: str | None = None
@@ -38,6 +40,14 @@ class ModelFlags:
         from kappa_lens.engine import load_model
 
         return load_model(name, **vars(self))
+
+    def following(self, origin: Mapping[str, Any], name: str) -> "ModelFlags":
+        """Take the revision in a saved edit's origin, if `name` is its model and none was given."""
+        from kappa_lens.engine import full_name
+
+        if self.revision is None and full_name(name) == origin.get("model"):
+            return replace(self, revision=origin.get("revision"))
+        return self
 
 
 @Parameter(name="*", group="The prompt", negative=())

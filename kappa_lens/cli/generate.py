@@ -38,7 +38,7 @@ def generate(
         kappa: The edit that `kappa-lens run` saved.
         ask: A question of your own; repeat it for several.
         data: A question set, whose held-out questions are asked without their options, and scored.
-        model: By default the one that the edit was fitted on.
+        model: By default the one that the edit was fitted on, at the same revision.
         limit: Ask this many of the held-out questions.
         seed: Seeds the sample.
         out: A CSV file for the texts and their scores.
@@ -54,7 +54,8 @@ def generate(
     if out := out and out.expanduser():
         check_writable(out.parent, [out.name])
     questions = held_out(reading.load(data, seed=seed), edit, limit, seed) if data else ask
-    loaded = loading.load(model or model_of(edit))
+    model = model or model_of(edit)
+    loaded = loading.following(edit.origin, model).load(model)
     frame = answer(
         loaded, edit, questions, split=None, judge=judge, max_new_tokens=generation.max_new_tokens
     )

@@ -22,7 +22,7 @@ def harness(
     Args:
         data: A question set, whose held-out questions are asked.
         kappa: The edit that `kappa-lens run` saved.
-        model: By default the one that the edit was fitted on.
+        model: By default the one that the edit was fitted on, at the same revision.
         limit: Ask this many of the held-out questions.
         seed: Seeds the sample.
     """
@@ -34,7 +34,8 @@ def harness(
     questions = held_out(reading.load(data, seed=seed), edit, limit, seed)
     if any(question.answer is None for question in questions):
         raise KappaLensError("The harness needs every question's answer; add the answer key.")
-    loaded, tokenizer = load_plain_model(model or model_of(edit), **vars(loading))
+    model = model or model_of(edit)
+    loaded, tokenizer = load_plain_model(model, **vars(loading.following(edit.origin, model)))
     accuracies = harness_accuracies(loaded, tokenizer, edit, questions)
     print(f"lm-evaluation-harness, on {len(questions)} questions in every rotation")
     for name, accuracy in accuracies.items():

@@ -80,6 +80,7 @@ def reproduce(
         experiments=chosen,
         is_everything=experiments == "all",
         dtype=loading.dtype,
+        revision=loading.revision,
         protocol=protocol,
         prompt_format=prompt_format,
         seed=seed,

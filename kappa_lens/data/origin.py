@@ -153,10 +153,15 @@ def require_same_stream(origin: Origin, here: Origin, depth: int = 1) -> None:
         warn(note, depth=depth + 1)
     elif _has_other_weights(origin.get("weights"), here.get("weights")):
         warn(
-            f"This was fitted on {origin['model']} with other weights than it has now, such as "
-            "another checkpoint's; fit it again, unless you mean to test how it carries over.",
+            f"This was fitted on {_with_revision(origin)} with other weights than it has now, such "
+            "as another checkpoint's; fit it again, unless you mean to test how it carries over.",
             depth=depth + 1,
         )
+
+
+def _with_revision(origin: Origin) -> str:
+    revision = origin.get("revision")
+    return f"{origin['model']} (revision {revision})" if revision else origin["model"]
 
 
 def _short_model_name(origin: Origin) -> str:

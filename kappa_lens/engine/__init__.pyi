@@ -3,6 +3,7 @@ from .batches.readouts import require_finite as require_finite
 from .cache.identity import model_fingerprint as model_fingerprint
 from .cache.shards import Values as Values
 from .checkpoints import checkpoint_digest as checkpoint_digest
+from .checkpoints import full_name as full_name
 from .collection import collect as collect
 from .engine import Engine as Engine
 from .engine import LossGradients as LossGradients

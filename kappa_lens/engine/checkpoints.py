@@ -1,17 +1,16 @@
 """Find and load the weights behind a name, perhaps quantised or under a LoRA adapter."""
 
 import hashlib
-import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import xxhash
 
 from kappa_lens.utils.errors import KappaLensError, warn
+from kappa_lens.utils.hub import hub_error, quiet_retries
 
 QUANTISED = ("8bit", "4bit")
 _MODEL_CONFIG = "config.json"
@@ -20,34 +19,53 @@ _CONFIGS = (_MODEL_CONFIG, _ADAPTER_CONFIG)
 
 
 @dataclass(frozen=True)
+class Source:
+    """A folder, or a repository on the hub at a revision. None stands for its main branch."""
+
+    name: str
+    revision: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.revision}" if self.revision else self.name
+
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.name).is_dir()
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     """The weights behind a name. TransformerLens loads them by calling `from_pretrained`.
 
     Attributes:
-        base: The name or folder of the whole model.
-        adapter: That of a LoRA adapter to load onto it, if any.
+        base: The whole model.
+        adapter: A LoRA adapter to load onto it, if any.
         bits: "8bit" or "4bit" to quantise it.
         device_map: Where a quantised model goes, since it cannot be moved once it is loaded.
     """
 
-    base: str
-    adapter: str | None
+    base: Source
+    adapter: Source | None
     bits: str | None
     device_map: Any
 
     @classmethod
-    def named(cls, name: str, bits: str | None, device_map: Any) -> "Checkpoint":
-        """Find out whether `name` is a model or an adapter, without fetching any weights."""
+    def of(cls, source: Source, bits: str | None, device_map: Any) -> "Checkpoint":
+        """Find out whether `source` is a model or an adapter, without fetching any weights."""
+        _check_revision(source)
         if bits:
             _require_package("bitsandbytes>=0.48", f"{bits} weights")
-        if _config_name(name) == _MODEL_CONFIG:
-            return cls(name, None, bits, device_map)
-        _require_package("peft", f"The adapter {name}")
+        if _config_name(source) == _MODEL_CONFIG:
+            return cls(source, None, bits, device_map)
+        _require_package("peft", f"The adapter {source}")
         from peft import PeftConfig
 
-        base = full_name(str(PeftConfig.from_pretrained(name).base_model_name_or_path))
+        config = PeftConfig.from_pretrained(source.name, revision=source.revision)
+        base = Source(full_name(str(config.base_model_name_or_path)))
+        if not base.is_folder:  # an adapter may say which revision it was trained on
+            base = Source(base.name, config.revision)
         _config_name(base)  # which raises if the base is missing
-        return cls(base, name, bits, device_map)
+        return cls(base, source, bits, device_map)
 
     def from_pretrained(self, name: str, **settings: Any) -> Any:
         """Load the Hugging Face model, quantised and adapted as this checkpoint says."""
@@ -81,25 +99,41 @@ def full_name(name: str | Path) -> str:
     return name
 
 
-def checkpoint_digest(name: str) -> str:
+def checkpoint_digest(name: str, revision: str | None = None) -> str:
     """Hash the weights that a name would load, and their base's, without loading the model."""
     from huggingface_hub import hf_hub_download
 
     try:
-        checkpoint = Checkpoint.named(full_name(name), None, None)
+        checkpoint = Checkpoint.of(Source(full_name(name), revision), None, None)
     except KappaLensError:  # loading it will say why
         return ""
     digest = xxhash.xxh3_128()
     for source in filter(None, (checkpoint.base, checkpoint.adapter)):
-        if not Path(source).is_dir():  # the hub's files lie in a folder named after their commit
-            config = Path(hf_hub_download(source, _config_name(source)))
-            digest.update(config.parent.name.encode())
+        if not source.is_folder:  # the hub's files lie in a folder named after their commit
+            config = hf_hub_download(source.name, _config_name(source), revision=source.revision)
+            digest.update(Path(config).parent.name.encode())
             continue
-        for path in sorted(path for path in Path(source).iterdir() if path.is_file()):
+        for path in sorted(path for path in Path(source.name).iterdir() if path.is_file()):
             with path.open("rb") as file:
                 content = hashlib.file_digest(file, xxhash.xxh3_128).digest()
             digest.update(path.name.encode() + content)
     return digest.hexdigest()
+
+
+def _check_revision(source: Source) -> None:
+    revision = source.revision
+    if revision is None:
+        return
+    if not isinstance(revision, str) or not revision.strip():
+        raise KappaLensError(
+            f"The revision is {revision!r}; give the name of a branch, a tag or a commit, such as "
+            "'step1000'."
+        )
+    if source.is_folder:
+        raise KappaLensError(
+            f"{source.name} is a folder, and only a model on the hub has revisions; leave out the "
+            f"revision {revision!r}, or give the model's name on the hub."
+        )
 
 
 def _model_class(config: Any) -> Any:
@@ -114,14 +148,15 @@ def _model_class(config: Any) -> Any:
     return source.get_hf_model_class_for_architecture(architecture)
 
 
-def _load_adapter(model: Any, adapter: str) -> Any:
+def _load_adapter(model: Any, adapter: Source) -> Any:
     """Load a LoRA adapter onto a model, and merge it unless the model is quantised."""
     from peft import PeftModel, load_peft_weights
 
-    adapted = PeftModel.from_pretrained(model, adapter)
+    adapted = PeftModel.from_pretrained(model, adapter.name, revision=adapter.revision)
     # PEFT passes over weights that it has no place for, as when the base is another model.
     placed = {name.replace(".default", "") for name, _ in adapted.named_parameters()}
-    stored = [name for name in load_peft_weights(adapter, "cpu") if ".lora_" in name]
+    weights = load_peft_weights(adapter.name, "cpu", revision=adapter.revision)
+    stored = [name for name in weights if ".lora_" in name]
     unused = [name for name in stored if name not in placed and f"{name}.weight" not in placed]
     if unused:
         raise KappaLensError(
@@ -166,78 +201,67 @@ def _load_all_weights(loader: Any, name: str, **settings: Any) -> Any:
     return model
 
 
-def _config_name(name: str) -> str:
+def _config_name(source: Source) -> str:
     """Return the name of the configuration file that a folder or a repository has.
 
     Its errors tell a wrong name from a missing network, before any weights are fetched.
     """
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    if Path(name).is_dir():
+    name, revision = source.name, source.revision
+    if source.is_folder:
         for config in _CONFIGS:
             if (Path(name) / config).is_file():
                 return config
         raise KappaLensError(f"The folder {name} has no config.json; name a model's folder.")
     try:
         for config in _CONFIGS:
-            if isinstance(try_to_load_from_cache(name, config), str):
+            if isinstance(try_to_load_from_cache(name, config, revision=revision), str):
                 return config
-        # The client tries again where that may help. Our one error says how it ended.
-        with patch.object(logging.getLogger("huggingface_hub.utils._http"), "disabled", True):
-            if _hub_has_file(name, _MODEL_CONFIG):
+        with quiet_retries():
+            if _hub_has_file(source, _MODEL_CONFIG):
                 return _MODEL_CONFIG
-            hf_hub_download(name, _ADAPTER_CONFIG)
+            hf_hub_download(name, _ADAPTER_CONFIG, revision=revision)
             return _ADAPTER_CONFIG
     except Exception as error:  # connection errors differ between the client's versions
-        raise _hub_error(name, error) from error
+        raise _hub_error(source, error) from error
 
 
-def _hub_has_file(name: str, file: str) -> bool:
+def _hub_has_file(source: Source, file: str) -> bool:
     """Fetch a small file, and return False if the repository exists but lacks it."""
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return bool(hf_hub_download(name, file))
+        return bool(hf_hub_download(source.name, file, revision=source.revision))
     except errors.LocalEntryNotFoundError:
         raise
     except errors.EntryNotFoundError:
         return False
 
 
-def require_hub_access(name: str) -> None:
+def require_hub_access(source: Source) -> None:
     """Raise if this is a model on the hub whose weights the hub will not serve now."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
-    if Path(name).is_dir():
+    if source.is_folder:
         return
     try:
-        get_hf_file_metadata(hf_hub_url(name, "model.safetensors"))
+        get_hf_file_metadata(hf_hub_url(source.name, "model.safetensors", revision=source.revision))
     except errors.EntryNotFoundError:  # the hub did answer, and the weights may have other names
         return
     except Exception as error:
-        raise _hub_error(name, error) from error
+        raise _hub_error(source, error) from error
 
 
-def _hub_error(name: str, error: Exception) -> KappaLensError:
+def _hub_error(source: Source, error: Exception) -> KappaLensError:
     """Explain why the hub did not give a model."""
-    from huggingface_hub import errors
-
-    # Where it has no copy to fall back on, the client wraps the error that it met.
-    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-    status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
-    if isinstance(cause, errors.GatedRepoError) or status == 403:
-        return KappaLensError(
-            f"The model {name!r} is gated; accept its terms on huggingface.co, then run "
-            "`hf auth login` with a token that may read gated models."
-        )
-    if isinstance(cause, errors.HFValidationError) or status in (400, 401, 404):
-        return KappaLensError(
-            f"Unknown model {name!r}: it is neither a folder nor a model that you can read on the "
-            "Hugging Face hub; give its full name, such as HuggingFaceTB/SmolLM2-135M-Instruct."
-        )
-    if status:
-        return KappaLensError(f"The model hub answered {status}; try again later.")
-    return KappaLensError(
-        f"The model {name!r} is not downloaded and the Hugging Face hub cannot be reached; "
-        "check the network, or name a local folder."
+    return hub_error(
+        error,
+        subject=f"The model '{source}'",
+        repository=source.name,
+        revision=source.revision,
+        if_unknown=(
+            f"Unknown model '{source}': it is neither a folder nor a model that you can read on "
+            "the Hugging Face hub; give its full name, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        ),
     )

@@ -10,7 +10,13 @@ from unittest.mock import patch
 
 import torch
 
-from kappa_lens.engine.checkpoints import QUANTISED, Checkpoint, full_name, require_hub_access
+from kappa_lens.engine.checkpoints import (
+    QUANTISED,
+    Checkpoint,
+    Source,
+    full_name,
+    require_hub_access,
+)
 from kappa_lens.engine.kernels import bfloat16_speedup
 from kappa_lens.utils import processes
 from kappa_lens.utils.devices import is_out_of_memory
@@ -24,6 +30,7 @@ _LEAST_BFLOAT16_SPEEDUP = 1.5
 def load_model(
     name: str | Path,
     *,
+    revision: str | None = None,
     dtype: str | torch.dtype = "float32",
     device: str | torch.device | Mapping[str, int | str] | None = None,
     trust_remote_code: bool = False,
@@ -35,6 +42,8 @@ def load_model(
     Args:
         name: A name on the hub, a folder, or one of TransformerLens's aliases and toy models,
             such as "gpt2-small" and "gelu-1l".
+        revision: A branch, tag or commit on the hub, such as "step1000". Probes, edits and results
+            record it in their `origin`.
         dtype: "float32", "bfloat16" or "float16". "auto" takes bfloat16 where it measures much
             faster, and warns. "8bit" and "4bit" quantise with bitsandbytes.
         device: By default CUDA if there is one (this process's own, under `accelerate launch`),
@@ -42,56 +51,59 @@ def load_model(
             `device_map`.
         trust_remote_code: Whether to run code that comes with the model.
     """
-    name = full_name(name)
-    checkpoint, precision, single_device = _resolve(name, dtype, device)
+    source = Source(full_name(name), revision)
+    checkpoint, precision, single_device = _resolve(source, dtype, device)
     from transformer_lens.model_bridge import TransformerBridge
 
     base = checkpoint.base
     placement = {"device_map": device} if single_device is None else {"device": single_device}
-    with _explained_failures(name, base, dtype), _without_weights_bar(), _text_only():
-        if _is_toy_model(name):  # which is no Hugging Face model, so it has no class to replace
-            if checkpoint.bits:
-                raise KappaLensError(f"{name} cannot be quantised; give dtype float32 or bfloat16.")
-            return TransformerBridge.boot_transformers(name, dtype=precision, **placement).eval()
+    with _loading(source, base, dtype):
+        if _is_toy_model(source.name):  # which is no Hugging Face model, so has no class to replace
+            _check_toy_model(checkpoint)
+            toy = TransformerBridge.boot_transformers(source.name, dtype=precision, **placement)
+            return toy.eval()
         model = TransformerBridge.boot_transformers(
-            base,
+            base.name,
+            revision=base.revision,
             dtype=precision,
             trust_remote_code=trust_remote_code,
             model_class=checkpoint,
             **placement,
         )
     if checkpoint.adapter:  # so that an edit knows it from its base
-        model.cfg.model_name = name
+        model.cfg.model_name = source.name
+    model.cfg.revision = revision  # for `describe`, and for the cache's key
     return model.eval()
 
 
 def load_plain_model(
-    name: str, dtype: str, device: str | None, trust_remote_code: bool
+    name: str, dtype: str, device: str | None, trust_remote_code: bool, revision: str | None = None
 ) -> tuple[Any, Any]:
     """Load the Hugging Face model itself and its tokenizer, without TransformerLens around it."""
-    name = full_name(name)
-    checkpoint, precision, single_device = _resolve(name, dtype, device)
+    source = Source(full_name(name), revision)
+    checkpoint, precision, single_device = _resolve(source, dtype, device)
     from transformers import AutoConfig, AutoTokenizer
 
     base = checkpoint.base
-    with _explained_failures(name, base, dtype), _without_weights_bar(), _text_only():
+    settings = {"revision": base.revision, "trust_remote_code": trust_remote_code}
+    with _loading(source, base, dtype):
         model = checkpoint.from_pretrained(
-            base,
-            config=AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code),
+            base.name,
+            config=AutoConfig.from_pretrained(base.name, **settings),
             dtype=precision,
             device_map=single_device or device,
-            trust_remote_code=trust_remote_code,
+            **settings,
         )
-        tokenizer = AutoTokenizer.from_pretrained(base, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(base.name, **settings)
     if checkpoint.adapter:
-        model.config.name_or_path = name
+        model.config.name_or_path = source.name
     if tokenizer.bos_token is None:  # as TransformerLens does, so that the prompts are the same
         tokenizer.bos_token = tokenizer.eos_token
     return model, tokenizer
 
 
 def _resolve(
-    name: str, dtype: str | torch.dtype, device: Any
+    source: Source, dtype: str | torch.dtype, device: Any
 ) -> tuple[Checkpoint, torch.dtype, str | None]:
     """Check the arguments, and return the weights, the dtype and the device.
 
@@ -108,7 +120,7 @@ def _resolve(
     single_device = None if is_split else _require_device(device)
 
     bits = dtype_name if dtype_name in QUANTISED else None
-    checkpoint = Checkpoint.named(name, bits, single_device or device)
+    checkpoint = Checkpoint.of(source, bits, single_device or device)
     if bits:
         precision = torch.bfloat16
     elif dtype_name == "auto":
@@ -127,14 +139,47 @@ def _is_toy_model(name: str) -> bool:
     return name in TL_LEGACY_MODEL_NAMES
 
 
+def _check_toy_model(checkpoint: Checkpoint) -> None:
+    name = checkpoint.base.name
+    if checkpoint.bits:
+        raise KappaLensError(f"{name} cannot be quantised; give dtype float32 or bfloat16.")
+    if checkpoint.base.revision:
+        raise KappaLensError(f"TransformerLens loads no revisions of {name}; leave it out.")
+
+
+@contextmanager
+def _loading(source: Source, base: Source, dtype: str | torch.dtype) -> Iterator[None]:
+    """Set the libraries up for one load, and explain any failure."""
+    with (
+        _explained_failures(source, base, dtype),
+        _without_weights_bar(),
+        _text_only(),
+        _tokenizer_defaults(base.revision),
+    ):
+        yield
+
+
+@contextmanager
+def _tokenizer_defaults(revision: str | None) -> Iterator[None]:
+    """Load every tokenizer from this revision, and not in Mistral's own format.
+
+    TransformerLens may load the tokenizer a second time to add a BOS token, and then names no
+    revision. With mistral-common installed, tekken.json would give one with no chat template.
+    """
+    from transformers import AutoTokenizer
+
+    load = partial(AutoTokenizer.from_pretrained, revision=revision, mistral_format=False)
+    with patch.object(AutoTokenizer, "from_pretrained", load):
+        yield
+
+
 @contextmanager
 def _text_only() -> Iterator[None]:
-    """Keep the libraries from requiring or installing torchvision, and from Mistral's own format.
+    """Keep the libraries from requiring or installing torchvision.
 
-    TransformerLens has no switch for any of these.
+    TransformerLens has no switch for either.
     """
     from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapter
-    from transformers import AutoTokenizer
 
     check_call = subprocess.check_call
     check_libraries = ArchitectureAdapter._check_required_libraries
@@ -148,12 +193,9 @@ def _text_only() -> Iterator[None]:
         if adapter.required_libraries != ["torchvision"]:
             check_libraries(adapter)
 
-    # With mistral-common installed, tekken.json would give a tokenizer with no chat template.
-    with_template = partial(AutoTokenizer.from_pretrained, mistral_format=False)
     with (
         patch.object(subprocess, "check_call", without_installs),
         patch.object(ArchitectureAdapter, "_check_required_libraries", without_torchvision),
-        patch.object(AutoTokenizer, "from_pretrained", with_template),
     ):
         yield
 
@@ -174,7 +216,7 @@ def _without_weights_bar() -> Iterator[None]:
 
 
 @contextmanager
-def _explained_failures(name: str, base: str, dtype: str | torch.dtype) -> Iterator[None]:
+def _explained_failures(source: Source, base: Source, dtype: str | torch.dtype) -> Iterator[None]:
     """Turn any failure to load into an error that names the cause and the fix."""
     try:
         yield
@@ -185,13 +227,13 @@ def _explained_failures(name: str, base: str, dtype: str | torch.dtype) -> Itera
             is_wide = str(dtype).endswith("float32")
             smaller = "bfloat16, which takes half" if is_wide else "8bit or 4bit"
             raise KappaLensError(
-                f"Memory ran out while loading {name!r}; give dtype {smaller}, or device auto to "
+                f"Memory ran out while loading '{source}'; give dtype {smaller}, or device auto to "
                 "split it over several GPUs."
             ) from error
         if isinstance(error, OSError):  # transformers calls a file absent if it cannot fetch it
             require_hub_access(base)
         raise KappaLensError(
-            f"Could not load the model {name!r} ({one_line(error)}); it must be a causal "
+            f"Could not load the model '{source}' ({one_line(error)}); it must be a causal "
             "language model that TransformerLens supports, with its weights and tokenizer, and "
             "fit on its devices."
         ) from error

@@ -61,6 +61,7 @@ class Reproduction:
     experiments: Sequence[str]
     is_everything: bool
     dtype: str
+    revision: str | None
     protocol: str | None
     prompt_format: PromptFormat
     seed: int
@@ -96,7 +97,7 @@ class Reproduction:
             for number, (source, load) in enumerate(models.items()):
                 # Two runs' checkpoints may have folders of one name.
                 name = names[number] + f" ({number + 1})" * (names.count(names[number]) > 1)
-                self._run_model(name, checkpoint_digest(source), load, sets)
+                self._run_model(name, checkpoint_digest(source, self.revision), load, sets)
 
     def _wanted(self, questions: QuestionSet, is_first: bool) -> list[str]:
         """List the experiments for one set. One that the user named runs on every set."""
@@ -214,6 +215,7 @@ class Reproduction:
         claims = check_claims(tables)
         results = {"kind": "reproduction", "format": REPRODUCTION_FORMAT, "version": __version__}
         results |= {"seed": self.seed, "dtype": self.dtype, "protocol": self.protocol}
+        results |= {"revision": self.revision}
         results |= {"experiments": list(tables), "claims": claims, "published": PUBLISHED}
         results |= {"failures": self.failures, "warnings": self._warnings}
         files = {"report.html": render_reproduction(results, tables)}

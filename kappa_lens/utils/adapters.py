@@ -63,6 +63,7 @@ def describe(model: Any) -> dict[str, Any]:
         )
     return {
         "model": public_name(str(model.cfg.model_name)),
+        "revision": getattr(model.cfg, "revision", None),  # which only `load_model` sets
         "n_layers": model.cfg.n_layers,
         "d_model": model.cfg.d_model,
         "centered_weights": has_centered_weights(model.W_E),
