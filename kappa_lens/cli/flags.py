@@ -5,7 +5,6 @@ import runpy
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib import import_module
-from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -18,7 +17,7 @@ from kappa_lens.data.splits import assign_splits
 from kappa_lens.utils.errors import KappaLensError
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SAVED_EDIT = Path("kappa-results/kappa.safetensors")
+SAVED_EDIT = "kappa-results/kappa.safetensors"  # text, since a Path would mangle "hf://"
 CacheFlag = Annotated[
     bool, Parameter(show_default=False, help="Reuse and store activations, as is the default.")
 ]

@@ -21,7 +21,7 @@ _COLUMN = 38
 
 def generate(
     *,
-    kappa: Path = SAVED_EDIT,
+    kappa: str = SAVED_EDIT,
     ask: Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)] = (),
     data: str | None = None,
     model: str | None = None,
@@ -35,7 +35,7 @@ def generate(
     """Answer freely, without and with a saved edit on every generated token.
 
     Args:
-        kappa: The edit that `kappa-lens run` saved.
+        kappa: The edit that `kappa-lens run` saved, as a path or as hf://USER/REPO/FILE.
         ask: A question of your own; repeat it for several.
         data: A question set, whose held-out questions are asked without their options, and scored.
         model: By default the one that the edit was fitted on, at the same revision.

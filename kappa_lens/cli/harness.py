@@ -1,7 +1,5 @@
 """`kappa-lens harness`."""
 
-from pathlib import Path
-
 from kappa_lens.cli.flags import SAVED_EDIT, ModelFlags, ReadingFlags
 from kappa_lens.cli.saved import held_out, load_edit, model_of
 from kappa_lens.utils.errors import KappaLensError
@@ -10,7 +8,7 @@ from kappa_lens.utils.errors import KappaLensError
 def harness(
     *,
     data: str,
-    kappa: Path = SAVED_EDIT,
+    kappa: str = SAVED_EDIT,
     model: str | None = None,
     limit: int | None = None,
     seed: int = 0,
@@ -21,7 +19,7 @@ def harness(
 
     Args:
         data: A question set, whose held-out questions are asked.
-        kappa: The edit that `kappa-lens run` saved.
+        kappa: The edit that `kappa-lens run` saved, as a path or as hf://USER/REPO/FILE.
         model: By default the one that the edit was fitted on, at the same revision.
         limit: Ask this many of the held-out questions.
         seed: Seeds the sample.

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from kappa_lens.edits.base import Edit
 
 
-def load_edit(path: Path) -> "Edit":
+def load_edit(path: str) -> "Edit":
     from kappa_lens.edits import portable
 
     if not (edit := portable.load_edit(path)).layers:

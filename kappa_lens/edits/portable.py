@@ -217,7 +217,10 @@ def portable_bytes(edit: PortableKappa) -> bytes:
 
 
 def load_edit(path: str | Path) -> Kappa | PortableKappa:
-    """Open any edit that `save` or `kappa-lens run` wrote, in this or an earlier release."""
+    """Open any edit that `save` or `kappa-lens run` wrote, in this or an earlier release.
+
+    `path` may be a file on the hub, as "hf://user/repo/file" or "hf://user/repo@revision/file".
+    """
     if storage.kind_of(path) != "portable":
         return Kappa.load(path)
     about, tensors = storage.read(path, "portable")

@@ -105,7 +105,7 @@ class Probes(ShowsFrame):
 
     @classmethod
     def load(cls, path: str | Path) -> "Probes":
-        """Open what `save` wrote, in this or any earlier release."""
+        """Open what `save` wrote, in this or any earlier release. `path` may begin with hf://."""
         record, tensors = storage.read(path, "probes")
         record["validation"] = pd.DataFrame(record["validation"])
         record["knowledge"] = stored_probe(tensors, "knowledge")

@@ -8,12 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from kappa_lens.utils.errors import KappaLensError
+from kappa_lens.utils.hub import is_on_hub
 
 _ABANDONED_SECONDS = 3600
 
 
 def write_file(path: str | Path, content: bytes | Iterable[bytes]) -> None:
     """Write a draft beside `path`, and rename it into place once it is whole."""
+    if is_on_hub(path):  # or it would land in a local folder named "hf:"
+        raise KappaLensError(f"Cannot write {path}; save to a local file, then run `hf upload`.")
     path = Path(path).expanduser()
     # Named by hand, because tempfile's files are readable by their owner only.
     draft = path.with_name(f".{path.name}.{secrets.token_hex(8)}.tmp")

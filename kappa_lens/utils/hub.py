@@ -1,11 +1,63 @@
 """Fetch a file from the Hugging Face hub, and explain why the hub did not give something."""
 
 import logging
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from kappa_lens.utils.errors import KappaLensError
+
+
+def is_on_hub(path: str | Path) -> bool:
+    return str(path).startswith("hf://")
+
+
+def local_file(path: str | Path) -> Path:
+    """Return where a file lies on this machine. An hf:// address is downloaded first.
+
+    The hub's client keeps the download, and falls back on it when there is no network.
+    """
+    if not is_on_hub(path):
+        return Path(path).expanduser()
+    from huggingface_hub import errors, hf_hub_download
+
+    address = _parsed(str(path))
+    try:
+        with quiet_retries():
+            downloaded = hf_hub_download(
+                address.id, address.path_in_repo, repo_type=address.type, revision=address.revision
+            )
+    except errors.RemoteEntryNotFoundError as error:
+        raise KappaLensError(
+            f"There is no file {path}; the repository's page on the hub lists those that it has."
+        ) from error
+    except Exception as error:  # connection errors differ between the client's versions
+        raise hub_error(
+            error,
+            subject=f"The file {path}",
+            repository=address.id,
+            revision=address.revision,
+            if_unknown=(
+                f"The Hugging Face hub has no repository {address.id} that you can read; check its "
+                "name, and for a private one run `hf auth login`."
+            ),
+        ) from error
+    return Path(downloaded)
+
+
+def _parsed(text: str) -> Any:
+    """Split the address of a file in a repository into its parts."""
+    from huggingface_hub import errors, parse_hf_uri
+
+    with suppress(errors.HfUriError):
+        address = parse_hf_uri(text)
+        if address.is_repo and address.path_in_repo:
+            return address
+    raise KappaLensError(
+        f"{text} names no file in a repository on the hub; write hf://USER/REPO/FILE, or "
+        "hf://USER/REPO@REVISION/FILE."
+    )
 
 
 def quiet_retries() -> AbstractContextManager[Any]:

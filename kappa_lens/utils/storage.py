@@ -16,6 +16,7 @@ from kappa_lens import __version__
 from kappa_lens.utils.activation_store import ActivationStore
 from kappa_lens.utils.errors import KappaLensError
 from kappa_lens.utils.fingerprint import raw_bytes
+from kappa_lens.utils.hub import local_file
 from kappa_lens.utils.migrations import checksum_covers_shapes
 
 Tensors = Mapping[str, Tensor | ActivationStore]
@@ -122,8 +123,9 @@ def read(path: str | Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]
 
 def kind_of(path: str | Path) -> str | None:
     """Return the kind that a file declares, or None if it has none or cannot be opened."""
+    local = local_file(path)
     try:
-        with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
+        with safetensors.safe_open(local, "pt") as file:
             return (file.metadata() or {}).get("kind")
     except (safetensors.SafetensorError, OSError):
         return None
@@ -137,12 +139,12 @@ def describe(path: str | Path, kind: str) -> dict[str, Any]:
 
 @contextmanager
 def _opened(path: str | Path, kind: str) -> Iterator[Any]:
-    """Open a file of this kind, and explain any failure to read it."""
-    path = Path(path).expanduser()
-    if not path.exists():
+    """Open a file of this kind, here or on the hub, and explain any failure to read it."""
+    local = local_file(path)
+    if not local.exists():
         raise KappaLensError(f"There is no file {path}; name one that `save` wrote.")
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with safetensors.safe_open(local, "pt") as file:
             metadata = file.metadata() or {}
             if metadata.get("kind") != kind:
                 found = f"a saved {metadata['kind']}" if "kind" in metadata else "something else"
@@ -158,7 +160,7 @@ def _opened(path: str | Path, kind: str) -> Iterator[Any]:
     except KappaLensError:
         raise
     except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
-        if path.is_dir() or path.name in ("results.json", "predictions.csv", "report.html"):
+        if local.is_dir() or local.name in ("results.json", "predictions.csv", "report.html"):
             raise KappaLensError(
                 f"{path} is not a saved {kind}; name a file that `save` wrote. Of a run's files, "
                 "kl.load_edit reads the .safetensors, and json.load reads results.json."
