@@ -28,6 +28,7 @@ from kappa_lens.probing.probes import (
     knowledge_probe,
     probe_tensors,
     require_last_residual,
+    require_layers,
     stored_probe,
 )
 from kappa_lens.utils import storage
@@ -347,11 +348,9 @@ def fit_kappa(
     """
     require_kind(probes, Probes, "study.probes")
     require_last_residual(probes, "KAPPA")
-    depth = probes.knowledge.shape[0]
     layers = probes.best_layer if layers is None else layers
     chosen = sorted(set(torch.as_tensor(layers).reshape(-1).tolist()))
-    if not all(layer in range(depth) for layer in chosen):
-        raise KappaLensError(f"Layers {chosen} must lie in 0 to {depth - 1}.")
+    require_layers(probes, chosen)
     return RECIPES[probes.recipe].fit(probes, chosen, alpha, beta)
 
 

@@ -20,6 +20,7 @@ def collect(
     *,
     prompt_format: PromptFormat | None = None,
     hook_point: str = "resid_post",
+    layers: Sequence[int] | None = None,
     position: Position = -1,
     options: bool = False,
     fwd_hooks: Sequence[Hook] = (),
@@ -36,6 +37,7 @@ def collect(
         questions: Their own splits are kept, and missing ones are made.
         prompt_format: How a question is shown.
         hook_point: "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", or "z" for heads.
+        layers: Keep only these, which takes less memory. They keep their numbers in the model.
         position: The token that is read: an index, or a function from a prompt to an index into
             its `.tokens`.
         options: Also read each option's last token, for the option probe. That takes as much
@@ -53,6 +55,7 @@ def collect(
         prompt_format,
         fwd_hooks=fwd_hooks,
         hook_point=hook_point,
+        layers=layers,
         position=position,
         options=options,
         fast=fast,

@@ -51,6 +51,7 @@ from kappa_lens.utils.adapters import Hook
 from kappa_lens.utils.cache import cache_is_off, model_folder
 from kappa_lens.utils.errors import KappaLensError
 from kappa_lens.utils.fingerprint import OpaqueError, fingerprint
+from kappa_lens.utils.layers import chosen_layers
 from kappa_lens.utils.memory import DEFAULT_MEMORY, Budget
 
 LossGradients = Callable[
@@ -75,6 +76,7 @@ class Engine:
         *,
         fwd_hooks: Sequence[Hook] = (),
         hook_point: str = "resid_post",
+        layers: Sequence[int] | None = None,
         position: Position = -1,
         options: bool = False,
         fast: bool = True,
@@ -99,6 +101,8 @@ class Engine:
         self._hook_point = hook_point.removeprefix("hook_")
         if options and self._hook_point != "resid_post":
             raise KappaLensError("The options are read at resid_post; leave hook_point as it is.")
+        depth = self.model.n_layers
+        self._layers = chosen_layers(range(depth) if layers is None else layers, depth)
         self._position = position
         self._fast = fast
         self._verified = VerifiedLimits()
@@ -152,7 +156,7 @@ class Engine:
         option_ends = [end for prompt in prompts for end in prompt.option_ends]
         runner = self._runner(
             prompts,
-            names=[hook_name(self._hook_point, layer) for layer in range(self.model.n_layers)],
+            names=[hook_name(self._hook_point, layer) for layer in self._layers],
             earliest=min(positions + option_ends),
             expected=expected,
         )
@@ -183,6 +187,8 @@ class Engine:
         values["_stack"] = values.pop("residuals")
         if self.prompter.finds_options:
             values["_option_stack"] = self._option_results(prompt_set, stop).values["residuals"]
+        if len(self._layers) < self.model.n_layers:
+            values["_layers"] = self._layers_before(stop)
         warnings = tuple(dict.fromkeys([*prompt_set.blank.warnings, *self.notes]))
         return replace(prompt_set.blank, warnings=warnings, **values).select(rows)
 
@@ -464,25 +470,29 @@ class Engine:
 
     def _collecting(self, prompt_set: PromptSet, stop: int | None = None) -> dict[Results, Readout]:
         """Return the readouts that every pass over a prepared set makes."""
+        layers, positions = self._layers_before(stop), prompt_set.positions
 
         def at_position(batch: Batch) -> Values:
-            return read_activations(batch, self._hook_point, prompt_set.positions, stop)
+            return read_activations(batch, self._hook_point, layers, positions, stop is None)
 
         readouts: dict[Results, Readout] = {self._activation_results(prompt_set, stop): at_position}
         if self.prompter.finds_options:
             results = self._option_results(prompt_set, stop)
-            readouts[results] = partial(read_options, stop_at_layer=stop)
+            readouts[results] = partial(read_options, layers=layers)
         if prompt_set.option_layers and stop is None:
             results = self._option_token_results(prompt_set)
             readouts[results] = partial(read_option_tokens, layers=prompt_set.option_layers)
         return readouts
 
+    def _layers_before(self, stop: int | None) -> tuple[int, ...]:
+        return tuple(layer for layer in self._layers if stop is None or layer < stop)
+
     def _activation_results(self, prompt_set: PromptSet, stop: int | None) -> Results:
-        about = "activations", self._hook_point, stop, prompt_set.n_slots
+        about = "activations", self._hook_point, self._layers, stop, prompt_set.n_slots
         return prompt_set.results(about, lambda row: prompt_set.positions[row], self._results)
 
     def _option_results(self, prompt_set: PromptSet, stop: int | None) -> Results:
-        about = "options", self._hook_point, stop, prompt_set.n_slots
+        about = "options", self._hook_point, self._layers, stop, prompt_set.n_slots
         return prompt_set.results(about, prompt_set.option_ends, self._results)
 
     def _option_token_results(self, prompt_set: PromptSet) -> Results:

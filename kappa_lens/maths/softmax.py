@@ -17,6 +17,7 @@ from torch import Tensor
 
 from kappa_lens.maths.options import masked
 from kappa_lens.utils.devices import cached_on_device, to_device, where_it_fits
+from kappa_lens.utils.layers import place_of
 
 Fitted = TypeVar("Fitted")
 
@@ -28,15 +29,22 @@ _NEGLIGIBLE = -1e4  # the logit of an empty slot; −inf would give NaN where it
 
 @dataclass(frozen=True)
 class LinearProbe:
-    """A linear probe. Index it to pick a layer.
+    """A linear probe. Index it with the number of one of the model's layers to pick that layer.
 
     It computes `logits = activation @ weight + bias` in raw coordinates.
+
+    Attributes:
+        layers: The model's layers along the first axis, if it has only some of them.
     """
 
     weight: Float[Tensor, "*site d option"]
     bias: Float[Tensor, "*site option"]
+    layers: tuple[int, ...] | None = None
 
     def __getitem__(self, site: int | tuple[int | slice, ...]) -> "LinearProbe":
+        if self.layers is not None:
+            layer, *head = site if isinstance(site, tuple) else (site,)
+            site = (place_of(layer, self.layers, "probes"), *head)
         return LinearProbe(self.weight[site], self.bias[site])
 
     @property

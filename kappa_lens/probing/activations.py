@@ -19,10 +19,11 @@ from kappa_lens.utils.activation_store import ActivationStore
 from kappa_lens.utils.adapters import padding_ids
 from kappa_lens.utils.devices import CPU
 from kappa_lens.utils.errors import KappaLensError, warn
+from kappa_lens.utils.layers import chosen_layers, place_of
 
 STREAM_POINTS = ("resid_", "attn_out", "mlp_out")
 _MOST_OPTIONS = 256
-_NOT_BY_PROMPT = ("hook_point", "option_directions", "origin", "warnings", "_device")
+_NOT_BY_PROMPT = ("hook_point", "option_directions", "origin", "warnings", "_layers", "_device")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +31,7 @@ class Activations(ShowsFrame):
     """One row a prompt: by question, then by rotation. Options are in the order shown.
 
     Those made from your own tensors have no prompts, and None in the fields that need a model.
+    Methods take a layer by its number in the model, and a tensor's layer axis follows `layers`.
 
     Attributes:
         option_logits: The model's, with −inf past a question's last option.
@@ -65,13 +67,15 @@ class Activations(ShowsFrame):
     origin: Mapping[str, Any] = field(default_factory=dict)
     warnings: Sequence[str] = ()
     _option_stack: ActivationStore | None = None
+    _layers: tuple[int, ...] | None = None  # None for all of the model's
     _device: torch.device = CPU  # where they were computed, and so where probes are fitted
 
     def __len__(self) -> int:
         return len(self.answers)
 
     def __repr__(self) -> str:
-        return f"<Activations: {len(self)} prompts, {self.n_layers} layers of {self.hook_point}>"
+        layers = f"layers {self.layers}" if self._layers else f"{self.n_layers} layers"
+        return f"<Activations: {len(self)} prompts, {layers} of {self.hook_point}>"
 
     @property
     def residuals(self) -> Float[Tensor, "prompt layer *head d"]:
@@ -89,13 +93,21 @@ class Activations(ShowsFrame):
         return self.shape[1]
 
     @property
+    def layers(self) -> list[int]:
+        """The model's layers along the layer axis: all, or those given to `collect`."""
+        return list(self._layers or range(self.n_layers))
+
+    def _place(self, layer: int) -> int:
+        return place_of(layer, self._layers, "activations") if self._layers else layer
+
+    @property
     def tokens(self) -> list[list[int]]:
         """Each prompt's ids, unpadded."""
         return [list(prompt.tokens) for prompt in self.prompts]
 
     def layer(self, layer: int) -> Float[Tensor, "prompt *head d"]:
         """Return one layer's residuals, in float32."""
-        return self._stack.layer(layer).float()
+        return self._stack.layer(self._place(layer)).float()
 
     @property
     def has_options(self) -> bool:
@@ -106,7 +118,7 @@ class Activations(ShowsFrame):
         """Return one layer's residuals at each option's last token; zero past the last option."""
         if self._option_stack is None:
             raise KappaLensError("The options were not read; collect with options=True.")
-        return self._option_stack.layer(layer).float()
+        return self._option_stack.layer(self._place(layer)).float()
 
     def rows(self, split: str) -> list[int]:
         """List the numbers of a split's rows."""
@@ -152,12 +164,14 @@ class Activations(ShowsFrame):
         splits: Sequence[str] | None = None,
         groups: Sequence[Hashable] | None = None,
         hook_point: str = "resid_post",
+        layers: Sequence[int] | None = None,
         seed: int = 0,
     ) -> "Activations":
         """Wrap your own activations, with any two label vectors counted from 0.
 
         The knowledge probe learns `answers` and the prediction probe `predictions`, which may
         be logits. Without `splits`, rows are split at random, each of `groups` on one side.
+        `layers` numbers the layer axis, if it holds only some of the model's layers.
         """
         device = residuals.device if isinstance(residuals, Tensor) else CPU
         residuals = torch.as_tensor(residuals).detach().cpu()
@@ -173,6 +187,7 @@ class Activations(ShowsFrame):
                 f"{hook_point} has no heads, so residuals must be [prompt, layer, d]; pick one "
                 "position, or give hook_point='z'."
             )
+        numbers = None if layers is None else _axis_numbers(layers, residuals.shape[1])
         given = {"answers": answers, "predictions": predictions, "splits": splits, "groups": groups}
         for name, values in given.items():
             if values is not None and len(values) != len(residuals):
@@ -197,6 +212,7 @@ class Activations(ShowsFrame):
             splits=splits,
             clusters=clusters,
             hook_point=hook_point,
+            _layers=numbers,
             _device=device,
         )
 
@@ -208,38 +224,51 @@ class Activations(ShowsFrame):
         predictions: Int[Tensor, " prompt"] | Float[Tensor, "prompt option"] | Sequence[int],
         *,
         hook_point: str = "resid_post",
+        layers: Sequence[int] | None = None,
         position: int | Int[Tensor, " prompt"] | None = None,
         splits: Sequence[str] | None = None,
         groups: Sequence[Hashable] | None = None,
         seed: int = 0,
     ) -> "Activations":
-        """Do as `from_tensors` does, from an `ActivationCache` with `hook_point` at every layer.
+        """Do as `from_tensors` does, from an `ActivationCache` with `hook_point` at `layers`.
 
-        `position` is one index or one a prompt, and by default each prompt's last real token.
+        By default those are all. `position` is one index or one a prompt, and by default each
+        prompt's last real token.
         """
         if isinstance(position, slice):
             raise KappaLensError(f"The position is {position!r}; give an index, or one a prompt.")
         cached = [int(name.split(".")[1]) for name in cache if name.startswith("blocks.")]
-        layers = []
-        for layer in range(max(cached, default=0) + 1):
+        layers = None if layers is None else chosen_layers(layers)
+        by_layer = []
+        for layer in layers or range(max(cached, default=0) + 1):
             try:
                 whole = cache[hook_name(hook_point, layer)]
             except KeyError:
                 raise KappaLensError(
                     f"The cache lacks {hook_name(hook_point, layer)}; cache it at every layer, or "
-                    "stack the layers that you have and use Activations.from_tensors."
+                    "name those that it has with layers=."
                 ) from None
             position = _last_real_tokens(cache, whole) if position is None else position
-            layers.append(whole[torch.arange(len(whole)), position].cpu())
+            by_layer.append(whole[torch.arange(len(whole)), position].cpu())
         return cls.from_tensors(
-            torch.stack(layers, 1),
+            torch.stack(by_layer, 1),
             answers,
             predictions,
             splits=splits,
             groups=groups,
             hook_point=hook_point.removeprefix("hook_"),
+            layers=layers,
             seed=seed,
         )
+
+
+def _axis_numbers(layers: Sequence[int], length: int) -> tuple[int, ...]:
+    numbers = chosen_layers(layers)
+    if len(numbers) != length or (length > 1 and list(numbers) != _as_list(layers)):
+        raise KappaLensError(
+            f"layers is {layers!r}; give a rising number for each of the residuals' {length}."
+        )
+    return numbers
 
 
 def _last_real_tokens(cache: Any, activation: Tensor) -> Int[Tensor, " prompt"] | int:
@@ -280,14 +309,29 @@ def hook_name(hook_point: str, layer: int) -> str:
     return f"blocks.{layer}.{suffix}"
 
 
-def only_layers(activations: Activations, start: int, stop: int) -> Activations:
-    """Keep the residuals of that range of layers, renumbered from 0."""
-    layers, options = slice(start, stop), activations._option_stack
+def at_layers(activations: Activations, layers: Sequence[int]) -> Activations:
+    """Keep those of the model's layers, under their own numbers. No residuals are copied."""
+    if list(layers) == activations.layers:
+        return activations
+    places = [place_of(layer, activations.layers, "activations") for layer in layers]
+    options, lens = activations._option_stack, activations.lens_logits
     return replace(
         activations,
-        _stack=activations._stack.only(layers),
-        _option_stack=options and options.only(layers),
+        _stack=activations._stack.only(places),
+        _option_stack=options and options.only(places),
+        lens_logits=None if lens is None else lens[:, places],
+        _layers=tuple(layers),
     )
+
+
+def only_layers(activations: Activations, start: int, stop: int) -> Activations:
+    """Keep that range of layers, renumbered from 0."""
+    return replace(at_layers(activations, range(start, stop)), _layers=None)
+
+
+def model_depth(activations: Activations) -> int | None:
+    """Return the model's number of layers, which some layers of a user's own tensors leave open."""
+    return activations.origin.get("n_layers") if activations._layers else activations.n_layers
 
 
 def without_options(activations: Activations) -> Activations:

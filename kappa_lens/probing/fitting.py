@@ -50,6 +50,12 @@ def fit_layers(
     return _joined(probes, train), _on_cpu(losses), _on_cpu(chosen)
 
 
+def for_target(probes: LinearProbe, target: int) -> LinearProbe:
+    """Pick one target's probes from those of `fit_layers`."""
+    weight, bias = probes.weight[..., target, :, :], probes.bias[..., target, :]
+    return LinearProbe(weight.contiguous(), bias.contiguous(), probes.layers)
+
+
 def fit_mlp_layers(train: Activations, validation: Activations, progress: bool = False) -> MlpProbe:
     """Fit a knowledge probe with a hidden layer at each site, indexed [layer, *head]."""
     probes = [
@@ -66,8 +72,7 @@ def fit_option_layers(
 ) -> tuple[Float[Tensor, "layer d"], Float[Tensor, " layer"]]:
     """Fit one vector a layer that scores each option, and return them with their penalties."""
     vectors, penalties = [], []
-    layers = progress_bar(range(train.n_layers), "Fitting the option probe", disable=not progress)
-    for layer in layers:
+    for layer in progress_bar(train.layers, "Fitting the option probe", disable=not progress):
         fitted = option_examples(train.option_layer(layer), train)
         tuned = option_examples(validation.option_layer(layer), validation)
         vector, _, penalty = fit_on(train._device, fit_shared, fitted, tuned)
@@ -91,15 +96,15 @@ def _chunks(
     train: Activations, validation: Activations, targets: Sequence[str], progress: bool
 ) -> Iterator[tuple[Examples, Examples]]:
     """Yield a few layers at a time, so that the whole need not fit in memory."""
-    step = max(1, _FEATURES_A_FIT // train.layer(0).numel())
+    step = max(1, _FEATURES_A_FIT // train.layer(train.layers[0]).numel())
 
-    def examples(rows: Activations, layers: range) -> Examples:
+    def examples(rows: Activations, layers: Sequence[int]) -> Examples:
         features = torch.cat([by_site(rows.layer(layer)) for layer in layers])
         return Examples(features, *_targets(rows, targets))
 
     firsts = range(0, train.n_layers, step)
     for first in progress_bar(firsts, "Fitting probes", disable=not progress):
-        layers = range(first, min(first + step, train.n_layers))
+        layers = train.layers[first : first + step]
         yield examples(train, layers), examples(validation, layers)
 
 
@@ -121,7 +126,7 @@ def _joined(chunks: Sequence[LinearProbe], rows: Activations) -> LinearProbe:
     sites = rows.shape[1:-1]
     weight = _on_cpu([chunk.weight for chunk in chunks]).unflatten(0, sites)
     bias = _on_cpu([chunk.bias for chunk in chunks]).unflatten(0, sites)
-    return LinearProbe(weight, bias)
+    return LinearProbe(weight, bias, rows._layers)
 
 
 def _on_cpu(parts: Sequence[Tensor]) -> Tensor:

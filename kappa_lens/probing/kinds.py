@@ -1,6 +1,7 @@
 """The kinds of probe that read the right answer. To add one, subclass `Probe` and list it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -13,7 +14,15 @@ from kappa_lens.maths.mlp import MlpProbe
 from kappa_lens.maths.options import Logits, accuracy, centered, masked
 from kappa_lens.maths.softmax import LinearProbe
 from kappa_lens.probing.activations import Activations
-from kappa_lens.probing.fitting import by_site, fit_layers, fit_mlp_layers, fit_option_layers
+from kappa_lens.probing.fitting import (
+    by_site,
+    fit_layers,
+    fit_mlp_layers,
+    fit_option_layers,
+    for_target,
+)
+
+VectorByLayer = Mapping[int, Float[Tensor, " d"]]
 
 
 @dataclass(frozen=True)
@@ -65,7 +74,7 @@ class Probe(ABC):
     def scored(cls, weights: Any, validation: Activations) -> Self:
         """Make the probe from weights that are already fitted."""
         table = []
-        for layer in range(validation.n_layers):
+        for layer in validation.layers:
             logits = cls.read_layer(weights, validation, layer)
             for head, site in enumerate(by_site(logits)):
                 row: dict[str, Any] = {"layer": layer}
@@ -109,7 +118,7 @@ class KnowledgeProbe(Probe):
     @staticmethod
     def fit_weights(train: Activations, validation: Activations) -> LinearProbe | MlpProbe:
         probes, _, _ = fit_layers(train, validation, ["knowledge"])
-        return LinearProbe(probes.weight[..., 0, :, :], probes.bias[..., 0, :])
+        return for_target(probes, 0)
 
     @staticmethod
     def read_layer(
@@ -148,12 +157,12 @@ class OptionProbe(Probe):
     n_shuffles = 16
 
     @staticmethod
-    def fit_weights(train: Activations, validation: Activations) -> Float[Tensor, "layer d"]:
+    def fit_weights(train: Activations, validation: Activations) -> VectorByLayer:
         vectors, _ = fit_option_layers(train, validation)
-        return vectors
+        return dict(zip(train.layers, vectors, strict=True))
 
     @staticmethod
-    def read_layer(weights: Float[Tensor, "layer d"], rows: Activations, layer: int) -> Logits:
+    def read_layer(weights: VectorByLayer, rows: Activations, layer: int) -> Logits:
         scores = rows.option_layer(layer) @ weights[layer]
         return masked(centered(scores, rows.n_options), rows.n_options)
 

@@ -1,6 +1,6 @@
 """Fit the knowledge probe and the prediction probe at every layer, and read with them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,15 @@ from kappa_lens.maths.calibration import fit_temperature
 from kappa_lens.maths.mlp import PENALTY, MlpProbe
 from kappa_lens.maths.options import Logits, accuracy
 from kappa_lens.maths.softmax import LinearProbe
-from kappa_lens.probing.activations import Activations
+from kappa_lens.probing.activations import Activations, at_layers, model_depth
 from kappa_lens.probing.display import ShowsFrame
-from kappa_lens.probing.fitting import by_site, fit_layers, fit_mlp_layers, fit_option_layers
+from kappa_lens.probing.fitting import (
+    by_site,
+    fit_layers,
+    fit_mlp_layers,
+    fit_option_layers,
+    for_target,
+)
 from kappa_lens.probing.kinds import (
     KnowledgeProbe,
     MlpKnowledgeProbe,
@@ -29,6 +35,8 @@ from kappa_lens.probing.kinds import (
 from kappa_lens.utils import storage
 from kappa_lens.utils.errors import KappaLensError, require_kind
 from kappa_lens.utils.files import write_file
+from kappa_lens.utils.layers import place_of
+from kappa_lens.utils.migrations import upgraded
 from kappa_lens.utils.schema import Schema
 
 # What the prediction probe learns in each recipe. edits/kappa.py has the rest of the recipes.
@@ -37,19 +45,19 @@ _PREDICTION_TARGETS = {"paper": "choice", "default": "distribution"}
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Probes(ShowsFrame):
-    """Both probes at every layer, from `fit_probes`.
+    """Both probes at every layer that was collected, from `fit_probes`.
 
     Attributes:
         knowledge: Has `weight` [layer, d, option] and `bias` [layer, option], in raw coordinates.
-            Index it to pick a layer, and call `.logits(residuals)` on that. A hook point with
-            heads adds that axis after the layer's. An MLP has two such parts, `hidden` and
-            `output`.
+            That axis follows `layers`. Index the probe with a layer's number in the model, and
+            call `.logits(residuals)` on that. A hook point with heads adds that axis after the
+            layer's. An MLP has two such parts, `hidden` and `output`.
         prediction: Likewise, and always linear.
         validation: What `to_frame` returns.
         recipe: "default" or "paper".
         hook_point: Where they read.
         origin: The model, the prompt format and the questions that they were fitted on.
-        option: The option probe's vector at each layer, if the activations had the options.
+        option: The option probe's vector at each of `layers`, if the activations had the options.
     """
 
     knowledge: LinearProbe | MlpProbe
@@ -62,6 +70,11 @@ class Probes(ShowsFrame):
 
     def __repr__(self) -> str:
         return f"<Probes on {self.hook_point}: knowledge is best read at layer {self.best_layer}>"
+
+    @property
+    def layers(self) -> list[int]:
+        """The model's layers that have probes, in order."""
+        return list(self.prediction.layers or range(len(self.prediction.weight)))
 
     @property
     def best_layer(self) -> int:
@@ -80,7 +93,8 @@ class Probes(ShowsFrame):
         """
         _require_same_sites(self, activations)
         probe = option_probe(self)
-        layer = probe.best_layer if layer is None else layer
+        layer = probe.best_layer if layer is None else int(layer)
+        require_layers(self, [layer])
         return probe.read_layer(probe.weights, activations, layer)
 
     def to_frame(self) -> pd.DataFrame:
@@ -98,6 +112,7 @@ class Probes(ShowsFrame):
         about = {
             "recipe": self.recipe,
             "hook_point": self.hook_point,
+            "layers": self.prediction.layers,
             "origin": self.origin,
             "validation": self.validation.to_dict("list"),
         }
@@ -108,8 +123,9 @@ class Probes(ShowsFrame):
         """Open what `save` wrote, in this or any earlier release. `path` may begin with hf://."""
         record, tensors = storage.read(path, "probes")
         record["validation"] = pd.DataFrame(record["validation"])
-        record["knowledge"] = stored_probe(tensors, "knowledge")
-        record["prediction"] = stored_probe(tensors, "prediction")
+        layers = upgraded("probe", record)["layers"]
+        for name in ("knowledge", "prediction"):
+            record[name] = stored_probe(tensors, name, layers and tuple(layers))
         record["option"] = tensors.get("option")
         return PROBES_SCHEMA.build(record)
 
@@ -136,8 +152,8 @@ def fit_probes(
     # The two linear probes share their features, so one fit serves both.
     targets = "knowledge", _PREDICTION_TARGETS[recipe]
     both, losses, penalties = fit_layers(train, validation, targets, progress=progress)
-    knowledge: LinearProbe | MlpProbe = _for_target(both, 0)
-    prediction = _for_target(both, 1)
+    knowledge: LinearProbe | MlpProbe = for_target(both, 0)
+    prediction = for_target(both, 1)
     if mlp:
         knowledge = fit_mlp_layers(train, validation, progress)
         penalties[:, 0] = PENALTY
@@ -155,20 +171,16 @@ def fit_probes(
     vectors = None
     if activations.has_options:
         vectors, option_penalties = fit_option_layers(train, validation, progress)
-        _add_columns(table, "option", OptionProbe.scored(vectors, validation), option_penalties)
+        by_layer = dict(zip(train.layers, vectors, strict=True))
+        _add_columns(table, "option", OptionProbe.scored(by_layer, validation), option_penalties)
     origin = _origin(train, validation, recipe)
     return Probes(knowledge, prediction, table, recipe, activations.hook_point, origin, vectors)
-
-
-def _for_target(probes: LinearProbe, target: int) -> LinearProbe:
-    weight, bias = probes.weight[..., target, :, :], probes.bias[..., target, :]
-    return LinearProbe(weight.contiguous(), bias.contiguous())
 
 
 def _at_every_site(
     weights: LinearProbe | MlpProbe, rows: Activations, n_classes: Tensor
 ) -> list[Logits]:
-    layers = (read_slots(weights, rows, layer, n_classes) for layer in range(rows.n_layers))
+    layers = (read_slots(weights, rows, layer, n_classes) for layer in rows.layers)
     return [site for logits in layers for site in by_site(logits)]
 
 
@@ -197,10 +209,11 @@ def _origin(train: Activations, validation: Activations, recipe: str) -> dict[st
 
 def site_frame(activations: Activations) -> pd.DataFrame:
     """Make the columns that name each site: layer, head where there are heads, and hook point."""
-    counts = activations.shape[1:-1]
-    names = ["layer", "head"][: len(counts)]
-    sites = pd.MultiIndex.from_product([range(count) for count in counts], names=names)
-    return sites.to_frame(index=False).assign(hook_point=activations.hook_point)
+    axes = [activations.layers, *map(range, activations.shape[2:-1])]
+    sites = pd.MultiIndex.from_product(axes, names=["layer", "head"][: len(axes)])
+    frame = sites.to_frame(index=False).assign(hook_point=activations.hook_point)
+    frame.attrs["n_layers"] = model_depth(activations)  # the last row need not be the last layer
+    return frame
 
 
 def knowledge_probe(probes: Probes) -> KnowledgeProbe:
@@ -213,7 +226,8 @@ def option_probe(probes: Probes) -> OptionProbe:
     """Return the option probe alone."""
     if probes.option is None:
         raise KappaLensError("These probes have no option probe; collect with options=True.")
-    return OptionProbe(probes.option, _scores_of(probes, "option"))
+    by_layer = dict(zip(probes.layers, probes.option, strict=True))
+    return OptionProbe(by_layer, _scores_of(probes, "option"))
 
 
 def _scores_of(probes: Probes, prefix: str) -> pd.DataFrame:
@@ -234,15 +248,17 @@ def read_knowledge(probes: Probes, activations: Activations) -> Logits:
     return knowledge_probe(probes).read(activations)
 
 
-def temperatures(probes: Probes) -> Float[Tensor, " site"]:
-    """Return what KLD divides the knowledge logits by, at each site."""
-    return torch.tensor(list(probes.validation["knowledge_temperature"]))
+def temperatures(probes: Probes, layers: Sequence[int]) -> Float[Tensor, " site"]:
+    """Return what KLD divides the knowledge logits by, at each site of those layers."""
+    sites = probes.validation[probes.validation["layer"].isin(layers)]
+    return torch.tensor(list(sites["knowledge_temperature"]))
 
 
 def best_temperature(probes: Probes) -> float:
     """Return the temperature of the best knowledge probe."""
     sites = probes.validation.filter(["layer", "head"]).to_numpy().tolist()
-    return temperatures(probes)[sites.index(knowledge_probe(probes).best_site())].item()
+    best = sites.index(knowledge_probe(probes).best_site())
+    return temperatures(probes, probes.layers)[best].item()
 
 
 def probe_tensors(probes: Mapping[str, LinearProbe | MlpProbe]) -> dict[str, Tensor]:
@@ -257,12 +273,14 @@ def probe_tensors(probes: Mapping[str, LinearProbe | MlpProbe]) -> dict[str, Ten
     return tensors
 
 
-def stored_probe(tensors: Mapping[str, Tensor], name: str) -> Any:
+def stored_probe(
+    tensors: Mapping[str, Tensor], name: str, layers: tuple[int, ...] | None = None
+) -> Any:
     """Rebuild the `LinearProbe` or `MlpProbe` that `probe_tensors` gave that name."""
     if f"{name}.weight" in tensors:
-        return LinearProbe(tensors[f"{name}.weight"], tensors[f"{name}.bias"])
-    hidden = stored_probe(tensors, f"{name}.hidden")
-    return MlpProbe(hidden, stored_probe(tensors, f"{name}.output"))
+        return LinearProbe(tensors[f"{name}.weight"], tensors[f"{name}.bias"], layers)
+    hidden = stored_probe(tensors, f"{name}.hidden", layers)
+    return MlpProbe(hidden, stored_probe(tensors, f"{name}.output", layers))
 
 
 def linear_knowledge(probes: Probes, use: str) -> LinearProbe:
@@ -294,19 +312,47 @@ def require_last_residual(probes: Probes, use: str) -> None:
         raise KappaLensError(f"{use} works on resid_post at the last token; fit the probes there.")
 
 
+def require_layers(probes: Probes, layers: Sequence[int]) -> None:
+    """Refuse layers that the model lacks, and those that have no probes."""
+    depth = _model_depth(probes)
+    if depth and not all(layer in range(depth) for layer in layers):
+        raise KappaLensError(f"Layers {list(layers)} must lie in 0 to {depth - 1}.")
+    for layer in layers:
+        place_of(layer, probes.layers, "probes")
+
+
+def at_probed_layers(probes: Probes, activations: Activations) -> Activations:
+    """Keep the layers of the activations that have probes."""
+    shared = [layer for layer in activations.layers if layer in probes.layers]
+    if not shared:
+        raise KappaLensError(
+            f"The probes have layers {probes.layers}, but these activations have "
+            f"{activations.layers}; pass layers=probes.layers to kl.collect."
+        )
+    return at_layers(activations, shared)
+
+
 def require_match(probes: Probes, activations: Activations) -> None:
     _require_same_sites(probes, activations)
     require_slots(probes, activations.option_logits.shape[1])
 
 
 def _require_same_sites(probes: Probes, activations: Activations) -> None:
-    fitted, given = list(probes.knowledge.shape[:-1]), list(activations.shape[1:])
-    if probes.hook_point != activations.hook_point or fitted != given:
+    """Refuse another hook point or shape of model. The two may hold other layers of it."""
+    depths = _model_depth(probes), model_depth(activations)
+    fitted = [depths[0] or len(probes.layers), *probes.knowledge.shape[1:-1]]
+    given = [depths[1] or activations.n_layers, *activations.shape[2:]]
+    is_as_deep = None in depths or depths[0] == depths[1]
+    if probes.hook_point != activations.hook_point or fitted[1:] != given[1:] or not is_as_deep:
         raise KappaLensError(
             f"The probes read {probes.hook_point} with shape {fitted}, but these activations are "
             f"{activations.hook_point} with shape {given}; collect them from the same model and "
             "hook point."
         )
+
+
+def _model_depth(probes: Probes) -> int | None:
+    return probes.origin.get("n_layers") if probes.prediction.layers else len(probes.layers)
 
 
 def require_slots(probes: Probes, most: int) -> None:

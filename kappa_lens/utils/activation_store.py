@@ -28,7 +28,7 @@ class ActivationStore:
 
     source: "Tensor | _ScratchFile"
     rows: Int[Tensor, " prompt"]
-    layers: range
+    layers: Sequence[int]
 
     @classmethod
     def of(cls, source: "Tensor | _ScratchFile") -> "ActivationStore":
@@ -63,9 +63,9 @@ class ActivationStore:
         """Return a view of these rows, without copying."""
         return replace(self, rows=self.rows[list(rows)])
 
-    def only(self, layers: slice) -> "ActivationStore":
-        """Return a view of these layers, without copying."""
-        return replace(self, layers=self.layers[layers])
+    def only(self, places: Sequence[int]) -> "ActivationStore":
+        """Return a view of these places along the layer axis, in order, without copying."""
+        return replace(self, layers=[self.layers[place] for place in places])
 
     def layer(self, layer: int) -> Float[Tensor, "prompt ..."]:
         """Load one layer into memory."""

@@ -53,6 +53,10 @@ def _locator(record: Record) -> Record:
     return {"token_bytes": {}} | record
 
 
+def _probe(record: Record) -> Record:
+    return {"layers": None} | record  # until 1.2, probes had all of the model's layers
+
+
 def _probes(record: Record) -> Record:
     validation = record["validation"].copy()
     if "knowledge_temperature" not in validation:  # 1.0 did not calibrate the probes
@@ -62,7 +66,7 @@ def _probes(record: Record) -> Record:
 
 def _activations(record: Record) -> Record:
     record = _renamed(record, {"_stack": "residuals", "_option_stack": "option_residuals"})
-    return {"option_residuals": None} | record
+    return {"option_residuals": None, "layers": None} | record
 
 
 def _prompt(record: Record) -> Record:
@@ -86,6 +90,7 @@ _STEPS: dict[str, Callable[[Record], Record]] = {
     "kappa": _kappa,
     "locator": _locator,
     "portable": _portable,
+    "probe": _probe,
     "probes": _probes,
     "prompt": _prompt,
     "question": _question,

@@ -21,7 +21,7 @@ from kappa_lens.utils.migrations import checksum_covers_shapes
 
 Tensors = Mapping[str, Tensor | ActivationStore]
 
-FORMATS = {"kappa": 3, "portable": 2, "probes": 1, "study": 3, "table": 2, "shard": 2}
+FORMATS = {"kappa": 3, "portable": 2, "probes": 2, "study": 3, "table": 2, "shard": 2}
 _OPENERS = {
     "kappa": "kl.load_edit",
     "portable": "kl.load_edit",

@@ -39,7 +39,7 @@ def test_a_stack_on_disk_reads_like_a_tensor(shape):
         stack[rows] = values[rows]
     values[5] = 0
     assert stack.whole().equal(values)
-    part = stack.select([8, 0, 1, 5]).only(slice(1, None)).select([0, 2, 3])
+    part = stack.select([8, 0, 1, 5]).only(range(1, stack.shape[1])).select([0, 2, 3])
     assert part.layer(-1).equal(values[[8, 1, 5], 2])
     assert copy.deepcopy(part).whole().equal(values[[8, 1, 5], 1:])
     assert stack.select([]).layer(0).shape == (0, *shape[2:])

@@ -42,17 +42,16 @@ def token_at(position: Position, prompt: Prompt) -> int:
 
 
 def read_activations(
-    batch: Batch, hook_point: str, positions: Sequence[int], stop_at_layer: int | None
+    batch: Batch, hook_point: str, layers: Sequence[int], positions: Sequence[int], is_whole: bool
 ) -> Values:
-    """Read each layer's activation at the row's position, and the model's answer.
+    """Read those layers' activations at the row's position, and the model's answer.
 
-    A pass that stops early gives the activations alone.
+    A pass that stops early, and so is not whole, gives the activations alone.
     """
     at = torch.tensor([[positions[row]] for row in batch.rows])
-    layers = range(stop_at_layer or batch.model.n_layers)
     residuals = torch.cat(downloaded([batch.read(hook_name(hook_point, n), at) for n in layers]), 1)
     values = {"residuals": require_finite(residuals, batch.model)}
-    if stop_at_layer is None:
+    if is_whole:
         values["option_logits"] = batch.outcome.option_logits
         values["option_mass"] = require_finite(batch.outcome.option_mass, batch.model)
         if hook_point.startswith(STREAM_POINTS):
@@ -60,9 +59,8 @@ def read_activations(
     return values
 
 
-def read_options(batch: Batch, stop_at_layer: int | None) -> Values:
-    """Read each layer's residual at each option's last token."""
-    layers = range(stop_at_layer or batch.model.n_layers)
+def read_options(batch: Batch, layers: Sequence[int]) -> Values:
+    """Read those layers' residuals at each option's last token."""
     residuals = torch.stack(downloaded([batch.option_tokens(n)[:, :, 0] for n in layers]), 1)
     return {"residuals": require_finite(residuals, batch.model)}
 
