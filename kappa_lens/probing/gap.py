@@ -19,6 +19,7 @@ from kappa_lens.probing.activations import Activations
 from kappa_lens.probing.fitting import by_site
 from kappa_lens.probing.probes import (
     Probes,
+    at_probed_layers,
     read_knowledge,
     read_layer,
     require_match,
@@ -71,9 +72,9 @@ def gap_by_layer(
 
 def _gap_by_prompt(probes: Probes, rows: Activations) -> dict[str, Float[Tensor, "prompt site"]]:
     """Return each measure by prompt and site. The model's accuracy and chance have one site."""
-    model, temperature = rows.option_logits, iter(temperatures(probes))
+    model, temperature = rows.option_logits, iter(temperatures(probes, rows.layers))
     columns = defaultdict(list)
-    for layer in range(rows.n_layers):
+    for place, layer in enumerate(rows.layers):
         readings = map(by_site, read_layer(probes, rows, layer))
         for knowledge, prediction in zip(*readings, strict=True):
             columns["knowledge_accuracy"].append(is_right(knowledge, rows.answers))
@@ -81,7 +82,7 @@ def _gap_by_prompt(probes: Probes, rows: Activations) -> dict[str, Float[Tensor,
             columns["agr"].append(is_right(model, knowledge.argmax(-1)))
             columns["kld"].append(divergences(model, knowledge / next(temperature)))
         if rows.lens_logits is not None:
-            columns["lens_accuracy"].append(is_right(rows.lens_logits[:, layer], rows.answers))
+            columns["lens_accuracy"].append(is_right(rows.lens_logits[:, place], rows.answers))
         if probes.option is not None and rows.has_options:
             options = probes.read_options(rows, layer)
             columns["option_accuracy"].append(is_right(options, rows.answers))
@@ -146,7 +147,7 @@ def measured_rows(probes: Probes, activations: Activations, split: str | None) -
     warn(*check_option_counts(int(rows.n_answers.max()), [fitted]), depth=2)
     if split == "test":
         warn(*check_overlap(questions_of(rows.prompts), [fitted]), depth=2)
-    return rows
+    return at_probed_layers(probes, rows)
 
 
 def check_slots(rows: Activations) -> Iterator[str]:
