@@ -112,7 +112,7 @@ class Closeup:
 
     def token_readings(self) -> dict[str, tuple[Tensor, Tensor]]:
         """Return each reader's favoured slot and its strength, both as [layer, position]."""
-        residuals, count = self.prompt_pass.residuals, len(self.symbols)
+        residuals, count = self.prompt_pass.residuals[self.probes.layers], len(self.symbols)
         readings = {}
         for reader, logits in self._probe_logits(residuals.transpose(0, 1)).items():
             confidence, slots = logits.softmax(-1).max(-1)
@@ -134,7 +134,7 @@ class Closeup:
         """Make the table that `trace_tokens` returns."""
         frames = []
         for reader, (slots, strengths) in self.token_readings().items():
-            axes = {"layer": range(len(slots)), "position": range(len(self.pieces))}
+            axes = {"layer": self.probes.layers, "position": range(len(self.pieces))}
             frame = pd.MultiIndex.from_product(axes.values(), names=axes).to_frame(index=False)
             frame.insert(0, "reader", reader)
             frame["token"] = self.pieces * len(slots)
@@ -147,16 +147,18 @@ class Closeup:
 
     def option_logits(self, last: LastToken) -> dict[str, Float[Tensor, "layer option"]]:
         """Return each reader's logits. A probe that knows too few options is left out."""
-        logits = self._probe_logits(last.residuals)
+        layers = self.probes.layers
+        logits = self._probe_logits(last.residuals[layers])
         ids = torch.tensor([self.prompt.option_ids])
-        logits["lens"] = self.engine.model.lens.option_logits(last.residuals[None], ids)[0]
+        logits["lens"] = self.engine.model.lens.option_logits(last.residuals[None, layers], ids)[0]
         if self.probes.option is not None:
-            at_options = self.prompt_pass.residuals[:, list(self.prompt.option_ends)]
+            at_options = self.prompt_pass.residuals[:, list(self.prompt.option_ends)][layers]
             logits["option"] = (at_options @ self.probes.option[..., None])[..., 0]
         return logits
 
     def trace(self, stage: str, last: LastToken, edited: Sequence[int] = ()) -> pd.DataFrame:
-        return trace_frame(self.prompt, self.symbols, stage, self.option_logits(last), edited)
+        logits = self.option_logits(last)
+        return trace_frame(self.prompt, self.symbols, stage, logits, self.probes.layers, edited)
 
     def likeliest(self, last: LastToken) -> list[tuple[str, float]]:
         """List the likeliest next tokens with their probabilities."""

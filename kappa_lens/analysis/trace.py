@@ -15,7 +15,7 @@ from kappa_lens.data.questions import Question
 from kappa_lens.edits.base import Edit
 from kappa_lens.engine import Engine
 from kappa_lens.probing.probes import Probes, fitted_position, read_layer, require_match
-from kappa_lens.utils.adapters import Hook
+from kappa_lens.utils.adapters import Hook, describe
 from kappa_lens.utils.errors import KappaLensError, require_kind
 
 
@@ -46,17 +46,18 @@ def trace_question(
         model,
         fitted_format([probes]),
         hook_point=probes.hook_point,
+        layers=probes.layers,
         position=fitted_position(probes, "A trace"),
         options=options,
         fast=False,
         progress=False,
     )
+    require_same_stream(probes.origin, describe(model))
     stages = {"before": new_engine(fwd_hooks=fwd_hooks)}
     if edit is not None:
         require_kind(edit, Edit, "study.kappa")
         hooks = edit.hooks(model, n_options=len(question.options))
         stages["after"] = new_engine(fwd_hooks=[*fwd_hooks, *hooks])
-    require_same_stream(probes.origin, stages["before"].model.description)
     prompter = stages["before"].prompter
     (prompt,) = stages["before"].reasoned([prompter.prompt(question, rotation)])
     frames = []
@@ -64,14 +65,15 @@ def trace_question(
         row = engine.collect([prompt])
         require_match(probes, row)
         assert row.lens_logits is not None
-        by_layer = [read_layer(probes, row, layer) for layer in range(row.n_layers)]
+        by_layer = [read_layer(probes, row, layer) for layer in row.layers]
         knowledge, prediction = map(torch.cat, zip(*by_layer, strict=True))
         logits = {"knowledge": knowledge, "prediction": prediction, "lens": row.lens_logits[0]}
         if options:
-            by_option = [probes.read_options(row, layer) for layer in range(row.n_layers)]
+            by_option = [probes.read_options(row, layer) for layer in row.layers]
             logits["option"] = torch.cat(by_option)
         edited = edit.layers if edit and stage == "after" else ()
-        frames.append(trace_frame(prompt, prompter.format.symbols, stage, logits, edited))
+        symbols = prompter.format.symbols
+        frames.append(trace_frame(prompt, symbols, stage, logits, row.layers, edited))
     return pd.concat(frames, ignore_index=True)
 
 
@@ -80,14 +82,15 @@ def trace_frame(
     symbols: Sequence[str],
     stage: str,
     logits: Mapping[str, Float[Tensor, "layer option"]],
+    layers: Sequence[int],
     edited: Sequence[int],
 ) -> pd.DataFrame:
-    """Make one stage's rows from each reader's logits."""
+    """Make one stage's rows from each reader's logits at `layers`."""
     by_layer = torch.stack(list(logits.values()), 1).softmax(-1).tolist()
     options = [prompt.question.options[index] for index in prompt.order]
     records = [
         (stage, reader, layer, symbols[slot], options[slot], slot == prompt.answer, probability)
-        for layer, by_reader in enumerate(by_layer)
+        for layer, by_reader in zip(layers, by_layer, strict=True)
         for reader, probabilities in zip(logits, by_reader, strict=True)
         for slot, probability in enumerate(probabilities)
     ]

@@ -51,7 +51,7 @@ def interchange(
         probes,
         questions,
         point="resid_post",
-        layers=layers,
+        layers=probes.layers if layers is None and isinstance(probes, Probes) else layers,
         split=split,
         prompt_format=prompt_format,
         fwd_hooks=fwd_hooks,
@@ -59,9 +59,10 @@ def interchange(
     )
     pairs = RotationPairs.of(sweep)
     sweep = pairs.sweep  # without the pinned questions
+    knowledge, prediction = linear_knowledge(sweep.probes, "Interchange"), sweep.probes.prediction
     directions = {
-        "knowledge": linear_knowledge(sweep.probes, "Interchange").weight[sweep.layers],
-        "prediction": sweep.probes.prediction.weight[sweep.layers],
+        "knowledge": torch.stack([knowledge[layer].weight for layer in sweep.layers]),
+        "prediction": torch.stack([prediction[layer].weight for layer in sweep.layers]),
         "jacobian": mean_jacobian(sweep.engine, sweep.questions, layers=sweep.layers),
     }
 
