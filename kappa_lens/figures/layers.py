@@ -127,7 +127,7 @@ def overlay(
     if not isinstance(studies, Mapping) or not studies:
         raise KappaLensError("Pass the studies as a dict of labels to layer frames.")
     frames = {label: _over_seeds(label, given, column) for label, given in studies.items()}
-    relative = len({frame["layer"].max() for frame in frames.values()}) > 1
+    relative = len(set(map(_last_layer, frames.values()))) > 1
     unit = _unit_of(column)
 
     figure = theme.subplots([300])
@@ -135,7 +135,7 @@ def overlay(
     for index, (label, frame) in enumerate(frames.items()):
         frame["depth"] = frame["layer"]
         if relative:
-            frame["depth"] /= max(frame["layer"].max(), 1)
+            frame["depth"] /= max(_last_layer(frame), 1)
         colour = theme.nth_colour(index)
         first_style = index // len(theme.PALETTE)  # once the colours repeat, the dashes differ
         hook_points = frame.groupby("hook_point", sort=False)
@@ -160,6 +160,12 @@ def overlay(
         figure.update_xaxes(title="Layer", **theme.integer_ticks(frame["layer"]))
     figure.update_yaxes(unit.axis())
     return _lines_first(figure.update_layout(showlegend=True))
+
+
+def _last_layer(frame: pd.DataFrame) -> float:
+    """Return the model's last layer, which the frame lacks if only some were collected."""
+    depth = frame.attrs.get("n_layers")
+    return depth - 1 if depth else frame["layer"].max()
 
 
 def _unit_of(column: str) -> Unit:
@@ -190,6 +196,7 @@ def _over_seeds(label: str, given: Any, column: str) -> pd.DataFrame:
     summary = sites[[column, *others]].mean()
     summary[f"{column}_low"] = sites[column].min()
     summary[f"{column}_high"] = sites[column].max()
+    summary.attrs = frames[0].attrs
     return summary.reset_index()
 
 

@@ -29,7 +29,8 @@ def tokens(
         layer = frame.sort_values(["is_best_layer", "layer"], na_position="first")["layer"].iloc[-1]
     rows = frame[frame["layer"] == layer].sort_values("position")
     if rows.empty:
-        raise KappaLensError(f"There is no layer {layer}; use 0 to {frame['layer'].max():g}.")
+        known = ", ".join(f"{number:g}" for number in frame["layer"].unique())
+        raise KappaLensError(f"There is no layer {layer}; use one of {known}.")
     require_unique(rows, ["position"], "Pass one prompt's rows.")
     rows = rows.join(_typeset(rows["token"]))
     full_opacity = np.where(rows["is_read"] == 0, 0.25, 0.6)
