@@ -41,7 +41,7 @@ class Checkpoint:
         base: The whole model.
         adapter: A LoRA adapter to load onto it, if any.
         bits: "8bit" or "4bit" to quantise it.
-        device_map: Where a quantised model goes, since it cannot be moved once it is loaded.
+        device_map: Where the weights go as they are read.
     """
 
     base: Source
@@ -71,8 +71,9 @@ class Checkpoint:
         """Load the Hugging Face model, quantised and adapted as this checkpoint says."""
         from transformers import BitsAndBytesConfig
 
+        # TransformerLens would first load the whole model into the host's memory, and then move it.
+        settings.setdefault("device_map", self.device_map)
         if self.bits:
-            settings["device_map"] = self.device_map
             settings["quantization_config"] = BitsAndBytesConfig(
                 load_in_8bit=self.bits == "8bit",
                 load_in_4bit=self.bits == "4bit",

@@ -1,5 +1,6 @@
 """Patch a model so that one pass is faster. The changes end with its `TemporaryPatches`."""
 
+import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -41,11 +42,36 @@ def _joined_projections(attention: Any, inputs: Tensor) -> Tensor:
     return torch.cat([attention.q(inputs), attention.k(inputs), attention.v(inputs)], dim=-1)
 
 
+class _CudnnAttention:
+    """The switch for cuDNN's attention, which passes in all threads and on all models share."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._passes: set[TemporaryPatches] = set()  # not a count, since one may end twice
+        self._was_on = True
+
+    def switch_off(self, patches: TemporaryPatches) -> None:
+        """Keep it off until these patches end, and those of every pass that overlaps them."""
+        patches.undo.append(partial(self._release, patches))
+        with self._lock:
+            if not self._passes:
+                self._was_on = torch.backends.cuda.cudnn_sdp_enabled()
+            self._passes.add(patches)
+            torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def _release(self, patches: TemporaryPatches) -> None:
+        with self._lock:
+            if self._passes == {patches}:
+                torch.backends.cuda.enable_cudnn_sdp(self._was_on)
+            self._passes.discard(patches)
+
+
+_CUDNN_ATTENTION = _CudnnAttention()
+
+
 def avoid_cudnn_attention(patches: TemporaryPatches) -> None:
     """Switch off cuDNN's attention, which builds a graph for nearly every new batch shape."""
-    switch = torch.backends.cuda.enable_cudnn_sdp
-    patches.undo.append(partial(switch, torch.backends.cuda.cudnn_sdp_enabled()))
-    switch(False)
+    _CUDNN_ATTENTION.switch_off(patches)
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ def load_plain_model(
 ) -> tuple[Any, Any]:
     """Load the Hugging Face model itself and its tokenizer, without TransformerLens around it."""
     source = Source(full_name(name), revision)
-    checkpoint, precision, single_device = _resolve(source, dtype, device)
+    checkpoint, precision, _ = _resolve(source, dtype, device)
     from transformers import AutoConfig, AutoTokenizer
 
     base = checkpoint.base
@@ -91,7 +91,6 @@ def load_plain_model(
             base.name,
             config=AutoConfig.from_pretrained(base.name, **settings),
             dtype=precision,
-            device_map=single_device or device,
             **settings,
         )
         tokenizer = AutoTokenizer.from_pretrained(base.name, **settings)
@@ -265,9 +264,10 @@ def best_device() -> str:
 
 def _require_device(device: str | torch.device) -> str:
     try:
-        torch.empty(1, device=device)
+        sample = torch.empty(1, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise KappaLensError(
             f"The device {str(device)!r} is not available here; use {best_device()!r}."
         ) from error
-    return str(device)
+    # With its number, since transformers would take "cuda" for the first GPU, not the current one.
+    return str(sample.device if sample.is_cuda else device)

@@ -10,6 +10,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 Result = TypeVar("Result")
 
 CPU = torch.device("cpu")
+# The last ends the errors of cuBLAS, cuDNN and cuSOLVER, which allocate for themselves.
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED")
 _COPIES = WeakIdKeyDictionary()  # by tensor, then by device: its version, and the copy
 
 
@@ -46,8 +48,18 @@ def index_on_device(tensor: Tensor, *indices: Tensor) -> Tensor:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    said = any(words in str(error) for words in _OUT_OF_MEMORY)
     return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def uses_tf32(device: torch.device) -> bool:
+    """Tell whether float32 matrix products on that device round their inputs to 10 bits."""
+    if device.type != "cuda":
+        return False
+    matmul = torch.backends.cuda.matmul
+    if hasattr(matmul, "fp32_precision"):  # once that is set, reading the older switch raises
+        return matmul.fp32_precision == "tf32"
+    return matmul.allow_tf32
 
 
 def where_it_fits(work: Callable[[torch.device], Result], device: torch.device) -> Result:

@@ -4,6 +4,7 @@ import inspect
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import pandas as pd
@@ -16,13 +17,18 @@ from torch.testing import assert_close
 import kappa_lens as kl
 from kappa_lens.edits import loreft
 from kappa_lens.edits.kappa import DEFAULT, kappa_candidates
+from kappa_lens.engine import checkpoints
+from kappa_lens.engine.batches import checks
+from kappa_lens.engine.batches.planner import BatchPlanner
 from kappa_lens.engine.batches.sizes import sizes_for
 from kappa_lens.engine.cache.identity import model_fingerprint
 from kappa_lens.engine.engine import Engine
+from kappa_lens.engine.fast_paths import avoid_cudnn_attention
 from kappa_lens.engine.model import Model
 from kappa_lens.maths import mlp, softmax
-from kappa_lens.utils.devices import cached_on_device
+from kappa_lens.utils.devices import cached_on_device, where_it_fits
 from kappa_lens.utils.fingerprint import fingerprint
+from kappa_lens.utils.patches import TemporaryPatches
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 QUESTIONS = tiny.questions(40)  # those of the `study` fixture
@@ -253,3 +259,56 @@ def test_cudnn_attention_is_off_for_our_passes_alone(model, model_folder):
         kl.collect(placed, FEW, **QUIET)
     assert seen == {False}
     assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_cudnn_attention_comes_back_when_the_last_of_overlapping_passes_ends():
+    first, second = TemporaryPatches(), TemporaryPatches()
+    avoid_cudnn_attention(first)
+    avoid_cudnn_attention(second)
+    first.end()
+    first.end()  # as after Ctrl-C
+    is_on_meanwhile = torch.backends.cuda.cudnn_sdp_enabled()
+    second.end()
+    assert not is_on_meanwhile
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_full_gpu_is_recognised_by_cublass_words_too():
+    def work(device, status):
+        if device.type == "cuda":
+            raise RuntimeError(f"CUDA error: {status} when calling `cublasCreate(handle)`")
+        return device.type
+
+    assert where_it_fits(partial(work, status="CUBLAS_STATUS_ALLOC_FAILED"), GPU) == "cpu"
+    with pytest.raises(RuntimeError, match="INVALID_VALUE"):
+        where_it_fits(partial(work, status="CUBLAS_STATUS_INVALID_VALUE"), GPU)
+
+
+def test_weights_are_read_straight_onto_the_gpu(model_folder, monkeypatch):
+    def stop(*_, **settings):
+        raise kl.KappaLensError(f"asked for {settings.get('device_map')}")
+
+    monkeypatch.setattr(checkpoints, "_load_all_weights", stop)
+    with pretend_gpu.pretended(), pytest.raises(kl.KappaLensError, match="asked for cuda:0"):
+        kl.load_model(model_folder, device="cuda")
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+@pytest.mark.parametrize(
+    ("tf32", "error", "is_given_up"), [(False, 0.01, True), (True, 0.01, False), (True, 0.5, True)]
+)
+def test_fused_attention_may_round_under_tf32_and_its_loss_is_noted(
+    model_folder, monkeypatch, is_packed, tf32, error, is_given_up
+):
+    fused = torch.nn.functional.scaled_dot_product_attention
+
+    def inexact(*arguments, **settings):
+        return fused(*arguments, **settings) * (1 + error)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", inexact)
+    if not is_packed:
+        monkeypatch.setattr(BatchPlanner, "try_packing", lambda planner: None)
+    placed = pretend_gpu.place(kl.load_model(model_folder, device="cpu"), [0])
+    with pretend_gpu.pretended(), patch.object(checks, "uses_tf32", lambda device: tf32):
+        notes = kl.collect(placed, FEW[:3], **QUIET).warnings
+    assert any(note.startswith("Fused attention gives other") for note in notes) == is_given_up

@@ -17,6 +17,7 @@ from kappa_lens.engine.generation import end_tokens
 from kappa_lens.engine.heads import head_outputs
 from kappa_lens.engine.load import load_plain_model
 from kappa_lens.engine.model import Model
+from kappa_lens.utils.devices import uses_tf32
 
 TOKENS = torch.arange(5, 25)[None]
 SMALL = {"num_key_value_heads": 2, "intermediate_size": 48}
@@ -124,13 +125,16 @@ def test_a_reply_ends_where_the_template_ends_its_turn(model, monkeypatch):
     assert end_tokens(Model(model)) == {model.tokenizer.eos_token_id}
 
 
-def test_the_newer_switch_for_tf32_changes_the_fingerprint(model):
+def test_the_newer_switch_for_tf32_is_seen_and_changes_the_fingerprint(model):
     if not hasattr(torch.backends, "fp32_precision"):
         pytest.skip("this PyTorch has only the older switch")
     before = model_fingerprint(Model(model))
     earlier, matmul = torch.backends.cuda.matmul.fp32_precision, torch.backends.cuda.matmul
+    assert not uses_tf32(torch.device("cuda"))
     matmul.fp32_precision = "tf32"
     try:
+        assert uses_tf32(torch.device("cuda"))
+        assert not uses_tf32(torch.device("cpu"))
         assert model_fingerprint(Model(model)) not in (before, None)
     finally:
         matmul.fp32_precision = earlier

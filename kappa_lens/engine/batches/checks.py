@@ -10,7 +10,7 @@ from kappa_lens.engine.batches.batch import Batch
 from kappa_lens.engine.model import Model
 from kappa_lens.engine.replay.intervention import Intervention, Tail
 from kappa_lens.probing.activations import hook_name
-from kappa_lens.utils.devices import is_out_of_memory
+from kappa_lens.utils.devices import is_out_of_memory, uses_tf32
 from kappa_lens.utils.errors import KappaLensError
 
 
@@ -49,8 +49,7 @@ def take_samples(batch: Batch, names: Sequence[str], span: int) -> list[Sample]:
 
 def describe_mismatch(model: Model, fast: Sequence[Sample], plain: Sequence[Sample]) -> str | None:
     """Say what is wrong with the `fast` samples, or return None if they match the `plain` ones."""
-    # An effect is a difference of two rounded values, so it is the less precise.
-    for_values, for_effects = (0.08, 0.3) if model.is_low_precision else (1e-3, 1e-2)
+    for_values, for_effects = _tolerances(model)
     for found, expected in zip(fast, plain, strict=False):
         values_match = _are_close(found.values, expected.values, for_values)
         if not (values_match and _are_close(found.effects, expected.effects, for_effects)):
@@ -65,6 +64,18 @@ def describe_failure(error: Exception) -> str:
     if is_out_of_memory(error):
         return "ran out of memory"
     return f"fails ({type(error).__name__}) on this model"
+
+
+def _tolerances(model: Model) -> tuple[float, float]:
+    """Return the relative errors that rounding may cause, in a value and in an effect.
+
+    An effect is a difference of two rounded values, so it is the less precise.
+    """
+    if model.is_low_precision:
+        return 0.08, 0.3
+    if uses_tf32(model.device):  # which keeps three more bits than bfloat16
+        return 0.02, 0.1
+    return 1e-3, 1e-2
 
 
 def _nudged(tail: Tail) -> Tail:

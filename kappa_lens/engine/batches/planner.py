@@ -115,7 +115,7 @@ class BatchPlanner:
 
         tree = self._tree_ending_in(longest, rows, len(opening))
         expected = take_samples(self._unpacked([longest], _RowLayout()), self.names, self._span)
-        prefix = None
+        prefix, problems = None, []
         for fused in (True, False) if self._may_fuse else (False,):
             try:
                 self._prefix = prefix = prefix or SharedPrefix(model, opening)
@@ -125,8 +125,11 @@ class BatchPlanner:
                 problem = describe_failure(error)
             if not problem:
                 self._accept_packing(self._length(longest), fused)
+                if problems:
+                    self._note_slower("Fused attention", problems[0])
                 return
-        self._notes.append(f"Packing {problem}, so a slower, exact path was used.")
+            problems.append(problem)
+        self._note_slower("Packing", problems[-1])
 
     def try_rows(self) -> None:
         """Choose the fastest layout that matches a plain pass for the prompts left unpacked."""
@@ -153,11 +156,14 @@ class BatchPlanner:
             problem = mismatch
 
         if self._row_layout.kind is not layouts[0].kind:
-            self._notes.append(f"Replay {problem}, so a slower, exact path was used.")
+            self._note_slower("Replay", problem)
         elif not self._row_layout.shares:
-            self._notes.append(
-                f"Sharing the prompts' beginnings {problem}, so a slower, exact path was used."
-            )
+            self._note_slower("Sharing the prompts' beginnings", problem)
+        elif self._row_layout.fused != layouts[0].fused:
+            self._note_slower("Fused attention", problem)
+
+    def _note_slower(self, fast_path: str, problem: str | None) -> None:
+        self._notes.append(f"{fast_path} {problem}, so a slower, exact path was used.")
 
     def _packable_rows(self) -> list[int]:
         model = self._model
