@@ -32,14 +32,18 @@ def fuse_attention(patches: TemporaryPatches, bridge: Any) -> None:
     usual = config._attn_implementation
     patches.undo.append(partial(setattr, config, "_attn_implementation", usual))
     config._attn_implementation = "sdpa"
+    # GPT-NeoX keeps each head's query, key and value together; others keep all queries together.
+    n_groups = bridge.cfg.n_heads if config.model_type == "gpt_neox" else 1
     for attention in (block.attn for block in bridge.blocks if "attn" in block._modules):
         patches.set(vars(attention), "forward", attention.original_component.forward)
         if "qkv" in attention._modules:  # the Bridge uses copies, which a user may have changed
-            patches.set(vars(attention.qkv), "forward", partial(_joined_projections, attention))
+            joined = partial(_joined_projections, attention, n_groups)
+            patches.set(vars(attention.qkv), "forward", joined)
 
 
-def _joined_projections(attention: Any, inputs: Tensor) -> Tensor:
-    return torch.cat([attention.q(inputs), attention.k(inputs), attention.v(inputs)], dim=-1)
+def _joined_projections(attention: Any, n_groups: int, inputs: Tensor) -> Tensor:
+    parts = attention.q(inputs), attention.k(inputs), attention.v(inputs)
+    return torch.cat([part.unflatten(-1, (n_groups, -1)) for part in parts], dim=-1).flatten(-2)
 
 
 class _CudnnAttention:

@@ -82,8 +82,8 @@ def geometry_by_layer(
     generator = torch.Generator().manual_seed(int(seed))
 
     records = []
-    for site in product(rows.layers, *map(range, rows.shape[2:-1])):
-        layer, *head = site
+    for layer, head in product(rows.layers, np.ndindex(*rows.shape[2:-1])):
+        site = layer, *head
         seen = rows.layer(layer)[:, *head].double()
         knowledge, prediction = probe_bases(probes, rows, site)
         angle, cka = compare(knowledge, prediction, seen)

@@ -42,6 +42,11 @@ def test_collection_equals_one_plain_pass_a_prompt(case):
         assert_close(collected.option_mass[row], logits[0, -1].softmax(-1)[ids].sum(), **CLOSE)
 
 
+def test_no_family_gives_up_fused_attention(case):
+    *_, collected = case
+    assert not [note for note in collected.warnings if "Fused attention" in note]
+
+
 @pytest.mark.exhaustive("llama", "gpt2", "qwen3_5")
 def test_the_jacobian_equals_that_of_whole_passes(case):
     model, idle = case[2], [("blocks.0.hook_resid_post", lambda residual, hook: residual)]

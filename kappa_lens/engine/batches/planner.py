@@ -115,7 +115,8 @@ class BatchPlanner:
 
         tree = self._tree_ending_in(longest, rows, len(opening))
         expected = take_samples(self._unpacked([longest], _RowLayout()), self.names, self._span)
-        prefix, problems = None, []
+        prefix = None
+        problems: list[str] = []
         for fused in (True, False) if self._may_fuse else (False,):
             try:
                 self._prefix = prefix = prefix or SharedPrefix(model, opening)
