@@ -57,7 +57,7 @@ def load_model(
 
     base = checkpoint.base
     placement = {"device_map": device} if single_device is None else {"device": single_device}
-    with _loading(source, base, dtype):
+    with _explained_failures(source, base, dtype), _without_weights_bar(), _text_only():
         if _is_toy_model(source.name):  # which is no Hugging Face model, so has no class to replace
             _check_toy_model(checkpoint)
             toy = TransformerBridge.boot_transformers(source.name, dtype=precision, **placement)
@@ -86,7 +86,7 @@ def load_plain_model(
 
     base = checkpoint.base
     settings = {"revision": base.revision, "trust_remote_code": trust_remote_code}
-    with _loading(source, base, dtype):
+    with _explained_failures(source, base, dtype), _without_weights_bar(), _text_only():
         model = checkpoint.from_pretrained(
             base.name,
             config=AutoConfig.from_pretrained(base.name, **settings),
@@ -147,38 +147,13 @@ def _check_toy_model(checkpoint: Checkpoint) -> None:
 
 
 @contextmanager
-def _loading(source: Source, base: Source, dtype: str | torch.dtype) -> Iterator[None]:
-    """Set the libraries up for one load, and explain any failure."""
-    with (
-        _explained_failures(source, base, dtype),
-        _without_weights_bar(),
-        _text_only(),
-        _tokenizer_defaults(base.revision),
-    ):
-        yield
-
-
-@contextmanager
-def _tokenizer_defaults(revision: str | None) -> Iterator[None]:
-    """Load every tokenizer from this revision, and not in Mistral's own format.
-
-    TransformerLens may load the tokenizer a second time to add a BOS token, and then names no
-    revision. With mistral-common installed, tekken.json would give one with no chat template.
-    """
-    from transformers import AutoTokenizer
-
-    load = partial(AutoTokenizer.from_pretrained, revision=revision, mistral_format=False)
-    with patch.object(AutoTokenizer, "from_pretrained", load):
-        yield
-
-
-@contextmanager
 def _text_only() -> Iterator[None]:
-    """Keep the libraries from requiring or installing torchvision.
+    """Keep the libraries from requiring or installing torchvision, and from Mistral's own format.
 
-    TransformerLens has no switch for either.
+    TransformerLens has no switch for any of these.
     """
     from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapter
+    from transformers import AutoTokenizer
 
     check_call = subprocess.check_call
     check_libraries = ArchitectureAdapter._check_required_libraries
@@ -192,9 +167,12 @@ def _text_only() -> Iterator[None]:
         if adapter.required_libraries != ["torchvision"]:
             check_libraries(adapter)
 
+    # With mistral-common installed, tekken.json would give a tokenizer with no chat template.
+    with_template = partial(AutoTokenizer.from_pretrained, mistral_format=False)
     with (
         patch.object(subprocess, "check_call", without_installs),
         patch.object(ArchitectureAdapter, "_check_required_libraries", without_torchvision),
+        patch.object(AutoTokenizer, "from_pretrained", with_template),
     ):
         yield
 

@@ -20,6 +20,13 @@ def collect(model, **settings):
     return kl.collect(model, QUESTIONS, progress=False, **settings)
 
 
+def fitted(rows):
+    """Probes that are best at layer 1, and whose every layer has a temperature of its own."""
+    probes = tiny.best_at(kl.fit_probes(rows, progress=False), 1)
+    table = probes.to_frame()
+    return replace(probes, validation=table.assign(knowledge_temperature=0.01 + table["layer"]))
+
+
 @pytest.fixture(scope="module")
 def whole(model):
     return collect(model, options=True)
@@ -32,12 +39,12 @@ def some(model):
 
 @pytest.fixture(scope="module")
 def whole_probes(whole):
-    return tiny.best_at(kl.fit_probes(whole, progress=False), 1)
+    return fitted(whole)
 
 
 @pytest.fixture(scope="module")
 def some_probes(some):
-    return tiny.best_at(kl.fit_probes(some, progress=False), 1)
+    return fitted(some)
 
 
 def assert_same_rows(found, of_all_layers, layers=LAYERS):
