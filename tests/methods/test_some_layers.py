@@ -86,6 +86,7 @@ def test_a_measure_has_the_layers_that_both_probes_and_activations_have(
         assert_same_rows(measure(probes, rows), expected)
 
 
+@pytest.mark.slow
 def test_geometry_takes_directions_for_all_layers_or_the_measured_ones(
     some, whole, some_probes, whole_probes
 ):
@@ -112,6 +113,7 @@ def test_saved_probes_keep_their_layers(model, hook_point, mlp, tmp_path):
     pd.testing.assert_frame_equal(kl.measure_gap(loaded, rows), kl.measure_gap(probes, rows))
 
 
+@pytest.mark.slow
 def test_a_saved_study_keeps_the_layers_of_its_parts(study, some, some_probes, tmp_path):
     replace(study, activations=some, probes=some_probes).save(tmp_path / "study")
     loaded = kl.Study.load(tmp_path / "study")
@@ -134,6 +136,7 @@ BY_LAYER = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BY_LAYER)
 def test_an_analysis_by_layer_has_the_probes_layers(name, model, some_probes, whole_probes):
     found, expected = (BY_LAYER[name](model, probes) for probes in (some_probes, whole_probes))
@@ -142,6 +145,7 @@ def test_an_analysis_by_layer_has_the_probes_layers(name, model, some_probes, wh
     assert_same_rows(found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("analysis", [kl.attribute_gap, kl.evaluate])
 def test_an_analysis_at_the_best_layer_reads_that_layer(analysis, model, some_probes, whole_probes):
     found, expected = (
