@@ -212,3 +212,13 @@ def test_every_figure_takes_a_study_for_its_frame(study):
     assert drawn.to_json() == expected.to_json()
     with pytest.raises(kl.KappaLensError, match=r"no label_curve.*extras="):
         kl.figures.label_curve(study)
+
+
+def test_studies_of_some_layers_are_compared_on_those_that_they_share(llama, plain, taught):
+    hooks = [("blocks.2.hook_resid_post", teach_the_even_ones)]
+    some = fitted(llama, layers=[1, 2]), fitted(llama, layers=[2, 3], fwd_hooks=hooks)
+    found = kl.compare(dict(zip("ab", some, strict=True)))
+    whole = kl.compare({"a": plain, "b": taught}).query("layer == 2").reset_index(drop=True)
+    pd.testing.assert_frame_equal(found, whole, atol=1e-3)
+    with pytest.raises(kl.KappaLensError, match="none lie at the same relative depth"):
+        kl.compare({"a": some[0], "b": fitted(llama, layers=[3])})

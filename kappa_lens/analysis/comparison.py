@@ -124,7 +124,7 @@ class _Measured:
         probes, rows = self.parts[0]
         if not isinstance(probes.knowledge, LinearProbe):
             return None
-        return probe_bases(probes, rows, (self.layers.index(layer),))
+        return probe_bases(probes, rows, (layer,))
 
 
 def _test_parts(label: Hashable, fitted: Fitted) -> list[tuple[Probes, Activations]]:

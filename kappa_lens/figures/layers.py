@@ -187,7 +187,7 @@ def _frames_of(given: Any) -> list[pd.DataFrame]:
 
 def _overlay(studies: Mapping[str, list[pd.DataFrame]], column: str) -> go.Figure:
     frames = {label: _over_seeds(label, given, column) for label, given in studies.items()}
-    relative = len({frame["layer"].max() for frame in frames.values()}) > 1
+    relative = len(set(map(_last_layer, frames.values()))) > 1
     unit = _unit_of(column)
 
     figure = theme.subplots([300])
@@ -195,7 +195,7 @@ def _overlay(studies: Mapping[str, list[pd.DataFrame]], column: str) -> go.Figur
     for index, (label, frame) in enumerate(frames.items()):
         frame["depth"] = frame["layer"]
         if relative:
-            frame["depth"] /= max(frame["layer"].max(), 1)
+            frame["depth"] /= max(_last_layer(frame), 1)
         colour = theme.nth_colour(index)
         first_style = index // len(theme.PALETTE)  # once the colours repeat, the dashes differ
         hook_points = frame.groupby("hook_point", sort=False)
@@ -222,6 +222,12 @@ def _overlay(studies: Mapping[str, list[pd.DataFrame]], column: str) -> go.Figur
     return _lines_first(figure.update_layout(showlegend=True))
 
 
+def _last_layer(frame: pd.DataFrame) -> float:
+    """Return the model's last layer, which the frame lacks if only some were collected."""
+    depth = frame.attrs.get("n_layers")
+    return depth - 1 if depth else frame["layer"].max()
+
+
 def _unit_of(column: str) -> Unit:
     """Return a column's unit, judging by its last word where the column is not one of ours."""
     if column in _UNITS:
@@ -244,6 +250,7 @@ def _over_seeds(label: str, seeds: list[pd.DataFrame], column: str) -> pd.DataFr
     summary = sites[[column, *others]].mean()
     summary[f"{column}_low"] = sites[column].min()
     summary[f"{column}_high"] = sites[column].max()
+    summary.attrs = frames[0].attrs
     return summary.reset_index()
 
 

@@ -21,6 +21,7 @@ from kappa_lens.probing.fitting import by_site
 from kappa_lens.probing.from_study import StudyLike, activations_of, probes_of
 from kappa_lens.probing.probes import (
     Probes,
+    at_probed_layers,
     read_knowledge,
     read_layer,
     require_match,
@@ -106,9 +107,9 @@ def gap_by_prompt(parts: Parts) -> Measures:
 
 
 def _measures_of(probes: Probes, rows: Activations) -> Measures:
-    model, temperature = rows.option_logits, iter(temperatures(probes))
+    model, temperature = rows.option_logits, iter(temperatures(probes, rows.layers))
     columns = defaultdict(list)
-    for layer in range(rows.n_layers):
+    for place, layer in enumerate(rows.layers):
         readings = map(by_site, read_layer(probes, rows, layer))
         for knowledge, prediction in zip(*readings, strict=True):
             columns["knowledge_accuracy"].append(is_right(knowledge, rows.answers))
@@ -116,7 +117,7 @@ def _measures_of(probes: Probes, rows: Activations) -> Measures:
             columns["agr"].append(is_right(model, knowledge.argmax(-1)))
             columns["kld"].append(divergences(model, knowledge / next(temperature)))
         if rows.lens_logits is not None:
-            columns["lens_accuracy"].append(is_right(rows.lens_logits[:, layer], rows.answers))
+            columns["lens_accuracy"].append(is_right(rows.lens_logits[:, place], rows.answers))
         if probes.option is not None and rows.has_options:
             options = probes.read_options(rows, layer)
             columns["option_accuracy"].append(is_right(options, rows.answers))
@@ -198,7 +199,7 @@ def measured_rows(
     warn(*check_option_counts(int(rows.n_answers.max()), [fitted]), depth=depth)
     if split == "test":
         warn(*check_overlap(questions_of(rows.prompts), [fitted]), depth=depth)
-    return rows
+    return at_probed_layers(probes, rows)
 
 
 def check_slots(rows: Activations) -> Iterator[str]:

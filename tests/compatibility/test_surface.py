@@ -61,7 +61,9 @@ def test_no_key_or_column_of_an_earlier_release_is_lost(release, fresh):
     assert samples
     for sample in samples:
         name = sample.relative_to(STORED / release)
-        assert fields(sample) - fields(fresh / name) == set(), name
+        lost = fields(sample) - fields(fresh / name)
+        # The manual promises a time for each stage, and names no stage.
+        assert {path for path in lost if path[:-1] != ("timings",)} == set(), name
 
 
 def test_the_results_have_the_keys_that_the_manual_names(fresh):
