@@ -11,7 +11,6 @@ const READERS = {
 };
 const OUTCOMES = ["fixed", "broken", "still wrong"];
 const ALPHAS = [0, 0.1, 0.2, 0.3, 0.5, 0.7, 1, 1.5, 2, 3, 5, 7, 10, 15, 20, 30];
-const REST = 350; // milliseconds without a change, after which the replies are written
 
 const colour = (slot) => COLOURS[slot % COLOURS.length];
 const tinted = (hue, strength) => `color-mix(in srgb, ${hue} ${Math.round(62 * strength)}%, transparent)`;
@@ -44,24 +43,20 @@ function fill(select, entries, value = select.value) {
   return select;
 }
 
-function set(model, values) {
-  for (const [name, value] of Object.entries(values)) model.set(name, value);
-  model.save_changes();
-}
-
 /** Filters and a list of the test questions, and a form for a new one. */
-function picker(model, request) {
-  const { prompts } = model.get("_about");
+function picker(kernel) {
+  const { prompts } = kernel.get("_about");
   const [outcome, category, question, order] = [1, 2, 3, 4].map(() => make("select"));
   const categories = [...new Set(prompts.map((prompt) => prompt.category))].filter((name) => name !== null);
   fill(category, [["", "all"], ...categories.sort().map((name) => [name, name])]);
   question.className = "kl-wide";
+  const problem = make("div", { className: "kl-problem", role: "alert" });
 
   /** Of each question that passes the filters, its first order that does. */
   function rowsWith(wanted) {
     const rows = new Map();
     prompts.forEach((prompt, row) => {
-      const isWanted = !wanted || prompt.outcomes[model.get("method")] === wanted;
+      const isWanted = !wanted || prompt.outcomes[kernel.get("method")] === wanted;
       const isInCategory = !category.value || prompt.category === category.value;
       if (isWanted && isInCategory && !rows.has(prompt.id)) rows.set(prompt.id, row);
     });
@@ -69,7 +64,7 @@ function picker(model, request) {
   }
 
   function update() {
-    const row = model.get("_row");
+    const row = kernel.get("_row");
     const counted = (name) => [name, `${name || "all"} (${rowsWith(name).length})`];
     fill(outcome, ["", ...OUTCOMES].map(counted));
     const entries = rowsWith(outcome.value).map((n) => [n, `${prompts[n].id}: ${prompts[n].text}`]);
@@ -77,10 +72,12 @@ function picker(model, request) {
     const placeholder = ["", row === null ? "Your own question" : "No such question"];
     fill(question, shown ? entries : [placeholder, ...entries], shown?.[0] ?? "");
     const orders = prompts.flatMap((prompt, n) => (prompt.id === prompts[row]?.id ? [[n, prompt.rotation]] : []));
-    fill(order, orders, row).disabled = orders.length < 2;
+    fill(order, row === null ? [["", kernel.get("_prompt").rotation]] : orders, row);
+    order.disabled = orders.length < 2;
+    problem.textContent = kernel.get("_question_problem");
   }
 
-  const pick = (row) => row !== "" && row !== undefined && request({ kind: "pick", row: Number(row) });
+  const pick = (row) => row !== "" && row !== undefined && kernel.request({ _row: Number(row) });
   outcome.onchange = category.onchange = () => {
     update();
     pick(rowsWith(outcome.value)[0]);
@@ -91,29 +88,32 @@ function picker(model, request) {
   const text = make("textarea", { rows: 3 });
   const options = make("textarea", { rows: 3 });
   const ask = make("button", { type: "button" }, "Ask");
-  ask.onclick = () =>
-    request({ kind: "ask", text: text.value, options: options.value.split("\n").filter((line) => line.trim()) });
+  ask.onclick = () => {
+    const lines = options.value.split("\n").filter((line) => line.trim());
+    kernel.request({ _row: null, typed: { text: text.value, options: lines } });
+  };
   const form = box("kl-row kl-form", field("New question", text), field("Options, one a line", options), ask);
   const filters = [field("In the study", outcome), ...(categories.length ? [field("Category", category)] : [])];
   const element = box(
     "kl-part",
     box("kl-row", ...filters, field("Question", question), field("Rotation", order)),
     make("details", {}, make("summary", {}, "Type a question"), form),
+    problem,
   );
-  return { element, update, follows: ["_row", "method"] };
+  return { element, update, follows: ["_row", "_prompt", "_question_problem", "method"] };
 }
 
 /** The prompt, coloured by a probe. It has every layer's readings, so it needs no kernel. */
-function tokens(model) {
+function tokens(kernel) {
   const reader = make("select");
-  const layer = make("input", { type: "range", min: 0, max: model.get("_about").depth - 1 });
+  const layer = make("input", { type: "range", min: 0, max: kernel.get("_about").depth - 1 });
   const [number, text, key] = [make("output"), box("kl-tokens"), box("kl-key")];
   let lastReader;
 
   function update() {
-    const prompt = model.get("_prompt");
+    const prompt = kernel.get("_prompt");
     const names = Object.keys(READERS).filter((name) => name in prompt.readings);
-    const usual = model.get("method") === "kappa-portable" ? "option" : "knowledge";
+    const usual = kernel.get("method") === "kappa-portable" ? "option" : "knowledge";
     fill(reader, names.map((name) => [name, READERS[name]]), reader.value || usual);
     const reading = prompt.readings[reader.value];
     if (reading && reader.value !== lastReader) [layer.value, lastReader] = [reading.best, reader.value];
@@ -150,8 +150,8 @@ function swatch(hue, text) {
 }
 
 /** The edit's method, layer and strength, and the heads that are off. */
-function controls(model) {
-  const about = model.get("_about");
+function controls(kernel) {
+  const about = kernel.get("_about");
   const method = fill(make("select"), Object.keys(about.settings).map((name) => [name, METHODS[name]]));
   const layer = make("input", { type: "range", min: 0, max: about.depth - 1 });
   const alpha = make("input", { type: "range", min: 0, max: ALPHAS.length - 1 });
@@ -160,41 +160,47 @@ function controls(model) {
   const headLayer = fill(make("select"), about.attention.map((n) => [n, n]));
   const head = fill(make("select"), Array.from({ length: about.heads }, (_, n) => [n, n]));
   const switchOff = make("button", { type: "button" }, "Switch off");
-  const without = (pair) => model.get("heads").filter((other) => String(other) !== String(pair));
+  const without = (pair) => kernel.get("heads").filter((other) => String(other) !== String(pair));
 
   function update() {
-    const distances = ALPHAS.map((value) => Math.abs(value - model.get("alpha")));
-    method.value = model.get("method");
-    layer.value = layerNumber.value = model.get("layer");
+    const distances = ALPHAS.map((value) => Math.abs(value - kernel.get("alpha")));
+    method.value = kernel.get("method");
+    layer.value = layerNumber.value = kernel.get("layer");
     alpha.value = distances.indexOf(Math.min(...distances));
-    alphaNumber.value = model.get("alpha") || "off";
-    chips.replaceChildren(
-      ...model.get("heads").map((pair) => {
-        const onclick = () => set(model, { heads: without(pair) });
-        const title = "Switch it on again";
-        const text = `Layer ${pair[0]}, head ${pair[1]} is off ×`;
-        return make("button", { type: "button", className: "kl-chip", title, onclick }, text);
-      }),
-    );
+    alphaNumber.value = kernel.get("alpha") || "off";
+    const distinct = new Map(kernel.get("heads").map((pair) => [String(pair), pair]));
+    chips.replaceChildren(...[...distinct.values()].map(chip));
   }
 
-  method.onchange = () => set(model, { method: method.value });
-  layer.oninput = () => set(model, { layer: Number(layer.value) });
-  alpha.oninput = () => set(model, { alpha: ALPHAS[alpha.value] });
-  reset.onclick = () => {
-    const [layer, alpha] = about.settings[model.get("method")];
-    set(model, { layer, alpha, heads: [] });
-  };
+  function chip(pair) {
+    const onclick = () => {
+      switchOff.focus(); // the chip is about to go, and the keys should stay in the explorer
+      kernel.request({ heads: without(pair) });
+    };
+    const title = "Switch it on again";
+    const text = `Layer ${pair[0]}, head ${pair[1]} is off ×`;
+    return make("button", { type: "button", className: "kl-chip", title, onclick }, text);
+  }
+
+  function studySetting(name) {
+    const [layer, alpha] = about.settings[name];
+    return { method: name, layer, alpha };
+  }
+
+  method.onchange = () => kernel.request(studySetting(method.value));
+  layer.oninput = () => kernel.request({ layer: Number(layer.value) });
+  alpha.oninput = () => kernel.request({ alpha: ALPHAS[alpha.value] });
+  reset.onclick = () => kernel.request({ ...studySetting(kernel.get("method")), heads: [] });
   switchOff.onclick = () => {
     const pair = [Number(headLayer.value), Number(head.value)];
-    set(model, { heads: [...without(pair), pair] });
+    kernel.request({ heads: [...without(pair), pair] });
   };
   const element = box(
     "kl-part",
     box("kl-row", field("Edit", method), field("Edit at layer", layer, layerNumber), field("α", alpha, alphaNumber), reset),
     box("kl-row", field("Head's layer", headLayer), field("Head", head), switchOff, chips),
   );
-  return { element, update, follows: ["method", "layer", "alpha", "heads"] };
+  return { element, update, follows: SETTINGS };
 }
 
 /** Each option's probability by layer, with the edited layers shaded. */
@@ -237,81 +243,90 @@ function nextTokens(stage, prompt) {
   return box("kl-next", ...rows);
 }
 
-/** The unedited and the edited model, side by side. */
-function sides(model) {
+/** `reply` is undefined until it is written, and null if that failed. */
+function replyBox(reply) {
+  if (reply === undefined) return box("kl-reply kl-waiting", "…");
+  return box("kl-reply", reply ?? note("It could not be written."));
+}
+
+/** The unedited and the edited model, side by side, under a line that says what is running. */
+function sides(kernel, status) {
   const [reader, key, columns] = [make("select"), box("kl-key"), box("kl-sides")];
+  const problem = make("div", { className: "kl-problem", role: "alert" });
 
   function side(title, stage, reply) {
-    const prompt = model.get("_prompt");
-    if (!stage.curves) return box("kl-side", make("h4", {}, title), note("This edit cannot be applied here."));
+    const prompt = kernel.get("_prompt");
+    if (!stage.curves) return box("kl-side", make("h4", {}, title), note("There is no answer for this setting."));
     const isRight = stage.choice === prompt.answer;
     const outcome = prompt.answer === null ? "" : isRight ? ", right" : ", wrong";
     const className = `kl-badge ${prompt.answer === null ? "" : isRight ? "kl-right" : "kl-wrong"}`;
     const size = stage.norm ? note(`moves the residual by ${percent(stage.norm)}`) : "";
+    const badge = make("span", { className }, `picks ${prompt.symbols[stage.choice]}${outcome}`);
     return box(
       "kl-side",
-      make("h4", {}, title, make("span", { className }, `picks ${prompt.symbols[stage.choice]}${outcome}`), size),
-      chart(stage.curves[reader.value], prompt.answer, stage.layers ?? []),
-      note("Likeliest next tokens"),
-      nextTokens(stage, prompt),
-      note("Reply"),
-      box(reply === undefined ? "kl-reply kl-waiting" : "kl-reply", reply ?? "…"),
+      box("kl-heading", make("h4", {}, title, badge, size), box("kl-remark", stage.remark ?? "")),
+      box(
+        "kl-answer",
+        chart(stage.curves[reader.value], prompt.answer, stage.layers ?? []),
+        note("Likeliest next tokens"),
+        nextTokens(stage, prompt),
+        note("Reply"),
+        replyBox(reply),
+      ),
     );
   }
 
   function update() {
-    const [prompt, replies] = [model.get("_prompt"), model.get("_replies")];
+    const [prompt, replies] = [kernel.get("_prompt"), kernel.get("_replies")];
     const names = Object.keys(READERS).filter((name) => name in prompt.stage.curves);
     fill(reader, names.map((name) => [name, READERS[name]]), reader.value || "lens");
     const described = (option, slot) => `${prompt.symbols[slot]}: ${option}${slot === prompt.answer ? " ✓" : ""}`;
     key.replaceChildren(...prompt.options.map((option, slot) => swatch(colour(slot), described(option, slot))));
     const hooked = prompt.is_hooked ? ", with your hooks" : "";
+    problem.textContent = kernel.get("_problem");
     columns.replaceChildren(
       side(`Unedited${hooked}`, prompt.stage, replies.before),
-      side(`Edited${hooked}`, model.get("_edited"), replies.after),
+      side(`Edited${hooked}`, kernel.get("_edited"), replies.after),
     );
   }
 
   reader.onchange = update;
-  const element = box("kl-part", box("kl-row", field("Probabilities by", reader), key), columns);
-  return { element, update, follows: ["_prompt", "_edited", "_replies"] };
+  const element = box("kl-part kl-results", box("kl-row", field("Probabilities by", reader), key), status, problem, columns);
+  return { element, update, follows: ["_prompt", "_edited", "_replies", "_problem"] };
+}
+
+/** Or the notebook would take the keys for its shortcuts. Saving it still works. */
+function keepKey(event) {
+  const isSave = (event.ctrlKey || event.metaKey) && event.key === "s";
+  if (!isSave) event.stopPropagation();
 }
 
 function render({ model, el }) {
-  const problem = make("div", { className: "kl-problem", role: "alert" });
-  const root = box("kl-explorer");
-  let [timer, pending] = [undefined, 0];
+  const kernel = new Kernel(model, el, redraw);
+  const status = make("div", { className: "kl-status", role: "status" });
+  const parts = [picker(kernel), tokens(kernel), controls(kernel), sides(kernel, status)];
+  const root = box("kl-explorer", ...parts.map((part) => part.element));
+  const drawnFrom = new Map();
 
-  function request(message) {
-    root.ariaBusy = ++pending > 0;
-    model.send(message);
+  function redraw() {
+    for (const part of parts) {
+      // Only where its values have changed, since a list that is refilled closes under the pointer.
+      const values = part.follows.map((name) => kernel.get(name));
+      if (values.some((value, n) => value !== drawnFrom.get(part)?.[n])) part.update();
+      drawnFrom.set(part, values);
+    }
+    const { text, isGone, isPromptOld, isEditOld } = kernel.status;
+    status.textContent = text;
+    root.ariaBusy = Boolean(text) && !isGone;
+    root.classList.toggle("kl-gone", isGone);
+    root.classList.toggle("kl-old-prompt", isPromptOld);
+    root.classList.toggle("kl-old-edit", isEditOld);
   }
 
-  /** The kernel answers only after every change that came before, so this also shows it busy. */
-  function askForReplies() {
-    clearTimeout(timer);
-    timer = setTimeout(request, REST, { kind: "reply" });
-  }
-
-  const parts = [picker(model, request), tokens(model), controls(model), sides(model)];
-  const listeners = [
-    ...parts.flatMap((part) => part.follows.map((name) => [`change:${name}`, part.update])),
-    ["change:_problem", () => (problem.textContent = model.get("_problem"))],
-    ...["_prompt", "method", "layer", "alpha", "heads"].map((name) => [`change:${name}`, askForReplies]),
-    ["msg:custom", () => (root.ariaBusy = (pending = Math.max(pending - 1, 0)) > 0)],
-  ];
-  for (const [event, listener] of listeners) model.on(event, listener);
-  for (const part of parts) part.update();
-  problem.textContent = model.get("_problem");
-  if (model.get("_replies").after === undefined) askForReplies();
-  // Or the notebook would take typed letters for its shortcuts.
-  root.dataset.lmSuppressShortcuts = "true";
-  root.append(parts[0].element, problem, ...parts.slice(1).map((part) => part.element));
+  root.addEventListener("keydown", keepKey);
+  kernel.update();
   el.append(root);
-  return () => {
-    clearTimeout(timer);
-    for (const [event, listener] of listeners) model.off(event, listener);
-  };
+  return () => kernel.close();
 }
 
 export default { render };

@@ -1,7 +1,7 @@
 """Refit a study's edits at any layer and strength."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -37,6 +37,10 @@ class Refitter(ABC):
     def export(self, layer: int, alpha: float) -> Kappa | PortableKappa:
         """Return the edit that a user may take away."""
         return self.preview(layer, alpha)
+
+    def lacks_jacobian(self, layer: int) -> bool:
+        """Say whether a preview at this layer must first measure the Jacobian, which is slow."""
+        return False
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,10 @@ class PortableRefitter(Refitter):
             return edit
         return moved_in_stream(self.engine, edit, edit.layers, self._training_questions)[0]
 
+    def lacks_jacobian(self, layer: int) -> bool:
+        is_measured = "_jacobian" in vars(self)  # where `cached_property` keeps it
+        return layer != self.edit.last_layer and not is_measured
+
     @cached_property
     def _jacobian(self) -> Float[Tensor, "layer d_model label"]:
         """The Jacobian at all layers, which is measured unless the cache has the study's."""
@@ -106,17 +114,16 @@ class PortableRefitter(Refitter):
         return questions_of(self.study.activations.split("train").prompts)
 
 
-_REFITTERS: dict[type, Callable[..., Refitter]] = {
-    Kappa: KappaRefitter,
-    PortableKappa: PortableRefitter,
-}
-
-
 def refitters_for(engine: Engine, study: Study) -> dict[str, Refitter]:
     """Make a refitter for each edit that the study's probes allow, under its method's name."""
+    # "kappa-1" needs the answer key. Questions without one give only the label-free edit.
+    has_answer_key = "kappa-1" in study.edits
+    kappa_name = "kappa" if has_answer_key else "kappa-label-free"
+    portable, kappa = study.edits.get("kappa-portable"), study.edits.get(kappa_name)
+
     refitters: dict[str, Refitter] = {}
-    for name in ("kappa-portable", "kappa" if "kappa-1" in study.edits else "kappa-label-free"):
-        edit = study.edits.get(name)
-        if refitter := _REFITTERS.get(type(edit)):
-            refitters[name] = refitter(engine, study, edit)
+    if isinstance(portable, PortableKappa):
+        refitters["kappa-portable"] = PortableRefitter(engine, study, portable)
+    if isinstance(kappa, Kappa):
+        refitters[kappa_name] = KappaRefitter(engine, study, kappa)
     return refitters

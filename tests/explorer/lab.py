@@ -56,12 +56,12 @@ def _wait_for(port, server):
 
 
 @contextmanager
-def running_notebook(folder, *cells):
-    """The page once those cells have been started, and a list that gathers its errors."""
+def open_notebook(folder):
+    """A notebook of one empty cell, once its kernel has started."""
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    cells = list(map(nbformat.v4.new_code_cell, cells))
+    cells = [nbformat.v4.new_code_cell()]
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), folder / "try.ipynb")
-    errors, executable = [], chromium()
+    executable = chromium()
     with (
         jupyter_lab(folder) as (address, token),
         sync_playwright() as playwright,
@@ -69,17 +69,70 @@ def running_notebook(folder, *cells):
     ):
         page = browser.new_page(viewport={"width": 1400, "height": 1400})
         page.set_default_timeout(1000 * PATIENCE)
-        page.on("console", lambda said: said.type == "error" and errors.append(said.text))
-        page.on("pageerror", lambda error: errors.append(str(error)))
+        page.clock.install()  # it runs as usual, but a test can skip ahead
+        notebook = Notebook(page)
         page.goto(f"{address}/lab/tree/try.ipynb?token={token}")
         page.wait_for_function(_KERNEL_IS_IDLE)
-        command(page, "notebook:run-all-cells")
-        yield page, errors
+        yield notebook
 
 
-_KERNEL_IS_IDLE = """() => window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel
-    ?.status === 'idle' && document.querySelector('.jp-Notebook .jp-Cell')"""
+_PANEL = "window.jupyterapp?.shell.currentWidget"
+_KERNEL = f"{_PANEL}?.sessionContext?.session?.kernel"
+_KERNEL_IS_IDLE = f"{_KERNEL}?.status === 'idle' && document.querySelector('.jp-Notebook .jp-Cell')"
+_EXECUTE = f"""async code => {{
+    const reply = await {_KERNEL}.requestExecute({{code, stop_on_error: false}}).done;
+    return reply.content;
+}}"""
+_RUN_CELL = f"""async source => {{
+    {_PANEL}.content.model.cells.get(0).sharedModel.setSource(source);
+    await window.jupyterapp.commands.execute("notebook:run-all-cells");
+}}"""
+_RECORD_COMMANDS = """() => {
+    const commands = [];
+    window.jupyterapp.commands.commandExecuted.connect((_, {id}) => commands.push(id));
+    return commands;
+}"""
 
 
-def command(page, name, **arguments):
-    page.evaluate("given => { window.jupyterapp.commands.execute(...given) }", [name, arguments])
+class Notebook:
+    """A notebook's `page`, with a list that gathers the page's `errors`."""
+
+    def __init__(self, page):
+        self.page = page
+        self.errors = []
+        page.on("console", lambda said: said.type == "error" and self.errors.append(said.text))
+        page.on("pageerror", lambda error: self.errors.append(str(error)))
+
+    def run_cell(self, source):
+        """Put this in the notebook's cell and run it, in a new kernel if there is none."""
+        self.page.evaluate(
+            f"{_PANEL}.sessionContext.session || {_PANEL}.sessionContext.startKernel()"
+        )
+        self.page.wait_for_function(_KERNEL_IS_IDLE)
+        self.page.evaluate(_RUN_CELL, source)
+
+    def execute(self, code):
+        """Run code as another cell would, and fail if it does."""
+        reply = self.page.evaluate(_EXECUTE, code)
+        assert reply["status"] == "ok", "\n".join(reply["traceback"])
+
+    def start(self, code):
+        """Start code as another cell would, and do not wait for it."""
+        self.page.evaluate(f"code => {{ ({_EXECUTE})(code) }}", code)
+
+    def interrupt(self):
+        self.page.evaluate(f"{_KERNEL}.interrupt()")
+
+    def restart(self):
+        self.page.evaluate(f"{_PANEL}.sessionContext.restartKernel()")
+
+    def shut_down(self):
+        self.page.evaluate(f"{_PANEL}.sessionContext.shutdown()")
+
+    def record_commands(self):
+        """Return a function that lists the commands which JupyterLab has run from now on."""
+        return self.page.evaluate_handle(_RECORD_COMMANDS).json_value
+
+    def pause(self):
+        """Let a second pass on the page's clock, as when a user stops to look."""
+        self.page.clock.fast_forward(1000)

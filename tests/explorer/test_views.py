@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens.explorer import widget
+from kappa_lens.explorer import live_engine
 
 pytestmark = pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
 CLOSE = {"atol": 1e-5, "rtol": 0}  # an edit may move the tiny model's probabilities by only 1e-4
@@ -18,10 +18,6 @@ CLOSE = {"atol": 1e-5, "rtol": 0}  # an edit may move the tiny model's probabili
 
 def halve(residual, hook):
     return residual / 2
-
-
-def shown_prompt(explorer):
-    return explorer._closeup.prompt
 
 
 def likeliest(model, prompt, hooks):
@@ -52,7 +48,7 @@ def test_a_setting_equals_a_whole_pass_under_its_hooks(
     explorer = kl.explore(model, study, fwd_hooks=fwd_hooks)
     explorer.method = method
     explorer.layer, explorer.alpha, explorer.heads = layer, 3, heads
-    prompt, frames = shown_prompt(explorer), explorer.to_frames()
+    prompt, frames = explorer.prompt, explorer.to_frames()
     before, after = (probabilities(frames["reply"], stage) for stage in ("before", "after"))
     assert_close(before, likeliest(model, prompt, fwd_hooks), **CLOSE)
     assert_close(after, likeliest(model, prompt, [*fwd_hooks, *explorer.hooks()]), **CLOSE)
@@ -75,7 +71,7 @@ def test_a_head_that_is_switched_off_writes_nothing_at_the_prompts_last_token(mo
 
     explorer = kl.explore(model, study)
     explorer.alpha, explorer.heads = 0, [[1, 2]]
-    prompt, after = shown_prompt(explorer), explorer.to_frames()["reply"].query("stage == 'after'")
+    prompt, after = explorer.prompt, explorer.to_frames()["reply"].query("stage == 'after'")
     assert_close(probabilities(after, "after"), likeliest(model, prompt, hooks_at(-1)), **CLOSE)
     assert set(after["reply"]) == {greedy(model, prompt, hooks_at, 12)}
     with pytest.warns(kl.KappaLensWarning, match="cannot switch off heads"):
@@ -86,7 +82,7 @@ def test_generate_under_its_hooks_writes_the_reply_that_it_shows(model, study):
     explorer = kl.explore(model, study)
     explorer.method = "kappa"
     explorer.layer, explorer.alpha, explorer.heads = 1, 30, [(1, 2)]
-    tokens = torch.tensor([shown_prompt(explorer).tokens])
+    tokens = explorer.tokens
     with model.hooks(fwd_hooks=explorer.hooks()):
         written = model.generate(tokens, max_new_tokens=12, do_sample=False, verbose=False)
     reply = model.tokenizer.decode(written[0, tokens.shape[1] :]).partition("<|end|>")[0]
@@ -95,8 +91,8 @@ def test_generate_under_its_hooks_writes_the_reply_that_it_shows(model, study):
 
 
 def test_a_move_sums_the_weights_once(model, study, monkeypatch):
-    explorer, sums, stamp = kl.explore(model, study), [], widget.weights_stamp
-    monkeypatch.setattr(widget, "weights_stamp", lambda *a: sums.append(a) or stamp(*a))
+    explorer, sums, stamp = kl.explore(model, study), [], live_engine.weights_stamp
+    monkeypatch.setattr(live_engine, "weights_stamp", lambda *a: sums.append(a) or stamp(*a))
     explorer.alpha += 1
     with model.hooks(fwd_hooks=[("blocks.0.hook_resid_post", halve)]):
         explorer.alpha += 1
@@ -164,7 +160,7 @@ def test_the_edit_that_is_handed_back_is_the_one_that_a_study_would_fit(model, s
 def test_hooks_that_are_added_later_are_followed_and_left_alone(model, study):
     explorer = kl.explore(model, study)
     plain, hooks = explorer._prompt["stage"]["next"], [("blocks.0.hook_resid_post", halve)]
-    expected = likeliest(model, shown_prompt(explorer), hooks)
+    expected = likeliest(model, explorer.prompt, hooks)
     with model.hooks(fwd_hooks=hooks):
         explorer.alpha = 1.25
         assert explorer._prompt["is_hooked"]
