@@ -20,21 +20,22 @@ const GONE = "The kernel has restarted or stopped, so this answer is old. Run th
  */
 class Kernel {
   #model;
-  #element;
   #onChange;
   #sent = null; // the request that the kernel has yet to answer
   #queued = null; // the one to send after it
-  #hasStopped = false;
+  #isGone;
   #replyTimer;
-  #events = [...SETTINGS, ...FROM_PYTHON].map((name) => `change:${name}`).concat("comm_live_update");
+  #events = [...SETTINGS, ...FROM_PYTHON].map((name) => `change:${name}`);
   #jupyterKernel;
 
   constructor(model, element, onChange) {
     this.#model = model;
-    this.#element = element;
     this.#onChange = onChange;
     for (const event of this.#events) model.on(event, this.update);
-    // ipywidgets reports a restart, but not a shutdown or a change of kernel.
+    // ipywidgets marks a view that has no kernel from the start, and reports a restart.
+    this.#isGone = element.classList.contains("jupyter-widgets-disconnected");
+    model.on("comm_live_update", this.#stop);
+    // It does not report a shutdown or a change of kernel.
     this.#jupyterKernel = model.widget_manager?.kernel;
     this.#jupyterKernel?.disposed?.connect(this.#stop);
   }
@@ -42,6 +43,7 @@ class Kernel {
   close() {
     clearTimeout(this.#replyTimer);
     for (const event of this.#events) this.#model.off(event, this.update);
+    this.#model.off("comm_live_update", this.#stop);
     this.#jupyterKernel?.disposed?.disconnect(this.#stop);
   }
 
@@ -85,21 +87,18 @@ class Kernel {
     try {
       this.#model.send(this.#sent);
     } catch {
-      this.#hasStopped = true;
+      // Other hosts than JupyterLab may give no earlier sign.
+      this.#isGone = true;
     }
   }
 
   #stop = () => {
-    this.#hasStopped = true;
+    this.#isGone = true;
     this.update();
   };
 
   get #pending() {
     return { ...this.#sent, ...this.#queued };
-  }
-
-  get #isGone() {
-    return this.#hasStopped || this.#element.classList.contains("jupyter-widgets-disconnected");
   }
 
   get #lacksReplies() {

@@ -166,7 +166,7 @@ class Explorer(AnyWidget):
         self._follow_the_model()
         closeup, edit = self._closeup, self._previewed_edit()
         before, after = closeup.prompt_pass.unedited, closeup.last_token(edit, self.heads)
-        if self._problem:  # it has passed, or the replay above would have failed too
+        if self._problem:  # the replay above worked, so the error on the page is old
             self._replay()
         self._write_replies()
         traces = closeup.trace("before", before), closeup.trace("after", after, edit.layers)
@@ -273,7 +273,7 @@ class Explorer(AnyWidget):
 
     def _apply(self, setting: dict[str, Any]) -> None:
         """Set these attributes together, and then show the answer once."""
-        with self._running("edit"), self._showing_failed_edit():
+        with self._showing_failed_edit(), self._running("edit"):
             self._is_changing_several = True
             try:
                 with self.hold_trait_notifications():

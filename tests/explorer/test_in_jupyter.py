@@ -30,7 +30,8 @@ def gate(residual, hook):
 
 if "model" not in globals():
     model, study = kl.load_model("model"), kl.Study.load("study")
-explorer = kl.explore(model, study, fwd_hooks=[("blocks.0.hook_resid_post", gate)])
+hooks = [("blocks.0.hook_resid_post", gate)]
+explorer = kl.explore(model, study, fwd_hooks=hooks)
 explorer.method = "kappa"
 explorer.layer, explorer.alpha = 1, 1
 explorer
@@ -117,6 +118,7 @@ def expect_the_kernels_answer(notebook, view):
 
 
 def test_a_user_picks_slides_and_types(notebook, view, saved_study):
+    notebook.execute("hooks.clear()")  # without hooks, moves take the fast path
     control, tokens, edited = view.control, view.tokens, view.edited
     control("Category").select_option("<b>1")
     control("Question").select_option(index=2)
@@ -230,15 +232,16 @@ def test_all_that_is_changed_on_a_slow_kernel_arrives(notebook, view, hold):
     view.control("Question").press("Home")
     for _ in range(2):
         view.control("Question").press("ArrowDown")
-    view.control("Edit").select_option("kappa-portable")
-    view.control("Edit at layer").fill("2")
+    for method in ("kappa-portable", "kappa"):  # each starts from the study's layer and α
+        view.control("Edit").select_option(method)
+    view.control("Edit at layer").fill("3")
     view.control("α").press("End")
     id_ = view.control("Question").locator("option").nth(2).text_content().partition(": ")[0]
     hold.unlink()
 
     view.settled()
     shown = "explorer.question.id, explorer.method, explorer.layer, explorer.alpha"
-    notebook.execute(f"assert ({shown}) == ({id_!r}, 'kappa-portable', 2, 30), ({shown})")
+    notebook.execute(f"assert ({shown}) == ({id_!r}, 'kappa', 3, 30), ({shown})")
     expect_the_kernels_answer(notebook, view)
 
 
