@@ -38,6 +38,7 @@ class Kernel {
     // It does not report a shutdown or a change of kernel.
     this.#jupyterKernel = model.widget_manager?.kernel;
     this.#jupyterKernel?.disposed?.connect(this.#stop);
+    this.#jupyterKernel?.connectionStatusChanged?.connect(this.#onConnection);
   }
 
   close() {
@@ -45,6 +46,7 @@ class Kernel {
     for (const event of this.#events) this.#model.off(event, this.update);
     this.#model.off("comm_live_update", this.#stop);
     this.#jupyterKernel?.disposed?.disconnect(this.#stop);
+    this.#jupyterKernel?.connectionStatusChanged?.disconnect(this.#onConnection);
   }
 
   /** The value that the user last chose, or else Python's. */
@@ -91,6 +93,14 @@ class Kernel {
       this.#isGone = true;
     }
   }
+
+  /** A request may have been lost with the connection, and does no harm if it arrives twice. */
+  #onConnection = (_, status) => {
+    if (status !== "connected" || !this.#sent) return;
+    this.#queued = this.#pending;
+    this.#sent = null;
+    this.update();
+  };
 
   #stop = () => {
     this.#isGone = true;

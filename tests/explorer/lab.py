@@ -123,6 +123,17 @@ class Notebook:
     def interrupt(self):
         self.page.evaluate(f"{_KERNEL}.interrupt()")
 
+    @contextmanager
+    def connection_lost(self):
+        """Lose all that the page sends during the block, as a dead tunnel does, then reconnect."""
+        send = self.page.evaluate_handle("() => WebSocket.prototype.send")
+        self.page.evaluate("() => { WebSocket.prototype.send = () => {} }")
+        try:
+            yield
+        finally:
+            self.page.evaluate("send => { WebSocket.prototype.send = send }", send)
+            self.page.evaluate(f"{_KERNEL}.reconnect()")
+
     def restart(self):
         self.page.evaluate(f"{_PANEL}.sessionContext.restartKernel()")
 

@@ -14,7 +14,7 @@ import kappa_lens as kl
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
 expect.set_options(timeout=1000 * PATIENCE)
 
-# The model stands still in `gate` for as long as a file named "hold" exists.
+# The model stands still in `gate` while a file named "hold" exists, and fails while "fail" does.
 CELL = """
 import os, time
 import kappa_lens as kl
@@ -58,9 +58,8 @@ class View:
 
     def settled(self):
         """Wait until nothing runs and both replies are there, and return the next tokens."""
-        expect(
-            self.widget.locator(".kl-results:not(:has(.kl-waiting)) .kl-status:empty")
-        ).to_have_count(1)
+        with_replies = self.widget.locator(".kl-results:not(:has(.kl-waiting))")
+        expect(with_replies.locator(".kl-status:empty")).to_have_count(1)
         return self.edited.locator(".kl-next").text_content()
 
     def expect_opacity(self, *, prompt, edited):
@@ -302,6 +301,14 @@ def test_the_page_follows_python_and_says_why_an_edit_does_not_act(notebook, vie
     )
     expect(view.edited).to_contain_text(re.compile("The edit stands back.*negated"))
     expect(view.control("Rotation")).to_have_text("1")
+
+
+def test_a_request_that_was_lost_with_the_connection_is_sent_again(notebook, view):
+    with notebook.connection_lost():
+        view.control("α").press("End")
+        expect(view.status).to_contain_text("Waiting for the kernel")
+    view.settled()
+    notebook.execute("assert explorer.alpha == 30")
 
 
 # These come last, since the next test would have to load the model again.
