@@ -17,7 +17,9 @@ from kappa_lens.data.questions import Question
 from kappa_lens.edits.base import Edit, require_within
 from kappa_lens.edits.kappa import no_edit
 from kappa_lens.engine import Engine, Head, LastToken, PromptPass, head_ablation_hooks
+from kappa_lens.probing.from_study import probes_of
 from kappa_lens.probing.probes import Probes, require_last_residual
+from kappa_lens.study.result import Study
 from kappa_lens.utils.adapters import Hook
 from kappa_lens.utils.errors import KappaLensError, require_kind
 
@@ -26,7 +28,7 @@ NEXT_TOKENS, REPLY_TOKENS = 5, 12
 
 def trace_tokens(
     model: Any,
-    probes: Probes,
+    probes: Probes | Study,
     question: Question,
     *,
     rotation: int = 0,
@@ -39,12 +41,13 @@ def trace_tokens(
     tanh(score / 2), with the score less the options' mean. `is_read` marks the tokens that a
     probe was fitted on; elsewhere it extrapolates.
     """
+    probes = probes_of(probes)
     return Closeup.of(engine_for(model, probes, fwd_hooks), probes, question, rotation).tokens()
 
 
 def trace_reply(
     model: Any,
-    probes: Probes,
+    probes: Probes | Study,
     question: Question,
     *,
     edit: Edit | None = None,
@@ -56,6 +59,7 @@ def trace_reply(
 
     The prompt is the one that `probes` were fitted in. `fwd_hooks` apply to both stages.
     """
+    probes = probes_of(probes)
     closeup = Closeup.of(engine_for(model, probes, fwd_hooks), probes, question, rotation)
     stages: dict[str, Edit] = {"before": no_edit(probes)}
     if edit is not None:
@@ -72,7 +76,6 @@ def trace_reply(
 
 def engine_for(model: Any, probes: Probes, fwd_hooks: Sequence[Hook]) -> Engine:
     """Make an engine that shows questions as they were shown to those probes."""
-    require_kind(probes, Probes, "study.probes")
     require_last_residual(probes, "A close-up")
     shown = fitted_format([probes])
     engine = Engine(model, shown, fwd_hooks=fwd_hooks, options=True, progress=False)
