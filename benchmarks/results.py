@@ -45,6 +45,15 @@ CONTROLS = {
     "Random edit": ("random_edit",),
 }
 EDITS = ("kappa", "kappa-portable")
+# A study's own questions name its probe and its edit, so they differ between the columns.
+VERDICTS = {
+    "gap": "Is there a gap?",
+    "needs_question": "Does it need the question?",
+    "closed": "Does KAPPA close it?",
+    "beats_baselines": "Does KAPPA beat the cheaper fixes?",
+    "harm": "Does `study.edit` harm anything else?",
+    "knew": "Did the model know?",
+}
 
 Results = Mapping[str, Any]
 Cells = Iterator[tuple[str, str]]  # each row's name, and its cell
@@ -79,9 +88,9 @@ def findings(results: Results) -> Cells:
     harms = (max(row["kl"] for row in results["texts"] if row["name"] == name) for name in EDITS)
     yield "Worst KL on other text: KAPPA/portable", "/".join(f"{kl:.2f}" for kl in harms)
     for answer in results["verdict"]["answers"]:
-        yield answer["question"].replace("the edit", "the portable edit"), answer["answer"]
-    parts = (results["knew"][part] for part in ("said", "activations_only", "taught"))
-    yield "The gap: said/activations only/taught", percents(*parts)
+        yield VERDICTS[answer["key"]], answer["answer"]
+    parts = [results["knew"][part] for part in ("said", "activations_only", "taught")]
+    yield "The gap: said/activations only/taught", "–" if None in parts else percents(*parts)
 
 
 def claims(results: Results) -> Cells:

@@ -62,6 +62,7 @@ def run(
         limit: Keep this many questions, sampled in proportion to the splits.
     """
     from kappa_lens.report.folder import check_writable
+    from kappa_lens.report.saved_edits import FILES, edit_to_use
 
     config = _config_of(study)
     out = out.expanduser()
@@ -79,6 +80,8 @@ def run(
     finally:
         print(result)
     print(f"\nReport: {out / 'report.html'}")
+    if to_use := edit_to_use(result.results):
+        print(f"Edit to use: {out / FILES[to_use]}")
 
 
 def _config_of(flags: Any) -> StudyConfig:

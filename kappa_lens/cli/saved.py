@@ -16,7 +16,10 @@ def load_edit(path: Path) -> "Edit":
     from kappa_lens.edits import portable
 
     if not (edit := portable.load_edit(path)).layers:
-        raise KappaLensError(f"{path} makes no edit, because none helped in its study.")
+        raise KappaLensError(
+            f"{path} makes no edit, because none helped on validation in its study, or with "
+            "--folds in the first fold. The study's report says which file to use, if any."
+        )
     return edit
 
 

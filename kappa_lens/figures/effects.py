@@ -19,6 +19,8 @@ def coordinates(frame: pd.DataFrame) -> go.Figure:
     numbers = ["knowledge", "prediction", "correct"]
     frame = checked_copy(frame, "a study's .coordinates", numbers, ["id", "rotation", "stage"])
     titles = stage_titles(frame)
+    if "after" not in titles:
+        titles = {"before": "The unedited model"}
     # Each stage has its own y range: a strong edit multiplies the prediction logits by α.
     figure = theme.subplots([300], list(titles.values()), cols=len(titles))
     for col, stage in enumerate(titles, 1):

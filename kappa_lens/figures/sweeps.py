@@ -10,13 +10,17 @@ from kappa_lens.utils.errors import KappaLensError
 _SOURCE = "a study's .sweep"
 _ACCURACY = theme.share_unit("Validation accuracy")
 _ENDS = theme.interval_columns("accuracy")
+_MARKS = ("eligible", "chosen_overall")
 _INELIGIBLE = "Pushes the model off the options"
 
 
 def strength_sweep(frame: pd.DataFrame) -> go.Figure:
-    """Plot validation accuracy over α and β, at the best first layer, for each number of layers."""
+    """Plot validation accuracy over α and β, at the best first layer, for each number of layers.
+
+    A box marks the setting that the study chose, and its cell shows that setting's own accuracy.
+    """
     edits, _ = _read(frame, ["n_layers", "alpha", "beta"])
-    best = _best(edits, ["n_layers", "alpha", "beta"])
+    best = _best(edits, ["n_layers", "alpha", "beta"], chosen_first=True)
     groups = list(best.groupby("n_layers"))
     heights = [max(34 * cells["beta"].nunique(), 50) for _, cells in groups]
     figure = theme.subplots(heights, [f"{_layers(n)} edited" for n, _ in groups])
@@ -37,7 +41,7 @@ def strength_sweep(frame: pd.DataFrame) -> go.Figure:
             hovertemplate="%{hovertext}<extra></extra>",
         )
         figure.add_trace(heat_map, row=row, col=1)
-        for mark in _cell_marks(cells):
+        for mark in _cell_marks(cells, _chosen_name(edits)):
             mark.showlegend = all(trace.name != mark.name for trace in figure.data)
             figure.add_trace(mark, row=row, col=1)
         figure.update_xaxes(_cell_axis("α (knowledge scale)", alphas), row=row)
@@ -52,6 +56,8 @@ def layer_sweep(frame: pd.DataFrame) -> go.Figure:
     """Plot the best validation accuracy by first edited layer, for each number of layers.
 
     Where each number of layers was tried at one place only, that number is on the x axis.
+    A ring marks the setting that the study chose. It lies under the line where a smaller edit was
+    preferred to the best.
     """
     edits, base = _read(frame, ["n_layers", "first_layer"])
     # Folds may each try a single place, but not the same one.
@@ -83,8 +89,12 @@ def layer_sweep(frame: pd.DataFrame) -> go.Figure:
         )
         figure.add_trace(line)
         bands += theme.error_band(line, rows["accuracy_low"], rows["accuracy_high"])
-    _mark_points(figure, cells[cells["chosen"]], x, "Chosen", "circle-open")
-    _mark_points(figure, cells[~cells["eligible"]], x, _INELIGIBLE, "x-thin-open")
+    if (chosen := edits[edits["chosen"]]).size:
+        labels = [_setting(row) for row in chosen.to_dict("records")]
+        ring = _marks(chosen, x, _chosen_name(edits), "circle-open")
+        figure.add_trace(ring.update(hovertext=labels, hoverinfo="text"))
+    if (refused := cells[~cells["eligible"]]).size:
+        figure.add_trace(_marks(refused, x, _INELIGIBLE, "x-thin-open"))
     if pd.notna(base):
         figure.add_trace(theme.flat_line(cells[x], base, "Model", theme.MODEL, "dash"))
     figure.add_traces(bands)
@@ -92,26 +102,38 @@ def layer_sweep(frame: pd.DataFrame) -> go.Figure:
     return figure.update_yaxes(_ACCURACY.axis()).update_layout(showlegend=True)
 
 
-def _mark_points(figure: go.Figure, rows: pd.DataFrame, x: str, name: str, symbol: str) -> None:
-    if len(rows):
-        figure.add_scatter(
-            x=rows[x].tolist(),
-            y=rows["accuracy"].tolist(),
-            name=name,
-            mode="markers",
-            marker={"symbol": symbol, "size": 13, "color": theme.MODEL, "line": {"width": 2}},
-            hoverinfo="skip",
-        )
+def _marks(rows: pd.DataFrame, x: str, name: str, symbol: str) -> go.Scatter:
+    return go.Scatter(
+        x=rows[x].tolist(),
+        y=rows["accuracy"].tolist(),
+        name=name,
+        mode="markers",
+        marker={"symbol": symbol, "size": 13, "color": theme.MODEL, "line": {"width": 2}},
+        hoverinfo="skip",
+    )
+
+
+def _chosen_name(edits: pd.DataFrame) -> str:
+    return "Chosen in a fold" if edits["fold"].nunique() > 1 else "Chosen"
+
+
+def _setting(row: dict[str, float]) -> str:
+    alpha, beta = format_number(row["alpha"], "g"), format_number(row["beta"], "g")
+    return (
+        f"Chosen: {_layers(row['n_layers'])} from layer {row['first_layer']:g}, α {alpha}, β {beta}"
+        f"<br>Accuracy {format_number(row['accuracy'], '.1%')}"
+    )
 
 
 def _read(sweep: pd.DataFrame, keys: list[str]) -> tuple[pd.DataFrame, float]:
     """Check a sweep, and return KAPPA's rows and the unedited model's accuracy."""
-    optional = ["first_layer", "alpha", "beta", "edit_norm", "option_mass", "eligible", "chosen"]
-    sweep = checked_copy(sweep, _SOURCE, [*keys, "accuracy"], ["method"], [*optional, *_ENDS])
+    optional = ["first_layer", "alpha", "beta", "edit_norm", "option_mass", *_MARKS, *_ENDS]
+    sweep = checked_copy(sweep, _SOURCE, [*keys, "accuracy"], ["method"], optional)
     sweep["fold"] = pd.factorize(sweep["fold"])[0] if "fold" in sweep else 0
     # A row that does not say is eligible, and not chosen.
     sweep["eligible"] = sweep["eligible"] != 0
-    sweep["chosen"] = sweep["chosen"] == 1
+    # The sweep's own `chosen` is the best for each number of layers, even where none was used.
+    sweep["chosen"] = sweep["chosen_overall"] == 1
     method = sweep["method"].astype(str)
     edits = sweep[method.str.fullmatch(r"kappa-\d+", na=False)].dropna(subset=keys)
     if edits.empty:
@@ -119,14 +141,14 @@ def _read(sweep: pd.DataFrame, keys: list[str]) -> tuple[pd.DataFrame, float]:
     return edits, sweep.loc[method == "base", "accuracy"].mean()
 
 
-def _best(edits: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+def _best(edits: pd.DataFrame, keys: list[str], chosen_first: bool = False) -> pd.DataFrame:
     """Keep each fold's best setting for each value of `keys`, and average it over the folds.
 
     An eligible setting beats any other, so that a score that selection would refuse is never
-    shown without its mark.
+    shown without its mark. With `chosen_first`, the chosen setting beats them all.
     """
-    edits = edits.assign(chosen=edits.groupby(["fold", *keys])["chosen"].transform("any"))
-    ranked = edits.sort_values(["eligible", "accuracy"], ascending=False, kind="stable")
+    order = ["chosen", "eligible", "accuracy"] if chosen_first else ["eligible", "accuracy"]
+    ranked = edits.sort_values(order, ascending=False, kind="stable")
     cells = ranked.drop_duplicates(["fold", *keys]).groupby(keys)
     means = dict.fromkeys(["accuracy", *_ENDS], "mean")
     best = cells.agg(means | {"chosen": "any", "eligible": "all"})
@@ -149,7 +171,7 @@ def _hover(folds: pd.DataFrame) -> str:
     return "<br>".join(lines)
 
 
-def _cell_marks(cells: pd.DataFrame) -> list[go.Scatter]:
+def _cell_marks(cells: pd.DataFrame, chosen_name: str) -> list[go.Scatter]:
     """Draw a box around each chosen cell, and a cross beside the number in each ineligible one."""
     chosen = cells[cells["chosen"]]
     refused = cells[~cells["eligible"]]
@@ -164,7 +186,7 @@ def _cell_marks(cells: pd.DataFrame) -> list[go.Scatter]:
     boxes = go.Scatter(
         x=outline_x,
         y=outline_y,
-        name="Chosen",
+        name=chosen_name,
         mode="lines",
         line={"color": theme.MODEL, "width": 3},
     )

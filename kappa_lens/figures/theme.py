@@ -22,17 +22,30 @@ MODEL = "#222222"
 NEUTRAL = "#8A8A8A"
 CHANCE = "#D0D0D0"
 OPTION = "#332288"
+GRID = "#ECECEC"
 # Paul Tol's muted colours, for things without a fixed one: studies, options, hook points.
 PALETTE = ("#332288", "#44AA99", "#999933", "#882255", "#88CCEE", "#AA4499", "#117733", "#CC6677")
 SEQUENTIAL = ((0, "#F6F4FC"), (1, "#7263CF"))
 # Grey in the middle, so that zero differs from the white of a cell that was not measured.
-DIVERGING = ((0, PREDICTION), (0.5, "#ECECEC"), (1, KNOWLEDGE))
+DIVERGING = ((0, PREDICTION), (0.5, GRID), (1, KNOWLEDGE))
+# What each colour becomes on a dark page. Those that are not listed show well on both.
+DARK = {
+    "white": "#16181D",
+    MODEL: "#E6E8EB",
+    GRID: "#2E323A",
+    CHANCE: "#4A4F59",
+    KNOWLEDGE: "#3D9FE0",
+    OPTION: "#A99BFF",
+    PALETTE[3]: "#D9669F",
+    PALETTE[6]: "#4DB86E",
+    SEQUENTIAL[0][1]: "#23213A",
+}
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 ROUNDING = 1e-5  # logits; nothing smaller is drawn as an effect
 ZERO_LINE = {"zeroline": True, "zerolinecolor": NEUTRAL}
 
 _AXIS_TITLE = {"standoff": 8, "font": {"size": 13}}
-_AXIS = {"gridcolor": "#ECECEC", "zeroline": False, "automargin": True, "title": _AXIS_TITLE}
+_AXIS = {"gridcolor": GRID, "zeroline": False, "automargin": True, "title": _AXIS_TITLE}
 # Above the plot a legend can wrap, and does not narrow the plot on a small screen.
 _TOP_LEFT = {"x": 0, "xref": "container", "y": 1, "yref": "container", "yanchor": "top"}
 _TEMPLATE = {

@@ -79,6 +79,22 @@ def settings(method: Mapping[str, Any]) -> str:
     )
 
 
+def settings_by_fold(method: Mapping[str, Any], n_folds: int | None) -> list[str]:
+    """Format a method's settings as one line, or with folds as a line for each that differs."""
+    every = method.get("fold_settings") or [method.get("settings")]
+    if not any(every):
+        return []
+    if not n_folds:
+        return [settings(method)]
+    folds_of: dict[str, list[str]] = {}
+    for fold, chosen in enumerate(every, 1):
+        folds_of.setdefault(settings({"settings": chosen}) or "no edit", []).append(str(fold))
+    return [
+        f"{'fold' if len(folds) == 1 else 'folds'} {', '.join(folds)}: {text}"
+        for text, folds in folds_of.items()
+    ]
+
+
 def _setting(value: Any) -> str:
     if not isinstance(value, list):
         return f"{value:.3g}" if isinstance(value, float) else str(value)

@@ -7,6 +7,7 @@ from typing import Any
 
 from kappa_lens.report import formats
 from kappa_lens.report.captions import Captions
+from kappa_lens.report.saved_edits import unmade_edits
 from kappa_lens.utils.errors import KappaLensError
 
 # Shorter than the report's, so that the table fits one column of a paper.
@@ -42,7 +43,8 @@ def render_latex(
         raise KappaLensError(f"There is no method {unknown[0]!r}; use {', '.join(by_name)}.")
     if label is not None and not re.fullmatch(r"[\w:./-]+", label, re.ASCII):
         raise KappaLensError(f"The label {label!r} would not compile; use one like 'tab:kappa'.")
-    groups = [[_method(by_name[name], captions) for name in names or by_name]]
+    unmade = unmade_edits(results)
+    groups = [[_method(by_name[name], captions, name in unmade) for name in names or by_name]]
     ran = [key for key in _CONTROLS if key in results["controls"] and not names]
     if ran:
         groups.append([[_CONTROLS[key], _percent(results["controls"][key])] for key in ran])
@@ -80,8 +82,10 @@ def _escaped(character: str) -> str:
 
 def _described(results: dict[str, Any]) -> str:
     model, data = escaped(results["model"].rstrip("/").rpartition("/")[2]), escaped(results["data"])
+    folds = f" in {results['folds']} folds" if results.get("folds") else ""
+    tested = f"{results['questions']['test']} test questions{folds}"
     return (
-        f"{model} on {data}, {results['questions']['test']} test questions. Accuracy and agreement "
+        f"{model} on {data}, {tested}. Accuracy and agreement "
         r"with the knowledge probe (AGR) are in percent. Gain is over the unedited model, in "
         r"points, with its paired 95\% bootstrap interval."
     )
@@ -91,10 +95,12 @@ def _percent(share: float | None) -> str:
     return "--" if share is None else f"{100 * share:.1f}"
 
 
-def _method(method: dict[str, Any], captions: Captions) -> list[str]:
+def _method(method: dict[str, Any], captions: Captions, is_unmade: bool) -> list[str]:
+    known = captions.methods.get(method["name"])
+    name = escaped(known.heading if known else method["name"])
+    if is_unmade:
+        return [name, r"\multicolumn{4}{c}{no edit}"]
     gain = interval = ""
     if formats.interval(method):
         gain, interval = f"${formats.gain(method)}$", f"${formats.interval(method)}$"
-    known = captions.methods.get(method["name"])
-    name = escaped(known.heading if known else method["name"])
     return [name, _percent(method["accuracy"]), gain, interval, _percent(method["agr"])]

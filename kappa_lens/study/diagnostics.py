@@ -17,10 +17,14 @@ from kappa_lens.maths.intervals import FEW_CLUSTERS
 from kappa_lens.probing.activations import Activations
 from kappa_lens.probing.gap import check_slots
 from kappa_lens.probing.probes import Probes
+from kappa_lens.report.captions import capitalised
+from kappa_lens.report.saved_edits import FILES
+from kappa_lens.study.catalogue import title_of
 from kappa_lens.study.fold import Fold
 from kappa_lens.study.methods import LAYER_COUNTS
 from kappa_lens.study.runner import StudyRunner
 from kappa_lens.study.scores import Scores
+from kappa_lens.study.verdict.case import Case
 
 ONLY_OWN = (
     "Your hooks may rely on your own prompts, so the portable edit was fitted without the general "
@@ -41,7 +45,9 @@ def check_folds(
     yield from _check_layers(first.probes, runner.recipes[first.probes.recipe])
     yield from _check_answers(data.questions, data.has_labels)
     notes = [*data.notes, *runner.notes]
-    for edit in first.edits.values():
+    # Every fold's edit finds the options alike, so one that is not empty speaks for them all.
+    made = {name: edit for fold in folds for name, edit in fold.edits.items() if edit.layers}
+    for edit in made.values():
         notes += check_option_finding(edit, scores.rows.prompts)
     for fold in folds:
         most = int(fold.scores.rows.n_options.max())
@@ -126,12 +132,31 @@ def _check_precision(test: Activations) -> Iterator[str]:
         )
 
 
-def check_side_effects(text_kl: float) -> Iterator[str]:
-    if text_kl > 1:
-        yield (
-            "Applied to every token of ordinary text, the edit distorts it badly (KL "
-            f"{text_kl:.1f} nats a token); use it in prompts like the study's, and without start=."
-        )
+def check_saved_edits(folds: Sequence[Fold], names: Iterable[str]) -> Iterator[str]:
+    """Warn where the scores rest on other folds' edits, while the saved one is empty."""
+    for name in names:
+        is_made = [bool(fold.edits[name].layers) for fold in folds if name in fold.edits]
+        if any(is_made) and not is_made[0]:
+            yield (
+                f"{capitalised(title_of(name))} made an edit in {sum(is_made)} of {len(folds)} "
+                f"folds, but none in the first, whose edits are saved. So {FILES[name]} is empty, "
+                "and does not give the reported score; for an edit to keep, run without folds."
+            )
+
+
+def check_side_effects(case: Case, text_kl: float) -> Iterator[str]:
+    """Warn where the paper's edit garbles text. `text_kl` is the first fold's."""
+    if not text_kl > 1:
+        return
+    whose = "" if case.n_folds == 1 else "the first fold's "
+    warning = (
+        f"Applied to every token of ordinary text, {whose}{title_of(case.edit)} "
+        f"({FILES[case.edit]}) distorts it badly (KL {text_kl:.1f} nats a token); use it only in "
+        "prompts like the study's, and without start=."
+    )
+    if case.edit_to_use != case.edit:
+        warning += f" This is not about study.edit, which is {title_of(case.edit_to_use)}."
+    yield warning
 
 
 def _check_layers(probes: Probes, recipe: Recipe) -> Iterator[str]:

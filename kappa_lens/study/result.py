@@ -16,9 +16,10 @@ from kappa_lens.report.files import as_csv, as_json
 from kappa_lens.report.folder import write_files
 from kappa_lens.report.latex import render_latex
 from kappa_lens.report.page import render_page, render_summary
-from kappa_lens.report.terminal import render_table
+from kappa_lens.report.saved_edits import FILES, choose_edit, own_edit
+from kappa_lens.report.terminal import render_text
 from kappa_lens.study.catalogue import captions
-from kappa_lens.study.methods import KAPPA, LABEL_FREE_KAPPA, PORTABLE_KAPPA
+from kappa_lens.study.methods import PORTABLE_KAPPA
 from kappa_lens.study.saving import archive
 from kappa_lens.utils.schema import Schema
 from kappa_lens.utils.text import say
@@ -38,7 +39,8 @@ class Study:
         predictions: One row a test prompt: each method's choice and `<method>_probabilities`, in
             the question's own order, then the source's other columns (`source_<name>` where a
             name is taken).
-        coordinates: Both probes' logit for the right option, before and after the edit.
+        coordinates: Both probes' logit for the right option, before and after `kappa`. Where that
+            is empty, there is no "after".
         doubt: What `measure_doubt` gives.
         probes: Both probes at every layer.
         edits: Each editing method's chosen edit, by name: "kappa", "kappa-portable" and so on.
@@ -62,10 +64,10 @@ class Study:
 
         In a label-free study it is always `kappa`, which never saw the answer key.
         """
-        portable = self._portable
-        if portable and portable.layers and not self.results["label_free"]:
-            return portable
-        return self.kappa
+        not_empty = [name for name, edit in self.edits.items() if edit.layers]
+        edit = self.edits[choose_edit(own_edit(self.results), not_empty)]
+        assert isinstance(edit, Kappa | PortableKappa)
+        return edit
 
     @property
     def _portable(self) -> PortableKappa | None:
@@ -78,7 +80,7 @@ class Study:
 
         In a label-free study it is `kappa-label-free`, which never saw the answer key.
         """
-        kappa = self.edits[(LABEL_FREE_KAPPA if self.results["label_free"] else KAPPA).name]
+        kappa = self.edits[own_edit(self.results)]
         assert isinstance(kappa, Kappa)
         return kappa
 
@@ -94,7 +96,7 @@ class Study:
 
     @property
     def sweep(self) -> pd.DataFrame:
-        """Every setting that was tried, on validation."""
+        """Every setting that was tried, on validation. `chosen_overall` marks `kappa`'s."""
         return pd.DataFrame(self.results["sweep"])
 
     @property
@@ -126,10 +128,10 @@ class Study:
         return render_latex(self.results, captions(), methods, caption, label)
 
     def __repr__(self) -> str:
-        return render_table(self.results)
+        return render_text(self.results, captions())
 
     def _repr_html_(self) -> str:
-        return render_summary(self.results)
+        return render_summary(self.results, captions())
 
     def write_report(self, folder: str | Path) -> None:
         """Write report.html, results.json, predictions.csv, doubt.csv and both edits' files.
@@ -142,10 +144,10 @@ class Study:
             "results.json": as_json(self.results),
             "predictions.csv": as_csv(choices),
             "doubt.csv": as_csv(self.doubt),
-            "kappa.safetensors": kappa_bytes(self.kappa),
+            FILES[own_edit(self.results)]: kappa_bytes(self.kappa),
         }
         if self._portable:
-            contents["kappa-portable.safetensors"] = portable_bytes(self._portable)
+            contents[FILES[PORTABLE_KAPPA.name]] = portable_bytes(self._portable)
         if kept := write_files(Path(folder).expanduser(), contents):
             say(f"The earlier results are kept in {kept}.")
 

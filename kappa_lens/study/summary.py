@@ -19,7 +19,8 @@ from kappa_lens.study.runner import StudyRunner
 from kappa_lens.study.scores import BASE, CHANCE, COMMONEST_SLOT, Scores
 from kappa_lens.study.seeds import Repeats
 from kappa_lens.study.tables import Row
-from kappa_lens.study.verdict.answers import Case, probe_to_judge, verdict
+from kappa_lens.study.verdict.answers import probe_to_judge, verdict
+from kappa_lens.study.verdict.case import Case
 from kappa_lens.study.verdict.decomposition import GapDecomposition
 
 
@@ -49,7 +50,7 @@ def summarise(runner: StudyRunner, found: Findings) -> Study:
 
     results = {
         **_what_was_run(runner, folds),
-        "warnings": _warnings(runner, found, scores),
+        "warnings": _warnings(runner, found, scores, case),
         "verdict": verdict(scores, case, robustness, parts),
         "knew": parts.record() if parts else None,
         **_what_was_asked(runner, scores),
@@ -70,7 +71,7 @@ def summarise(runner: StudyRunner, found: Findings) -> Study:
         "categories": tables.categories(scores, names),
         "examples": tables.examples(scores),
         "layers": found.layers,
-        "sweep": [{"fold": n} | row for n, fold in enumerate(folds) for row in fold.sweep],
+        "sweep": tables.sweep(folds),
         "timings": dict(runner.timer.seconds),
         "seconds": runner.timer.total,
     }
@@ -121,17 +122,17 @@ def _what_was_asked(runner: StudyRunner, scores: Scores) -> dict[str, Any]:
     }
 
 
-def _warnings(runner: StudyRunner, found: Findings, scores: Scores) -> list[str]:
-    text_kl = found.robustness.text_kl.get(study_edit(runner.config).name, 0)
+def _warnings(runner: StudyRunner, found: Findings, scores: Scores, case: Case) -> list[str]:
     notes = [
         *diagnostics.check_folds(runner, found.folds, scores, may_fold=len(found.folds) == 1),
-        *diagnostics.check_side_effects(text_kl),
+        *diagnostics.check_saved_edits(found.folds, [case.edit, PORTABLE_KAPPA.name]),
+        *diagnostics.check_side_effects(case, found.robustness.text_kl.get(case.edit, 0)),
         *found.notes,
         *runner.engine.notes,
     ]
     if runner.engine.model.user_points:
         notes.append("Your hooks were active, so every number describes the hooked model.")
-        if PORTABLE_KAPPA.name in scores.results:
+        if PORTABLE_KAPPA.name in case.edited:
             notes.append(diagnostics.ONLY_OWN)
     return [*runner.data.source_warnings, *dict.fromkeys(notes)]
 
@@ -139,12 +140,16 @@ def _warnings(runner: StudyRunner, found: Findings, scores: Scores) -> list[str]
 def _case(folds: Sequence[Fold], scores: Scores, edit: str) -> Case:
     first = folds[0]
     baselines = [method.name for method in first.methods if method.role is Role.BASELINE]
+    edited = {name for fold in folds for name, chosen in fold.edits.items() if chosen.layers}
+    probe = probe_to_judge(first)
     return Case(
-        probe=probe_to_judge(first),
+        probe=probe,
         edit=edit,
-        edited={name for fold in folds for name, chosen in fold.edits.items() if chosen.layers},
+        edited=edited,
         rivals=[name for name in baselines if not scores.overflows(name)],
-        layer=first.probes.best_layer if len(folds) == 1 else None,
+        layer=first.probe_layers[probe] if len(folds) == 1 else None,
+        n_folds=len(folds),
+        empty_in_first_fold={name for name in edited if not first.edits[name].layers},
     )
 
 

@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 
 from kappa_lens.data.prompts import questions_of
+from kappa_lens.edits.base import Edit
 from kappa_lens.edits.kappa import Kappa
 from kappa_lens.engine import Engine, mean_jacobian
 from kappa_lens.maths.options import centered, has_choice
@@ -28,7 +29,11 @@ _SITE = ["layer", "hook_point"]
 def methods(
     scores: Scores, names: Sequence[str], folds: Sequence[Fold], text_kl: Mapping[str, float]
 ) -> list[Row]:
-    """Give each method's accuracy, gain, side effects and settings, which are the first fold's."""
+    """Give each method's accuracy, gain and side effects.
+
+    `settings` and `text_kl` are the first fold's, whose edits are saved. With several folds,
+    `fold_settings` has each one's.
+    """
     rows = []
     for name in names:
         row = {"name": name, "accuracy": scores.accuracy(name)} | scores.closeness(name)
@@ -38,8 +43,37 @@ def methods(
         row |= _mean_side_effects([fold.scores for fold in folds], name)
         row["text_kl"] = text_kl.get(name)
         row["settings"] = dict(folds[0].tested[name].settings)
+        if len(folds) > 1:
+            tested = [fold.tested[name] for fold in folds]
+            row["fold_settings"] = [dict(result.settings) for result in tested]
         rows.append(row)
     return rows
+
+
+def sweep(folds: Sequence[Fold]) -> list[Row]:
+    """List every setting that was tried, and mark the one that became `kappa` in each fold.
+
+    A row's `chosen` says only that it is its own method's best, such as the best on three layers.
+    """
+    rows = []
+    for number, fold in enumerate(folds):
+        kappa = fold.edits[KAPPA.name]
+        found = next((row for row in fold.sweep if _describes(row, kappa)), None)
+        rows += [{"fold": number, **row, "chosen_overall": row is found} for row in fold.sweep]
+    return rows
+
+
+def _describes(row: Row, kappa: Edit) -> bool:
+    """Say whether a row of the sweep has the settings of the paper's edit, as it was chosen."""
+    if not kappa.layers or row["method"] not in KAPPA.pool:
+        return False
+    wanted = {
+        "n_layers": len(kappa.layers),
+        "first_layer": min(kappa.layers),
+        "alpha": kappa.settings["alpha"],
+        "beta": kappa.settings["beta"],
+    }
+    return wanted.items() <= row.items()
 
 
 def _mean_side_effects(folds: Sequence[Scores], name: str) -> dict[str, float | None]:
@@ -190,27 +224,33 @@ def gap(folds: Sequence[Fold], bands_seed: int | None = None) -> pd.DataFrame:
 
 
 def coordinates(fold: Fold, edit: str) -> pd.DataFrame:
-    """Give both probes' centred logit for the right option, before and after the edit."""
-    # Where the study's edit declined or overflowed, the first that did not stands in.
-    for name in (edit, *fold.edits):
-        kappa = fold.edits[name]
-        if isinstance(kappa, Kappa) and kappa.steps and not fold.scores.overflows(name):
-            break
+    """Give both probes' centred logit for the right option, before and after the paper's edit.
+
+    Where that edit is empty or overflowed there is no "after", and both read the knowledge layer.
+    """
+    test, kappa = fold.scores.rows, fold.edits[edit]
+    assert isinstance(kappa, Kappa)
+    if kappa.steps and not fold.scores.overflows(edit):
+        reader, step = kappa.readers[0], kappa.steps[0]
+        before, read = test.layer(step.layer), test.layer(reader.layer)
+        after = before + kappa.change(before, read_from=read, n_options=test.n_options)
+        knowledge, prediction = reader.knowledge, step.prediction
+        stages = [("before", before, BASE), ("after", after, edit)]
     else:
-        return pd.DataFrame()
-    test, reader, step = fold.scores.rows, kappa.readers[0], kappa.steps[0]
-    before, read = test.layer(step.layer), test.layer(reader.layer)
-    after = before + kappa.change(before, read_from=read, n_options=test.n_options)
+        layer = fold.probes.best_layer
+        read = test.layer(layer)
+        knowledge, prediction = fold.probes.knowledge[layer], fold.probes.prediction[layer]
+        stages = [("before", read, BASE)]
 
     def for_right_option(logits: torch.Tensor) -> list[float]:
         right_slots = test.answers.clamp(min=0)[:, None]
         return centered(logits, test.n_options).gather(1, right_slots)[:, 0].tolist()
 
     frames = []
-    for stage, residuals, method in (("before", before, BASE), ("after", after, name)):
+    for stage, residuals, method in stages:
         frame = test.to_frame()[["id", "rotation"]].assign(stage=stage)
-        frame["knowledge"] = for_right_option(reader.knowledge.logits(read))
-        frame["prediction"] = for_right_option(step.prediction.logits(residuals))
+        frame["knowledge"] = for_right_option(knowledge.logits(read))
+        frame["prediction"] = for_right_option(prediction.logits(residuals))
         frame["correct"] = fold.scores.correct[method].bool().tolist()
         frames.append(frame[(test.answers >= 0).numpy()])
     return pd.concat(frames, ignore_index=True)

@@ -80,6 +80,7 @@ def sweep():
                 "option_mass": 0.9,
                 "eligible": alpha * n < 60,
                 "chosen": (first, alpha, beta) == (18, 5, 2),
+                "chosen_overall": (n, first, alpha, beta) == (3, 18, 5, 2),
             }
         )
     return pd.DataFrame(rows).assign(fold=None)

@@ -9,7 +9,7 @@ INELIGIBLE = "Pushes the model off the options"
 
 @pytest.fixture
 def sweep():
-    columns = ["fold", "first_layer", "alpha", "accuracy", "eligible", "chosen"]
+    columns = ["fold", "first_layer", "alpha", "accuracy", "eligible", "chosen_overall"]
     rows = [
         (0, 4, 1, 0.6, True, False),
         (0, 5, 1, 0.5, True, True),
@@ -35,10 +35,12 @@ def centre(path):
 
 
 def test_a_cell_is_the_mean_over_folds_of_each_folds_best_layer(sweep):
+    unmarked = figures.strength_sweep(sweep.assign(chosen_overall=False))
+    assert named(unmarked)["1 layer"].z[0] == pytest.approx([0.7, 0.8])
     figure = figures.strength_sweep(sweep)
-    assert named(figure)["1 layer"].z[0] == pytest.approx([0.7, 0.8])
+    assert named(figure)["1 layer"].z[0] == pytest.approx([0.65, 0.8])  # with the chosen one's 0.5
     assert figure.layout.xaxis.ticktext == ("1", "30")
-    assert centre(named(figure)["Chosen"].x) == pytest.approx(0)
+    assert centre(named(figure)["Chosen in a fold"].x) == pytest.approx(0)
     assert [round(x) for x in named(figure)[INELIGIBLE].x] == [1]
 
 
@@ -53,8 +55,23 @@ def test_layer_sweep_shows_the_best_eligible_setting_and_the_model(sweep):
     assert lines["1 layer"].x == (4, 5)
     assert lines["1 layer"].y == pytest.approx((0.4, 0.65))
     assert lines["Model"].y == pytest.approx((0.35, 0.35))
-    assert lines["Chosen"].x == (5,)
+    assert lines["Chosen in a fold"].x == (5,)
     assert INELIGIBLE not in lines
+
+
+def test_one_ring_and_one_box_mark_the_chosen_setting_at_its_own_accuracy():
+    sweep = made_up.sweep()
+    (accuracy,) = sweep.query("chosen_overall == True")["accuracy"]
+    lines = named(figures.layer_sweep(sweep))
+    assert (lines["Chosen"].x, lines["Chosen"].y) == ((18,), (accuracy,))
+    assert accuracy < lines["3 layers"].y[1]  # a stronger edit scored higher there
+    (box,) = figures.strength_sweep(sweep).select_traces({"name": "Chosen"})
+    assert (box.yaxis, centre(box.x), centre(box.y)) == ("y2", 2, 1)
+
+
+@pytest.mark.parametrize("draw", [figures.layer_sweep, figures.strength_sweep])
+def test_nothing_is_marked_where_no_edit_was_chosen(draw):
+    assert "Chosen" not in named(draw(made_up.sweep().assign(chosen_overall=False)))
 
 
 def test_one_setting_for_each_number_of_layers_is_drawn_by_that_number():

@@ -144,14 +144,15 @@ def test_the_papers_rows_are_the_same_without_it(model, study, tmp_path):
     assert kl.load_edit(*tmp_path.glob("earlier/*/kappa-portable.*")).reader.equal(saved.reader)
 
 
-def test_the_harm_verdict_is_about_the_edit_that_can_be_left_on(model, study):
+def test_the_harm_verdict_is_about_the_edit_to_use(model, study):
     def harm(study):
         answer = study.results["verdict"]["answers"][4]
         assert answer["key"] == "harm"
         return answer["answer"]
 
     assert [row["kl"] for row in study.results["texts"] if row["name"] != "kappa"] == [0, 0, 0]
-    assert harm(study) == ("unclear" if study.edits["kappa-portable"].layers else "no")
+    assert study.edits[study.results["verdict"]["answers"][4]["edit"]] is study.edit
+    assert (harm(study) == "not checked") == (not study.edit.layers)
     settings = BRIEF | {"alphas": [30], "label_free": True}
     assert harm(kl.run_study(model, tiny.questions(), controls=False, **settings)) == "not checked"
 

@@ -8,8 +8,10 @@ import tiny
 import kappa_lens as kl
 from kappa_lens.edits.kappa import no_edit
 from kappa_lens.engine.engine import Engine
+from kappa_lens.probing.kinds import KnowledgeProbe
 from kappa_lens.study.harm.checks import FORM, measure_harm
 from kappa_lens.study.harm.robustness import Robustness
+from kappa_lens.study.verdict.case import Case
 from kappa_lens.study.verdict.harm import judge_harm
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
@@ -28,7 +30,9 @@ class Insist(kl.Edit):
 
 
 def verdict(rows):
-    return judge_harm("kappa", Robustness({"kappa": 0.0}, harm=rows))
+    return judge_harm(
+        Case(KnowledgeProbe, "kappa", ["kappa"]), Robustness({"kappa": 0.0}, harm=rows)
+    )
 
 
 def test_an_edit_that_forces_a_label_fails_and_the_portable_one_does_not(

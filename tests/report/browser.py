@@ -2,8 +2,11 @@
 
 import os
 import shutil
+import unicodedata
+from contextlib import contextmanager
 from pathlib import Path
 
+import pypdfium2
 import pytest
 from playwright.sync_api import sync_playwright
 
@@ -17,6 +20,7 @@ _LOST_LEGENDS = """() => [...document.querySelectorAll('.plot .legend')].filter(
     const [box, plot] = [legend, legend.closest('.plot')].map(e => e.getBoundingClientRect());
     return box.top < plot.top - 2 || box.bottom > plot.bottom + 2;
 }).length"""
+_INJECTED = "main :is(script, img, iframe, a:not(.modebar-btn, nav a, [href='#warnings']))"
 _OVERFLOW = "document.documentElement.scrollWidth - document.documentElement.clientWidth"
 
 
@@ -29,8 +33,35 @@ def chromium():
     return path
 
 
+@contextmanager
+def new_page(**settings):
+    executable = chromium()
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=executable) as browser,
+    ):
+        viewport = {"width": WIDTHS[0], "height": 800}
+        yield browser.new_page(offline=True, viewport=viewport, **settings)
+
+
+def print_page(page):
+    """Print on A4, assert that every table's headings are on the paper, and return the PDF."""
+    document = pypdfium2.PdfDocument(page.pdf(format="A4", print_background=True))
+    printed = _squeezed("".join(sheet.get_textpage().get_text_bounded() for sheet in document))
+    # Each whole row, since one heading alone may also be a word of the prose.
+    headings = page.locator("thead").all_text_contents()
+    assert headings
+    assert [row for row in headings if _squeezed(row) not in printed] == []
+    return document
+
+
+def _squeezed(text):
+    """Keep what survives printing: a line may break anywhere, and letters join in ligatures."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", text)))
+
+
 def check_report(path, screenshots=None):
-    """Assert that the report draws every figure, asks for nothing, logs no error and fits.
+    """Assert that the report draws every figure, asks for nothing, logs no error, fits and prints.
 
     Returns the text of the page and of its figures. With `screenshots`, a folder, saves the page
     there at each width.
@@ -46,12 +77,7 @@ def check_report(path, screenshots=None):
         if message.type == "error":
             problems.append(f"console error: {message.text}")
 
-    executable = chromium()
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=executable) as browser,
-    ):
-        page = browser.new_page(offline=True, viewport={"width": WIDTHS[0], "height": 800})
+    with new_page() as page:
         page.on("request", on_request)
         page.on("console", on_console)
         page.on("pageerror", lambda error: problems.append(f"script error: {error}"))
@@ -70,7 +96,7 @@ def check_report(path, screenshots=None):
             assert not page.evaluate(_LOST_LEGENDS), "a legend is outside its figure"
             if screenshots:
                 page.screenshot(path=Path(screenshots) / f"report-{width}.png", full_page=True)
-        injected = page.locator("main :is(script, img, iframe, a:not(.modebar-btn, nav a))").count()
-        assert not injected, "text became markup"
+        assert not page.locator(_INJECTED).count(), "text became markup"
+        print_page(page)
         assert not problems, problems
         return page.locator("main").text_content()

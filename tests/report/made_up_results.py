@@ -7,12 +7,15 @@ def results(text="Which of these is a fruit?", name="my-method"):
     """`text` goes wherever a source's words go, and `name` wherever a user's names do."""
     methods = made_up.methods().to_dict("records")
     methods.append({"name": name, "accuracy": 0.5, "gain": 0.09})
+    methods.append(methods[2] | {"name": "kappa-portable"})
     for method in methods:
         edits = method["name"].startswith("kappa")
         method |= {"agr": 0.9 if edits else 0.45, "kld": 0.31, "fixed": 27, "broken": 2}
         method |= {"edit_norm": 0.18 if edits else None, "text_kl": 0.012 if edits else None}
         method["option_mass"] = 0.93 if edits or method["name"] == "base" else None
         method["settings"] = {"layers": [18, 19, 20], "alpha": 5.0, "beta": 2.0} if edits else {}
+    gain = {"gain": 0.02, "gain_low": -0.101, "gain_high": 0.143}
+    edits = ("kappa", "kappa-portable")
     answers = [
         ("gap", "Is there a gap?", "yes", "The probe scores 85% and the model 41%."),
         ("needs_question", "Does it need the question?", "not checked", "No control was run."),
@@ -67,5 +70,28 @@ def results(text="Which of these is a fruit?", name="my-method"):
             example | {"kind": "fixed", "base": 2, "kappa": 1},
             example | {"kind": "broken", "base": 1, "kappa": 2},
         ],
+        "comparisons": [{"name": "kappa", "over": "cloze"} | gain],
+        "harm": [
+            {"check": "negated questions", "name": edit, "questions": 71, "base_score": 0.5}
+            | {"score": 0.52, **gain}
+            for edit in edits
+        ],
+        "formats": [
+            {"format": "reworded", "name": method, "questions": 30, "accuracy": 0.5} | gain
+            for method in ("base", *edits)
+        ],
+        "texts": [{"text": "code", "name": edit, "kl": 0.012} for edit in edits],
         "sweep": made_up.sweep().to_dict("records"),
     }
+
+
+def without(*edits):
+    """The same results, but validation chose none of these edits."""
+    made = results()
+    for method in made["methods"]:
+        if method["name"] in edits:
+            method["settings"] = {}
+    if "kappa" in edits:
+        made["examples"] = []
+        made["sweep"] = [row | {"chosen_overall": False} for row in made["sweep"]]
+    return made

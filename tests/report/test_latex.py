@@ -14,6 +14,7 @@ NAMES = ["[a]_b & 100% #1 {x} $y$", r"*\input{/etc/passwd} ~^ <|> --- !` é α �
 @pytest.fixture
 def hostile(study):
     made = results(name=NAMES[0]) | {"data": NAMES[1]}
+    made["methods"][2]["settings"] = {}
     made["methods"].append({"name": NAMES[1], "accuracy": float("nan"), "agr": None})
     return replace(study, results=made)
 
@@ -37,6 +38,10 @@ def test_users_text_is_no_command(hostile):
     assert table.isascii()
     assert r"{[}a]\_b \& 100\% \#1 \{x\} \$y\$ &" in table
     assert r"\input" not in table
+
+
+def test_an_edit_that_was_not_made_has_no_numbers(hostile):
+    assert r"KAPPA & \multicolumn{4}{c}{no edit}" in hostile.to_latex()
 
 
 def test_it_compiles_and_fits_a_column(study, hostile, tmp_path):

@@ -189,10 +189,11 @@ def test_a_label_free_headline_is_about_the_edit_that_the_study_hands_over(bridg
     study = kl.run_study(bridge, tiny.questions(60), **settings)
     rows, summary = study.methods.set_index("name"), study.results["verdict"]["summary"]
     assert "abel-free KAPPA" in summary
-    assert (f"{rows['accuracy']['kappa-label-free']:.0%} (" in summary) == bool(study.kappa.layers)
+    assert (f"{rows['accuracy']['kappa-label-free']:.1%} (" in summary) == bool(study.kappa.layers)
     lead = rows["accuracy"]["kappa-label-free"] - rows["accuracy"]["cyclic"]
     assert study.results["lead"]["gain"] == pytest.approx(lead)
-    assert re.findall(r'bold">\s*<td[^>]*>([\w-]+)', study._repr_html_()) == ["kappa-label-free"]
+    bold = re.findall(r'bold">\s*<td[^>]*>([\w-]+)', study._repr_html_())
+    assert bold == (["kappa-label-free"] if study.kappa.layers else [])
 
 
 def test_more_options_in_the_test_than_in_training_are_warned_of(bridge):

@@ -54,5 +54,5 @@ def test_an_untrained_model_knows_nothing(tmp_path):
     for part in (fresh, tiny.tokenizer()):
         part.save_pretrained(tmp_path)
     study = kl.run_study(kl.load_model(tmp_path), kl.load_questions("demo", limit=120), **QUICK)
-    assert answers_of(study)["knew"] in ("no", "unclear")
-    assert study.results["knew"]["said"] == 0
+    assert answers_of(study)["knew"] in ("no", "unclear", "not checked")
+    assert not study.results["knew"]["said"]

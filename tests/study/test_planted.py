@@ -135,4 +135,4 @@ def test_clear_harm_is_called_harm(model_folder):
         return prompt.order.index((question.answer - (question.split == "test")) % 3)
 
     study, _ = planted_study(model_folder, lambda q: True, arrange=mislabelled, slot=named)
-    assert "KAPPA lowers its accuracy" in study.results["verdict"]["summary"]
+    assert "KAPPA lowers the model's accuracy" in study.results["verdict"]["summary"]

@@ -23,6 +23,7 @@ from kappa_lens.study.controls.combined import (
 from kappa_lens.study.controls.probes import ChoicesOnly, UntrainedModel
 from kappa_lens.study.methods import GENERAL_PROBE, LABEL_FREE_PROBE
 from kappa_lens.study.scores import BASE, Scores
+from kappa_lens.study.verdict.gap import judge_gap
 from kappa_lens.study.verdict.phrases import Answer, subject
 
 _MOST = 0.5  # of the gap, which witnesses must account for
@@ -39,6 +40,11 @@ class GapDecomposition:
     @cached_property
     def gap(self) -> float:
         return max(self.scores.accuracy(self.probe.name) - self.scores.accuracy(BASE), 0)
+
+    @cached_property
+    def gap_verdict(self) -> str:
+        """Only a gap whose verdict is "yes" is split, since the parts of noise mean nothing."""
+        return judge_gap(self.scores, self.probe).answer
 
     @cached_property
     def said(self) -> float:
@@ -77,20 +83,29 @@ class GapDecomposition:
 
     def record(self) -> dict[str, Any]:
         """Return the `knew` of results.json."""
-        return {
-            "probe": self.probe.name,
-            "format": self.format,
-            "taught_by": self.taught_by,
-            "gap": float(self.gap),
+        parts = {
             "said": float(self.said),
             "activations_only": float(self.activations_only),
             "taught": float(self.taught),
             "found_without_labels": float(self.found_without_labels),
         }
+        return {
+            "probe": self.probe.name,
+            "format": self.format,
+            "taught_by": self.taught_by,
+            "gap": float(self.gap),
+            **(parts if self.gap_verdict == "yes" else dict.fromkeys(parts)),
+        }
 
     def answer(self) -> Answer:
+        seen = " ".join(self._describe_evidence())
+        if self.gap_verdict == "no":
+            return Answer("not checked", f"There is no gap to account for. {seen}")
+        if self.gap_verdict == "unclear":
+            return Answer("unclear", f"There is no clear gap to account for. {seen}")
+
         scores, evidence = self.scores, max(self.said, self.found_without_labels)
-        reason = " ".join(filter(None, [self._describe_parts(), *self._describe_evidence()]))
+        reason = f"{self._describe_parts()} {seen}"
         if evidence:
             return Answer("yes" if evidence >= _MOST * self.gap else "partly", reason)
         is_learned = not scores.unbeaten_guess(self.taught_by) and self.taught > 0
@@ -117,8 +132,6 @@ class GapDecomposition:
         return min(self.gap, *(lead.value for lead in leads))
 
     def _describe_parts(self) -> str:
-        if not self.gap:
-            return ""
         shares = self.gap, self.said, self.activations_only, self.taught
         gap, said, held, taught = (f"{100 * share:.1f}" for share in shares)
         return (

@@ -29,3 +29,18 @@ def subject(name: str) -> str:
 
 def no_better(scores: Scores, guess: str) -> str:
     return f"not clearly better than {title_of(guess)}, {scores.accuracy(guess):.1%}"
+
+
+def above_guessing(scores: Scores, name: str, answer: Answer) -> Answer:
+    """Doubt an answer about a method that does not clearly beat guessing."""
+    if guess := scores.unbeaten_guess(name):
+        return answer.doubted(f"But {title_of(name)} is {no_better(scores, guess)}.")
+    return answer
+
+
+def no_edit(edit: str) -> str:
+    return f"{subject(edit)} makes no edit, because no setting clearly helped on validation."
+
+
+def overflowed(edit: str) -> str:
+    return f"Under {title_of(edit)} the model overflowed, so it has no score."
