@@ -45,9 +45,7 @@ def check_folds(
     yield from _check_layers(first.probes, runner.recipes[first.probes.recipe])
     yield from _check_answers(data.questions, data.has_labels)
     notes = [*data.notes, *runner.notes]
-    # Every fold's edit finds the options alike, so one that is not empty speaks for them all.
-    made = {name: edit for fold in folds for name, edit in fold.edits.items() if edit.layers}
-    for edit in made.values():
+    for edit in first.edits.values():
         notes += check_option_finding(edit, scores.rows.prompts)
     for fold in folds:
         most = int(fold.scores.rows.n_options.max())
