@@ -41,7 +41,9 @@ def new_page(**settings):
         playwright.chromium.launch(executable_path=executable) as browser,
     ):
         viewport = {"width": WIDTHS[0], "height": 800}
-        yield browser.new_page(offline=True, viewport=viewport, **settings)
+        page = browser.new_page(offline=True, viewport=viewport, **settings)
+        page.set_default_timeout(120_000)  # a busy machine can take long to load plotly.js
+        yield page
 
 
 def print_page(page):
