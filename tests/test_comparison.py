@@ -201,6 +201,7 @@ def test_every_figure_takes_a_study_for_its_frame(study):
     tables = {
         "layers": ["accuracy", "gap", "geometry"],
         "doubt": ["doubt"],
+        "coordinates": ["coordinates"],
         "methods": ["methods"],
         "sweep": ["strength_sweep", "layer_sweep"],
     }

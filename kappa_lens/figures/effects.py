@@ -1,10 +1,15 @@
 """Draw what an edit did to each prompt's coordinates, and to accuracy."""
 
-import pandas as pd
 import plotly.graph_objects as go
 
 from kappa_lens.figures import theme
-from kappa_lens.figures.frames import checked_copy, format_number, stage_titles
+from kappa_lens.figures.frames import (
+    FrameOrStudy,
+    checked_copy,
+    format_number,
+    frame_of,
+    stage_titles,
+)
 
 _COLOURS = {"base": theme.MODEL, "knowledge_probe": theme.KNOWLEDGE, "kappa": theme.KAPPA}
 _OUTCOMES = (
@@ -14,9 +19,10 @@ _OUTCOMES = (
 )
 
 
-def coordinates(frame: pd.DataFrame) -> go.Figure:
+def coordinates(frame: FrameOrStudy) -> go.Figure:
     """Plot both probes' logits for each prompt's right option, before and after the edit."""
     numbers = ["knowledge", "prediction", "correct"]
+    frame = frame_of(frame, "coordinates")
     frame = checked_copy(frame, "a study's .coordinates", numbers, ["id", "rotation", "stage"])
     titles = stage_titles(frame)
     if "after" not in titles:
@@ -47,9 +53,10 @@ def coordinates(frame: pd.DataFrame) -> go.Figure:
     return figure.update_layout(showlegend=True)
 
 
-def methods(frame: pd.DataFrame) -> go.Figure:
+def methods(frame: FrameOrStudy) -> go.Figure:
     """Plot each method's gain in accuracy over the unedited model, with its 95% interval."""
     numbers = ["gain", "gain_low", "gain_high", "accuracy"]
+    frame = frame_of(frame, "methods")
     frame = checked_copy(frame, "a study's .methods", numbers, ["name"])
     figure = theme.subplots([26 * len(frame)])
     for place, row in enumerate(frame.to_dict("records")):

@@ -9,7 +9,7 @@ import pandas as pd
 from kappa_lens.utils.errors import KappaLensError
 
 _TO_MAKE = {
-    "coordinates": "it made no edit, or had no answer key",
+    "coordinates": "it needs an answer key, and an edit that did not overflow",
     "label_curve": "run it with extras=['label_curve']",
 }
 

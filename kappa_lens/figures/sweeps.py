@@ -4,7 +4,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from kappa_lens.figures import theme
-from kappa_lens.figures.frames import checked_copy, format_number
+from kappa_lens.figures.frames import FrameOrStudy, checked_copy, format_number, frame_of
 from kappa_lens.utils.errors import KappaLensError
 
 _SOURCE = "a study's .sweep"
@@ -14,7 +14,7 @@ _MARKS = ("eligible", "chosen_overall")
 _INELIGIBLE = "Pushes the model off the options"
 
 
-def strength_sweep(frame: pd.DataFrame) -> go.Figure:
+def strength_sweep(frame: FrameOrStudy) -> go.Figure:
     """Plot validation accuracy over α and β, at the best first layer, for each number of layers.
 
     A box marks the setting that the study chose, and its cell shows that setting's own accuracy.
@@ -52,7 +52,7 @@ def strength_sweep(frame: pd.DataFrame) -> go.Figure:
     return figure.update_layout(coloraxis=colours | span, showlegend=True)
 
 
-def layer_sweep(frame: pd.DataFrame) -> go.Figure:
+def layer_sweep(frame: FrameOrStudy) -> go.Figure:
     """Plot the best validation accuracy by first edited layer, for each number of layers.
 
     Where each number of layers was tried at one place only, that number is on the x axis.
@@ -125,10 +125,12 @@ def _setting(row: dict[str, float]) -> str:
     )
 
 
-def _read(sweep: pd.DataFrame, keys: list[str]) -> tuple[pd.DataFrame, float]:
+def _read(given: FrameOrStudy, keys: list[str]) -> tuple[pd.DataFrame, float]:
     """Check a sweep, and return KAPPA's rows and the unedited model's accuracy."""
     optional = ["first_layer", "alpha", "beta", "edit_norm", "option_mass", *_MARKS, *_ENDS]
-    sweep = checked_copy(sweep, _SOURCE, [*keys, "accuracy"], ["method"], optional)
+    sweep = checked_copy(
+        frame_of(given, "sweep"), _SOURCE, [*keys, "accuracy"], ["method"], optional
+    )
     sweep["fold"] = pd.factorize(sweep["fold"])[0] if "fold" in sweep else 0
     # A row that does not say is eligible, and not chosen.
     sweep["eligible"] = sweep["eligible"] != 0

@@ -18,7 +18,7 @@ from kappa_lens.study.result import Study
 from kappa_lens.study.runner import StudyRunner, engine_for
 from kappa_lens.study.seeds import repeat
 from kappa_lens.study.summary import Findings, summarise
-from kappa_lens.study.tables import measure_layers
+from kappa_lens.study.tables import Row, measure_layers
 from kappa_lens.utils import processes
 from kappa_lens.utils.adapters import Hook
 from kappa_lens.utils.errors import warn
@@ -56,7 +56,7 @@ def run_study(
     for splits in progress_bar(data.folds, "Folds", unit="fold", disable=is_quiet):
         folds.append(runner.fold(splits, random_edits=bool(controls)))
 
-    notes, label_curve, robustness = list[str](), [], Robustness()
+    notes, label_curve, robustness = list[str](), list[Row](), Robustness()
     with runner.timer.stage("controls"):
         if controls:
             folds, notes = run_controls(controls, ControlInputs(runner.engine, config, data, folds))

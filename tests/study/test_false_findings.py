@@ -80,25 +80,18 @@ def paraphrased(splits=("train", "train", "train", "validation", "test")):
     return made
 
 
-def test_a_group_in_both_training_and_test_spoils_the_verdict(bridge, tmp_path):
-    def know_the_answer(residual, hook):
-        for row, prompt in zip(residual, hook.ctx["prompts"], strict=True):
-            row[-1, :4] = torch.eye(4)[prompt.answer]
+def test_groups_that_are_all_in_both_training_and_test_give_no_finding(bridge):
+    with pytest.raises(kl.KappaLensError, match="24 validation and 24 test questions have a dup"):
+        kl.run_study(bridge, paraphrased(), **BARE)
 
-    hooks, questions = [("blocks.1.hook_resid_post", know_the_answer)], paraphrased()
-    study = kl.run_study(bridge, questions, fwd_hooks=hooks, first_layers=[2], **BARE)
-    assert study.methods.set_index("name")["accuracy"]["knowledge_probe"] == 1
-    assert not {"yes", "partly"} & set(answers(study).values())
-    assert "24 of the 24 test questions were fitted on" in study.results["verdict"]["summary"]
-    assert "48 held-out questions have a duplicate or a member" in " ".join(study.warnings)
-    study.edits["kappa-1"].save(tmp_path / "edit")
-    for call in (
-        lambda: kl.evaluate(bridge, study, progress=False),
-        lambda: kl.evaluate(bridge, kl.Kappa.load(tmp_path / "edit"), questions, progress=False),
-        lambda: kl.attribute_gap(bridge, study.probes, questions, progress=False),
-        lambda: kl.measure_gap(study.probes, study.activations),
-    ):
-        assert "24 of the 24 test questions, or on members of their groups" in said(call)
+
+def test_probes_warn_of_test_questions_whose_groups_they_were_fitted_on(bridge):
+    first_wordings = paraphrased(["train"])
+    fitted = [replace(q, split="validation") for q in first_wordings[:6]] + first_wordings[6:]
+    probes = kl.fit_probes(kl.collect(bridge, fitted, progress=False), progress=False)
+    reworded = [replace(q, split=None) for q in paraphrased([None, None])[1::2]]
+    activations = kl.collect(bridge, reworded, progress=False)
+    assert "or on members of their groups" in said(lambda: kl.measure_gap(probes, activations))
 
 
 def test_splits_of_ones_own_tensors_that_divide_a_group_are_warned_of():
