@@ -1,7 +1,7 @@
 """Check the frame that a figure is given, and take a copy that is safe to change."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 import pandas as pd
@@ -25,7 +25,7 @@ class HasResults(Protocol):
     def predictions(self) -> pd.DataFrame: ...
 
 
-FrameOrStudy = pd.DataFrame | HasResults
+FrameOrStudy: TypeAlias = pd.DataFrame | HasResults
 
 
 def frame_of(given: FrameOrStudy, name: str) -> pd.DataFrame:
