@@ -64,6 +64,14 @@ def test_a_model_that_knows_better_is_left_alone(edit):
     assert not weighed(edit, {GENERAL: planted((USUAL, WORDS, 1, 6))}).layers
 
 
+def test_a_set_that_misleads_the_model_does_not_silence_it_on_others(edit):
+    own, general = planted((USUAL, WORDS, 4, -3)), planted((USUAL, WORDS, 2, 1), seed=1)
+    assert weighed(edit, {"own": own}).model_weight == 0
+    found = weighed(edit, {"own": own, GENERAL: general})
+    assert found.model_weight == weighed(edit, {GENERAL: general}).model_weight > 0.5
+    assert found.validation["own"]["gain_low"] > 0
+
+
 def test_a_gain_on_one_set_may_not_cost_another(edit):
     own, general = planted((USUAL, WORDS, 6, -2)), planted((USUAL, WORDS, 0, 3), seed=1)
     assert weighed(edit, {"own": own}).layers

@@ -81,7 +81,12 @@ def weighed(
     It becomes empty unless it clearly helps on some set, and clearly harms none.
     """
     sets = {name: Evidence.of(edit, rows) for name, rows in validation.items()}
-    alpha, model_weight = _weights(list(sets.values()), alphas)
+    # A set on which the model does worse than chance would take its weight to zero, and so throw
+    # its answers away on every other question too.
+    least_model_weight = 0.0
+    if GENERAL in sets and len(sets) > 1:
+        _, least_model_weight = _weights([sets[GENERAL]])
+    alpha, model_weight = _weights(list(sets.values()), alphas, least_model_weight)
     edit = replace(edit, alpha=alpha, model_weight=model_weight, avoids=())
     edit = replace(edit, avoids=_kinds_to_avoid(edit, sets))
     gains = {name: evidence.gains(edit) for name, evidence in sets.items()}
@@ -99,7 +104,9 @@ def gain_record(gains: Float[Tensor, " prompt"], rows: Any) -> dict[str, float]:
     return {"questions": len({id(question) for question in questions})} | gain.columns()
 
 
-def _weights(sets: Sequence[Evidence], alphas: Sequence[float]) -> tuple[float, float]:
+def _weights(
+    sets: Sequence[Evidence], alphas: Sequence[float] = (), least_model_weight: float = 0.0
+) -> tuple[float, float]:
     """Fit the reader's weight and the model's, by log loss. With `alphas`, the model's is 1."""
     n_slots, parts = max(each.scores.shape[1] for each in sets), []
     for each, repeats in zip(sets, repeats_of([len(each.rows) for each in sets]), strict=True):
@@ -119,7 +126,8 @@ def _weights(sets: Sequence[Evidence], alphas: Sequence[float]) -> tuple[float, 
 
     if alphas:
         return float(min(alphas, key=lambda alpha: loss([alpha, 1.0]))), 1.0
-    alpha, model_weight = minimize(loss, [1.0, 1.0], bounds=[(0, None)] * 2).x
+    bounds = [(0, None), (least_model_weight, None)]
+    alpha, model_weight = minimize(loss, [1.0, 1.0], bounds=bounds).x
     return round(float(alpha), 3), round(float(model_weight), 3)
 
 
