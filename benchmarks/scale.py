@@ -18,7 +18,7 @@ import transformers
 from measuring import hardware, peak_gib, timed
 
 import kappa_lens as kl
-from kappa_lens.utils.activation_store import ActivationStore
+from kappa_lens.utils.disk.activation_store import ActivationStore
 from kappa_lens.utils.memory import Budget
 
 app = cyclopts.App()

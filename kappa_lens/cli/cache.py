@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from kappa_lens.utils.cache import cache_folder, entries, short_name
+from kappa_lens.utils.disk.cache import cache_folder, entries, short_name
 from kappa_lens.utils.errors import KappaLensError
 
 

@@ -48,7 +48,7 @@ def generate(
     from kappa_lens.analysis.generation import generate as answer
     from kappa_lens.report.files import as_csv
     from kappa_lens.report.folder import check_writable
-    from kappa_lens.utils.files import write_file
+    from kappa_lens.utils.disk.files import write_file
 
     judge, edit = generation.load_judge(), load_edit(kappa)
     if out := out and out.expanduser():

@@ -25,8 +25,8 @@ from kappa_lens.edits.base import (
 from kappa_lens.maths.options import centered, masked, slot_mask
 from kappa_lens.maths.softmax import Examples, fit_softmax
 from kappa_lens.probing.activations import Activations, question_rows
-from kappa_lens.utils.activation_store import ActivationStore
 from kappa_lens.utils.devices import cached_on_device
+from kappa_lens.utils.disk.activation_store import ActivationStore
 
 if TYPE_CHECKING:  # a study passes the engine in, so edits/ need not import it
     from kappa_lens.engine import Engine, Lens

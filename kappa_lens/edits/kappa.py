@@ -36,11 +36,11 @@ from kappa_lens.probing.probes import (
     require_layers,
     stored_probe,
 )
-from kappa_lens.utils import storage
 from kappa_lens.utils.devices import cached_on_device, to_device
+from kappa_lens.utils.disk import storage
+from kappa_lens.utils.disk.files import write_file
+from kappa_lens.utils.disk.migrations import upgraded
 from kappa_lens.utils.errors import KappaLensError
-from kappa_lens.utils.files import write_file
-from kappa_lens.utils.migrations import upgraded
 
 PAPER_THRESHOLD = 0.85  # the prediction accuracy that the paper asks of an edited layer
 

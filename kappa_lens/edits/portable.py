@@ -27,11 +27,11 @@ from kappa_lens.edits.option_lists.transcript import FoundQuestion
 from kappa_lens.edits.option_lists.wording import NEGATED
 from kappa_lens.maths.intervals import Estimate
 from kappa_lens.maths.labels import choose_among_labels
-from kappa_lens.utils import storage
 from kappa_lens.utils.devices import to_device
+from kappa_lens.utils.disk import storage
+from kappa_lens.utils.disk.files import write_file
+from kappa_lens.utils.disk.schema import Schema
 from kappa_lens.utils.errors import KappaLensError
-from kappa_lens.utils.files import write_file
-from kappa_lens.utils.schema import Schema
 
 LIMIT = 0.49  # under half of the residual's norm, whatever the rounding
 

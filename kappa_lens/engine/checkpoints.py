@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import xxhash
 
+from kappa_lens.utils.disk.hub import hub_error, quiet_retries
 from kappa_lens.utils.errors import KappaLensError, warn
-from kappa_lens.utils.hub import hub_error, quiet_retries
 
 QUANTISED = ("8bit", "4bit")
 _MODEL_CONFIG = "config.json"

@@ -46,9 +46,9 @@ from kappa_lens.engine.untrained import untrained_twin
 from kappa_lens.maths.options import masked
 from kappa_lens.probing.activations import Activations, hook_name
 from kappa_lens.utils import processes
-from kappa_lens.utils.activation_store import ActivationStore
 from kappa_lens.utils.adapters import Hook
-from kappa_lens.utils.cache import cache_is_off, model_folder
+from kappa_lens.utils.disk.activation_store import ActivationStore
+from kappa_lens.utils.disk.cache import cache_is_off, model_folder
 from kappa_lens.utils.errors import KappaLensError
 from kappa_lens.utils.fingerprint import OpaqueError, fingerprint
 from kappa_lens.utils.layers import chosen_layers

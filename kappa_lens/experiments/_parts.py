@@ -9,9 +9,10 @@ from kappa_lens import __version__
 from kappa_lens.edits.kappa import RECIPES, Kappa
 from kappa_lens.experiments._subject import Row
 from kappa_lens.report.formats import plain
-from kappa_lens.utils import processes, storage
+from kappa_lens.utils import processes
+from kappa_lens.utils.disk import storage
+from kappa_lens.utils.disk.files import write_file
 from kappa_lens.utils.errors import KappaLensError
-from kappa_lens.utils.files import write_file
 from kappa_lens.utils.fingerprint import fingerprint
 
 Part = TypeVar("Part")

@@ -8,8 +8,8 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from kappa_lens.figures.paper import FOR_PAPER
+from kappa_lens.utils.disk.files import write_file
 from kappa_lens.utils.errors import KappaLensError
-from kappa_lens.utils.files import write_file
 
 
 def save(figure: go.Figure, path: str | Path) -> None:

@@ -15,9 +15,9 @@ from kappa_lens.data.questions import SPLITS
 from kappa_lens.data.splits import SHARES, assign_clusters
 from kappa_lens.maths.options import slot_mask
 from kappa_lens.probing.display import ShowsFrame
-from kappa_lens.utils.activation_store import ActivationStore
 from kappa_lens.utils.adapters import padding_ids
 from kappa_lens.utils.devices import CPU
+from kappa_lens.utils.disk.activation_store import ActivationStore
 from kappa_lens.utils.errors import KappaLensError, warn
 from kappa_lens.utils.layers import chosen_layers, place_of
 

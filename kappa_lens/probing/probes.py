@@ -32,12 +32,12 @@ from kappa_lens.probing.kinds import (
     Probe,
     read_slots,
 )
-from kappa_lens.utils import storage
+from kappa_lens.utils.disk import storage
+from kappa_lens.utils.disk.files import write_file
+from kappa_lens.utils.disk.migrations import upgraded
+from kappa_lens.utils.disk.schema import Schema
 from kappa_lens.utils.errors import KappaLensError, require_kind
-from kappa_lens.utils.files import write_file
 from kappa_lens.utils.layers import place_of
-from kappa_lens.utils.migrations import upgraded
-from kappa_lens.utils.schema import Schema
 
 # What the prediction probe learns in each recipe. edits/kappa.py has the rest of the recipes.
 _PREDICTION_TARGETS = {"paper": "choice", "default": "distribution"}

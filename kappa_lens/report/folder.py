@@ -13,7 +13,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from kappa_lens.utils import processes, storage
+from kappa_lens.utils import processes
+from kappa_lens.utils.disk import storage
 from kappa_lens.utils.errors import KappaLensError
 
 NAMES = (

@@ -21,8 +21,8 @@ from kappa_lens.report.terminal import render_text
 from kappa_lens.study.catalogue import captions
 from kappa_lens.study.methods import PORTABLE_KAPPA
 from kappa_lens.study.saving import archive
+from kappa_lens.utils.disk.schema import Schema
 from kappa_lens.utils.errors import KappaLensError
-from kappa_lens.utils.schema import Schema
 from kappa_lens.utils.text import say
 
 RESULTS_FORMAT = 1

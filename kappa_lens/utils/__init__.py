@@ -1,1 +1,1 @@
-"""Plumbing: errors, files, memory, devices, processes and the kinds of model."""
+"""Plumbing: errors, memory, devices, processes, the kinds of model, and in disk/ the files."""

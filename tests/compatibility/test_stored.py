@@ -18,7 +18,7 @@ from kappa_lens.data.origin import select_split
 from kappa_lens.experiments._reproduction import REPRODUCTION_FORMAT
 from kappa_lens.study.result import RESULTS_FORMAT
 from kappa_lens.study.saving.archive import SCHEMAS
-from kappa_lens.utils import storage
+from kappa_lens.utils.disk import storage
 
 RELEASES = sorted(Path(__file__).with_name("stored").iterdir())
 OPENERS = {

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import kappa_lens as kl
 from kappa_lens.engine.cache import shards
-from kappa_lens.utils.cache import cache_limit
+from kappa_lens.utils.disk.cache import cache_limit
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cache_folder")]
 QUESTIONS = tiny.questions(16)

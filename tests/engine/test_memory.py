@@ -16,9 +16,9 @@ import kappa_lens as kl
 from kappa_lens.engine import load
 from kappa_lens.engine.batches.batch import Reuse
 from kappa_lens.engine.model import Model
-from kappa_lens.utils import storage
-from kappa_lens.utils.activation_store import ActivationStore
-from kappa_lens.utils.files import write_file
+from kappa_lens.utils.disk import storage
+from kappa_lens.utils.disk.activation_store import ActivationStore
+from kappa_lens.utils.disk.files import write_file
 from kappa_lens.utils.memory import Budget
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]

@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens.utils import activation_store, storage
-from kappa_lens.utils.files import write_file
+from kappa_lens.utils.disk import activation_store, storage
+from kappa_lens.utils.disk.files import write_file
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import kappa_lens as kl
 from kappa_lens.data import general
 from kappa_lens.probing.kinds import OptionProbe
 from kappa_lens.study.controls.probes import at_layer, on_shuffled_labels
-from kappa_lens.utils.activation_store import ActivationStore
+from kappa_lens.utils.disk.activation_store import ActivationStore
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")]
 QUIET = {"progress": False}

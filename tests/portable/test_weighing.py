@@ -11,7 +11,7 @@ import kappa_lens as kl
 from kappa_lens.data.prompter import Prompter
 from kappa_lens.study.portable.option_reader import OptionTokens, fit_reader
 from kappa_lens.study.portable.weighing import GENERAL, weighed
-from kappa_lens.utils.activation_store import ActivationStore
+from kappa_lens.utils.disk.activation_store import ActivationStore
 
 PROMPTER = Prompter(tiny.tokenizer(), kl.PromptFormat(), tiny.CONTEXT, True, finds_options=True)
 USUAL, NEGATED = "Which is item {}?", "Which is NOT item {}?"

@@ -18,7 +18,7 @@ from command import main
 import kappa_lens as kl
 from kappa_lens import KappaLensError
 from kappa_lens.report.folder import check_writable, write_files
-from kappa_lens.utils.files import write_file
+from kappa_lens.utils.disk.files import write_file
 from kappa_lens.utils.text import public_name, without_folders
 
 NAMES = {"report.html", "results.json", "predictions.csv", "doubt.csv", "kappa.safetensors"}

@@ -7,7 +7,7 @@ from importlib import resources
 from pathlib import Path
 
 from kappa_lens.data.questions import SPLITS
-from kappa_lens.utils.cache import cache_folder
+from kappa_lens.utils.disk.cache import cache_folder
 from kappa_lens.utils.errors import KappaLensError
 
 COMMIT = "5f690f2fca7244b93bc97a77461d99a368c94ac3"

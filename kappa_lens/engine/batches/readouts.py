@@ -15,8 +15,8 @@ from kappa_lens.engine.cache.shards import Values
 from kappa_lens.engine.model import Model
 from kappa_lens.maths.options import padded_ids
 from kappa_lens.probing.activations import STREAM_POINTS, Activations, hook_name
-from kappa_lens.utils.activation_store import ActivationStore
 from kappa_lens.utils.devices import downloaded
+from kappa_lens.utils.disk.activation_store import ActivationStore
 from kappa_lens.utils.errors import KappaLensError
 
 Position = int | Callable[[Prompt], int]

@@ -15,10 +15,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kappa_lens.utils import processes, storage
-from kappa_lens.utils.cache import cache_limit, trim_cache
+from kappa_lens.utils import processes
+from kappa_lens.utils.disk import storage
+from kappa_lens.utils.disk.cache import cache_limit, trim_cache
+from kappa_lens.utils.disk.files import write_file
 from kappa_lens.utils.errors import KappaLensError
-from kappa_lens.utils.files import write_file
 
 Values = dict[str, Tensor]  # each has one row a prompt
 

@@ -14,7 +14,7 @@ from kappa_lens.data.prompts import Prompt
 from kappa_lens.edits.portable import PortableKappa
 from kappa_lens.maths.options import Logits, centered, masked, slot_mask
 from kappa_lens.maths.softmax import Examples, fit_on, fit_shared
-from kappa_lens.utils.activation_store import ActivationStore
+from kappa_lens.utils.disk.activation_store import ActivationStore
 from kappa_lens.utils.progress import progress_bar
 
 _DEPTHS = (0.45, 0.52, 0.6, 0.67, 0.75, 0.83)  # where options are read best, as shares of depth

@@ -20,11 +20,11 @@ from kappa_lens.maths.softmax import LinearProbe
 from kappa_lens.probing.activations import Activations
 from kappa_lens.probing.probes import PROBES_SCHEMA
 from kappa_lens.study.saving.stored_edits import StoredEdit
-from kappa_lens.utils import storage
-from kappa_lens.utils.activation_store import ActivationStore
-from kappa_lens.utils.files import write_file
-from kappa_lens.utils.migrations import Record
-from kappa_lens.utils.schema import Schema
+from kappa_lens.utils.disk import storage
+from kappa_lens.utils.disk.activation_store import ActivationStore
+from kappa_lens.utils.disk.files import write_file
+from kappa_lens.utils.disk.migrations import Record
+from kappa_lens.utils.disk.schema import Schema
 
 Tensors = dict[str, Tensor | ActivationStore]
 

@@ -15,7 +15,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from kappa_lens.utils.cache import cache_folder
+from kappa_lens.utils.disk.cache import cache_folder
 from kappa_lens.utils.errors import KappaLensError
 from kappa_lens.utils.memory import GIB, Budget
 

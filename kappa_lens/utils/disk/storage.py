@@ -13,11 +13,11 @@ import xxhash
 from torch import Tensor
 
 from kappa_lens import __version__
-from kappa_lens.utils.activation_store import ActivationStore
+from kappa_lens.utils.disk.activation_store import ActivationStore
+from kappa_lens.utils.disk.hub import local_file
+from kappa_lens.utils.disk.migrations import checksum_covers_shapes
 from kappa_lens.utils.errors import KappaLensError
 from kappa_lens.utils.fingerprint import raw_bytes
-from kappa_lens.utils.hub import local_file
-from kappa_lens.utils.migrations import checksum_covers_shapes
 
 Tensors = Mapping[str, Tensor | ActivationStore]
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from kappa_lens.utils.disk.hub import is_on_hub
 from kappa_lens.utils.errors import KappaLensError
-from kappa_lens.utils.hub import is_on_hub
 
 _ABANDONED_SECONDS = 3600
 

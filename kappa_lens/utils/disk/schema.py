@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
-from kappa_lens.utils.migrations import Record, upgraded
+from kappa_lens.utils.disk.migrations import Record, upgraded
 
 Stored = TypeVar("Stored")
 

@@ -7,8 +7,8 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from kappa_lens.figures import theme
+from kappa_lens.figures.by_layer.grid import by_value, column_before, one_legend_entry_each
 from kappa_lens.figures.frames import checked_copy, require_unique
-from kappa_lens.figures.grid import by_value, column_before, one_legend_entry_each
 from kappa_lens.figures.theme import Unit, escape
 from kappa_lens.utils.errors import KappaLensError, require_choice
 

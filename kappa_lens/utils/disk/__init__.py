@@ -1,0 +1,1 @@
+"""Files: safe writing, stored formats and their migrations, the cache, and downloads."""
