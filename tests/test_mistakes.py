@@ -42,7 +42,7 @@ def test_a_faulty_edit_is_refused_on_every_route(model, edit, message):
 def test_the_wrong_kind_of_argument_is_named(model, study, tmp_path):
     probes, rows, kappa = study.probes, study.activations, study.edits["kappa-1"]
     for call, message in (
-        (lambda: kl.attribute_gap(model, study, QUESTIONS), "kl.Probes, not Study"),
+        (lambda: kl.attribute_gap(model, kappa, QUESTIONS), "kl.Probes, not Kappa"),
         (lambda: kl.generate(model, study, QUESTIONS), "kl.Edit, not Study"),
         (lambda: kl.trace_question(model, probes, "Why?"), "kl.Question, not str"),
         (lambda: kl.measure_gap(rows, probes), "kl.Probes, not Activations"),
