@@ -391,7 +391,8 @@ class Engine:
             names=sorted(heads.intersection(self.model.points)),
             earliest=0,
             span=span,
-            fast=self._fast,
+            # Its replays have no runner, which would fall back when a user's hook fails a check.
+            fast=self._fast and not self.model.user_points,
             notes=self.notes,
             verified=self._verified,
         )

@@ -21,6 +21,7 @@ from kappa_lens.engine.fast_paths import (
 )
 from kappa_lens.engine.kernels import end_fast_linear_layers, fast_linear_layers
 from kappa_lens.engine.lens import Lens, measure_lens
+from kappa_lens.engine.user_hooks.routing import HookRoute, is_users, route_hooks
 from kappa_lens.utils.adapters import Hook, describe, is_bridge, require_hooks
 from kappa_lens.utils.devices import index_on_device, to_device
 from kappa_lens.utils.errors import KappaLensError
@@ -68,7 +69,7 @@ class Model:
             self.user_points = [
                 point
                 for name, point in self.points.items()
-                if name in wanted or any(map(_is_users, point.fwd_hooks))
+                if name in wanted or any(map(is_users, point.fwd_hooks))
             ]
 
     def _points_of(self, pair: Hook) -> list[str]:
@@ -132,6 +133,7 @@ class Model:
         resume: Resume | None = None,
         fused: bool = False,
         repeats: Repeats | None = None,
+        route: HookRoute | None = None,
         gradients: bool = False,
         **inputs: Any,
     ) -> tuple[Float[Tensor, "batch kept vocabulary"], dict[str, Tensor]]:
@@ -145,6 +147,7 @@ class Model:
             resume: A layer and its output. That block and the ones before it are skipped.
             fused: Use fused attention, within which no hook point fires.
             repeats: Positions that hold the same values, and are computed once.
+            route: Calls the user's hooks, in place of the model.
             inputs: The model's other arguments.
         """
         if gradients and self._is_quantised and any(map(_is_repacked, self.raw.parameters())):
@@ -162,8 +165,11 @@ class Model:
             try:
                 self._set_up(patches, unembed, prompts, names, resume)
                 self._speed_up(patches, names, fused, repeats)
-                with self._hooks_and_kernels(hooks, stops_early=bool(inputs.get("stop_at_layer"))):
+                stops_early = bool(inputs.get("stop_at_layer"))
+                with self._hooks_and_kernels(patches, hooks, route, stops_early):
                     result = forward(to_device(tokens, self.device), **inputs)
+                    if route:
+                        route.finish()
                 patches.end()
             except BaseException as error:
                 patches.end()
@@ -182,12 +188,23 @@ class Model:
                 "thread; attach them first, or give each thread a model of its own."
             )
 
-    def _hooks_and_kernels(self, hooks: Sequence[Hook], stops_early: bool) -> ExitStack:
+    def _hooks_and_kernels(
+        self,
+        patches: TemporaryPatches,
+        hooks: Sequence[Hook],
+        route: HookRoute | None,
+        stops_early: bool,
+    ) -> ExitStack:
         with ExitStack() as stack:
-            if self.fwd_hooks and stops_early:  # they may lie past what is read
+            if self.fwd_hooks and (stops_early or route):  # they may lie in a block that is skipped
                 stack.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", ".*attached and never fired")
-            stack.enter_context(self.raw.hooks(fwd_hooks=[*self.fwd_hooks, *hooks]))
+            if self.fwd_hooks:
+                stack.enter_context(self.raw.hooks(fwd_hooks=self.fwd_hooks))
+            if route:
+                route_hooks(patches, self.user_points, route)
+            if hooks:
+                stack.enter_context(self.raw.hooks(fwd_hooks=list(hooks)))
             if self.device.type == "cpu" and self.dtype == torch.float32:
                 stack.enter_context(fast_linear_layers())
             return stack.pop_all()
@@ -231,7 +248,8 @@ class Model:
         if fused:
             fuse_attention(patches, self.raw)
         if repeats:
-            share_repeats(patches, self.raw.blocks, repeats, {self.points[name] for name in names})
+            wanted = {*map(self.points.__getitem__, names), *self.user_points}
+            share_repeats(patches, self.raw.blocks, repeats, wanted)
 
     def _see_state(self, _model: Any, _inputs: Any, output: Any) -> None:
         self.returned_state = cache_among(output)
@@ -245,12 +263,6 @@ class Model:
         # A hook that writes in place on the next block's input would alter what we cached.
         for block in self.raw.blocks:
             patches.hold(block.register_forward_hook(_copy_output))
-
-
-def _is_users(handle: Any) -> bool:
-    """Tell a user's hook from those with which the Bridge wires up OPT and a few others."""
-    home = getattr(getattr(handle, "user_hook", None), "__module__", None)
-    return home != "transformer_lens.model_bridge.component_setup"
 
 
 def _is_repacked(weight: Tensor) -> bool:

@@ -31,6 +31,15 @@ def attachments(modules: Sequence[Module]) -> list[Any]:
     return [key for _, key in _hooks(modules)] + users
 
 
+def pytorch_hooks(modules: Sequence[Module]) -> list[tuple[dict[int, Any], int]]:
+    """Find a user's hooks that TransformerLens did not attach, each as a table and its key."""
+    return [
+        (table, key)
+        for table, key in _hooks(modules)
+        if getattr(table[key], "__module__", None) != "transformer_lens.hook_points"
+    ]
+
+
 def _hooks(modules: Sequence[Module]) -> Iterator[tuple[dict[int, Any], int]]:
     for module in modules:
         for table in (module._forward_hooks, module._forward_pre_hooks):
@@ -48,7 +57,7 @@ class TemporaryPatches:
         self._thread, self._was_shared = threading.get_ident(), False
         self._first_hook = RemovableHandle.next_id
 
-    def set(self, attributes: dict[str, Any], name: str, value: Any) -> None:
+    def set(self, attributes: dict[Any, Any], name: str | int, value: Any) -> None:
         """Set an entry until the end.
 
         For a module's attribute pass `vars(module)`, because a Bridge hands `setattr` on to the

@@ -16,10 +16,12 @@ from torch import Tensor
 
 from kappa_lens.data.prompts import Prompt
 from kappa_lens.edits.base import Edit
+from kappa_lens.engine.fast_paths import Repeats
 from kappa_lens.engine.model import Model
 from kappa_lens.engine.replay.accumulator import first_outcome
 from kappa_lens.engine.replay.intervention import Intervention
 from kappa_lens.engine.replay.outcome import Outcome
+from kappa_lens.engine.user_hooks.views import HookCall, LastTokens, WholePrompts
 from kappa_lens.maths.options import padded_ids
 from kappa_lens.probing.activations import hook_name
 from kappa_lens.utils.devices import downloaded, index_on_device, to_device
@@ -64,6 +66,7 @@ class Batch(ABC):
         resumes: Whether a replay skips the blocks before its interventions.
         rounds_alike: Whether a replay is laid out, and so rounded, like the first pass.
         replayed_tokens: How many tokens a replay should hold, which a `Runner` fits to the device.
+        earliest: The first position that will be replayed.
     """
 
     cache: dict[str, Tensor]
@@ -71,7 +74,9 @@ class Batch(ABC):
     resumes = True
     rounds_alike = False
     replayed_tokens = 512
+    earliest = 0
     _trimmed_for: Reuse | None = None
+    _hook_calls: Sequence[HookCall] = ()
 
     def __init__(
         self, model: Model, prompts: Sequence[Prompt], rows: Sequence[int], n_slots: int
@@ -108,18 +113,32 @@ class Batch(ABC):
         """
         tokens, inputs = self._lay_out_prompts()
         _, columns = self._locate(self.lengths[:, None] - 1)
+        view = self._view_for_hooks(tokens.shape, inputs.get("repeats"))
         logits, self.cache = self.model.run(
             tokens,
             unembed=columns.reshape(len(tokens), -1),
             prompts=self.prompts,
             names=names,
+            route=view,
             stop_at_layer=stop_at_layer,
             **inputs,
         )
+        if view and self.resumes:
+            self._hook_calls = view.calls
         if stop_at_layer is None:
             logits = logits.flatten(0, 1)
             self.outcome = first_outcome(logits, self.option_ids)
         return logits
+
+    def _view_for_hooks(self, shape: torch.Size, repeats: Repeats | None) -> WholePrompts | None:
+        """Make what a user's hooks see in the first pass. A plain one they see as it is."""
+        if not self.model.user_points or self.rounds_alike:
+            return None
+        (length,) = set(self.lengths.tolist())
+        rows, columns = self._locate(torch.arange(length).expand(len(self.prompts), -1))
+        places = rows * shape[1] + columns
+        nodes = repeats.nodes if repeats else places
+        return WholePrompts(shape, places, nodes, span=length - self.earliest)
 
     def read(self, name: str, positions: Int[Tensor, "prompt n"]) -> Float[Tensor, "prompt n ..."]:
         """Read a cached activation at each prompt's `positions`."""
@@ -157,7 +176,9 @@ class Batch(ABC):
                 kept[f"options {layer}"] = self.option_tokens(layer)
         self.cache = kept
         self._trimmed_for = reuse
-        return sum(tensor.nbytes for tensor in kept.values())
+        widest = max(reuse.spans.values(), default=1)
+        self._hook_calls = [call.abridged(widest) for call in self._hook_calls]
+        return sum(each.nbytes for each in (*kept.values(), *self._hook_calls))
 
     def serves(self, edits: Sequence[Edit]) -> bool:
         """Tell whether the batch still holds all that a replay of those edits needs."""
@@ -209,13 +230,17 @@ class Batch(ABC):
             residual = residual.reshape(*tokens.shape, -1)
             inputs["resume"] = start, hooks.pop(name).apply(residual) if name in hooks else residual
 
+        view = None
+        if self.model.user_points and self.resumes:
+            view = LastTokens(self._hook_calls, self.prompts, len(copies), span)
         width = suffix.numel() // len(tokens)
         suffix_ends = torch.arange(span - 1 - width, 0, span)
         logits, _ = self.model.run(
             tokens,
             unembed=suffix_ends.expand(len(tokens), -1),
-            prompts=self.prompts,
+            prompts=view.prompts if view else self.prompts,
             hooks=[(name, hook.apply) for name, hook in hooks.items()],
+            route=view,
             gradients=gradients,
             **inputs,
         )

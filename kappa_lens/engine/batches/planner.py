@@ -13,7 +13,11 @@ from kappa_lens.engine.batches.packed import PackedBatch, SharedPrefix
 from kappa_lens.engine.batches.unpacked import CachedBatch, PlainBatch, ResumedBatch
 from kappa_lens.engine.fast_paths import can_fuse
 from kappa_lens.engine.model import Model
+from kappa_lens.engine.user_hooks.survey import obstacle_in_hooks
 from kappa_lens.probing.activations import hook_name
+
+_HOOKS_DIFFER = "Your hooks look at other positions, keep state or draw at random"
+_NO_REPLAY = "Under your hooks only packed prompts can be replayed"
 
 
 @dataclass(frozen=True)
@@ -27,11 +31,16 @@ class _RowLayout:
 
 @dataclass
 class VerifiedLimits:
-    """Packed replays of `span` tokens have matched plain ones on a prompt of this `length`."""
+    """Packed replays of `span` tokens have matched plain ones on a prompt of this `length`.
+
+    Once `hooks_are_surveyed`, `hook_obstacle` says why they need plain passes, if they do.
+    """
 
     length: int = 0
     span: int = 0
     fused: bool = False
+    hooks_are_surveyed: bool = False
+    hook_obstacle: str | None = None
 
 
 class BatchPlanner:
@@ -67,8 +76,9 @@ class BatchPlanner:
         self.names = list(dict.fromkeys([*names, *residuals] if span else names))
         self._earliest = min(earliest, min(len(prompt.tokens) for prompt in prompts) - span)
         self._n_slots = max(len(prompt.option_ids) for prompt in prompts)
-        # A user's hook may index positions, or carry state from one layer to a later one.
-        self._allows_fast_paths = fast and not model.user_points
+        self._fast = fast
+        # A user's hooks see whole prompts with no padding, so each batch then has one length.
+        self._is_hooked = bool(model.user_points)
         self._longest_packed = 0
         self._fuses_packed = False
         self._row_layout = _RowLayout()
@@ -78,11 +88,18 @@ class BatchPlanner:
 
         Leaving out whole batches leaves the others as they were, so a resumed run is exact.
         """
+        if not self._is_hooked:
+            yield from self._plan(rows, tokens)
+            return
+        for alike in self._by_length(rows):
+            yield from self._plan(alike, tokens)
+
+    def _plan(self, rows: Sequence[int], tokens: int) -> Iterator[list[int]]:
         trees = grouped(list(filter(self._is_packed, rows)), self._trees.__getitem__)
         yield from in_batches(trees, self._count_nodes, tokens)
         unpacked = [row for row in rows if not self._is_packed(row)]
         if not self._row_layout.shares:
-            for alike in grouped(sorted(unpacked, key=self._length, reverse=True), self._length):
+            for alike in self._by_length(unpacked):
                 yield from in_batches([[row] for row in alike], self._padded_size, tokens)
             return
         # About half of a question's tokens are repeats, which cost little.
@@ -98,10 +115,15 @@ class BatchPlanner:
             return self._packed(grouped(rows, self._trees.__getitem__), self._fuses_packed)
         return self._unpacked(rows, self._row_layout)
 
+    def plain_batch(self, rows: Sequence[int]) -> Batch:
+        """Lay out a batch again, after a user's hook has failed a check on its fast path."""
+        self._note_whole_passes(_HOOKS_DIFFER)
+        return self._unpacked(rows, _RowLayout())
+
     def try_packing(self) -> None:
         """Pack the prompts into prefix trees, if that matches a plain pass on the longest."""
         model, verified = self._model, self._verified
-        rows = self._packable_rows()
+        rows = self._packable_rows
         if not rows:
             return
         longest = max(reversed(rows), key=self._length)
@@ -139,6 +161,8 @@ class BatchPlanner:
             return
         # The longest tries any sliding window, and the shortest tries the padding.
         extremes = list(dict.fromkeys([max(rows, key=self._length), min(rows, key=self._length)]))
+        if self._is_hooked:  # which allows no padding, so another rotation tries the sharing
+            extremes = next(alike for alike in self._by_question(rows) if extremes[0] in alike)[:2]
         expected = []
         for row in extremes:
             expected += take_samples(self._unpacked([row], _RowLayout()), self.names, self._span)
@@ -156,7 +180,10 @@ class BatchPlanner:
                 break
             problem = mismatch
 
-        if self._row_layout.kind is not layouts[0].kind:
+        if self._is_hooked:
+            if not self._row_layout.kind.resumes:
+                self._note_whole_passes(_HOOKS_DIFFER if self._could_replay(rows) else _NO_REPLAY)
+        elif self._row_layout.kind is not layouts[0].kind:
             self._note_slower("Replay", problem)
         elif not self._row_layout.shares:
             self._note_slower("Sharing the prompts' beginnings", problem)
@@ -164,8 +191,29 @@ class BatchPlanner:
             self._note_slower("Fused attention", problem)
 
     def _note_slower(self, fast_path: str, problem: str | None) -> None:
-        self._notes.append(f"{fast_path} {problem}, so a slower, exact path was used.")
+        if not self._is_hooked:
+            self._notes.append(f"{fast_path} {problem}, so a slower, exact path was used.")
 
+    def _note_whole_passes(self, cause: str) -> None:
+        if self._span:
+            self._notes.append(f"{cause}, so each edit took a whole pass. That is slow but exact.")
+
+    def _could_replay(self, rows: Sequence[int]) -> bool:
+        """Tell whether those rows have a replay that serves a user's hooks."""
+        return not self._model.is_bridge or set(rows) <= set(self._packable_rows)
+
+    @cached_property
+    def _allows_fast_paths(self) -> bool:
+        verified = self._verified
+        if self._fast and not verified.hooks_are_surveyed:
+            longest = max(self._prompts, key=lambda prompt: len(prompt.tokens))
+            verified.hook_obstacle = obstacle_in_hooks(self._model, longest)
+            verified.hooks_are_surveyed = True
+        if self._fast and verified.hook_obstacle:
+            self._note_whole_passes(verified.hook_obstacle)
+        return self._fast and not verified.hook_obstacle
+
+    @cached_property
     def _packable_rows(self) -> list[int]:
         model = self._model
         if not self._allows_fast_paths or model.config is None or _is_recurrent(model):
@@ -181,6 +229,8 @@ class BatchPlanner:
 
     def _shared_opening(self) -> list[int]:
         """Return the tokens that every prompt begins with, up to the first that will be read."""
+        if self._is_hooked:  # the hooks would take it for a prompt
+            return []
         columns = zip(*(prompt.tokens for prompt in self._prompts), strict=False)
         shared = takewhile(lambda column: len(set(column)) == 1, columns)
         limit = min(self._earliest, _attention_window(self._model) - 1)
@@ -210,7 +260,8 @@ class BatchPlanner:
         kind = PlainBatch
         if self._span and not self._model.is_bridge:
             kind = CachedBatch
-        elif self._span and self._model.cache_argument:
+        # Its pass that stops before the suffix would show a user's hooks a false last token.
+        elif self._span and self._model.cache_argument and not self._is_hooked:
             kind = ResumedBatch
         layouts = [_RowLayout(kind, shares=True, fused=True)] if self._may_fuse else []
         layouts.append(_RowLayout(kind, shares=True))
@@ -220,6 +271,8 @@ class BatchPlanner:
 
     @cached_property
     def _may_fuse(self) -> bool:
+        if any(".attn." in str(point.name) for point in self._model.user_points):
+            return False
         reads_stream = all("resid" in name for name in self.names)
         return self._model.config is not None and reads_stream and can_fuse(self._model.raw)
 
@@ -235,15 +288,19 @@ class BatchPlanner:
         return found
 
     def _packed(self, trees: Sequence[Sequence[int]], fused: bool) -> Batch:
-        return PackedBatch(
+        batch = PackedBatch(
             self._model, self._prompts, trees, self._n_slots, prefix=self._prefix, fused=fused
         )
+        batch.earliest = self._earliest
+        return batch
 
     def _unpacked(self, rows: Sequence[int], layout: _RowLayout) -> Batch:
         shares, fused = layout.shares, layout.fused
-        return layout.kind(
+        batch = layout.kind(
             self._model, self._prompts, rows, self._n_slots, shares=shares, fused=fused
         )
+        batch.earliest = self._earliest
+        return batch
 
     def _length(self, row: int) -> int:
         return len(self._prompts[row].tokens)
@@ -258,7 +315,13 @@ class BatchPlanner:
         return len(rows) * max(map(self._length, rows))
 
     def _by_question(self, rows: Sequence[int]) -> list[list[int]]:
-        return grouped(rows, lambda row: row - self._prompts[row].rotation)
+        questions = grouped(rows, lambda row: row - self._prompts[row].rotation)
+        if self._is_hooked:  # a question's rotations may differ by a token
+            return [alike for question in questions for alike in self._by_length(question)]
+        return questions
+
+    def _by_length(self, rows: Sequence[int]) -> list[list[int]]:
+        return grouped(sorted(rows, key=self._length, reverse=True), self._length)
 
 
 def _attention_window(model: Model) -> int:

@@ -11,6 +11,7 @@ from kappa_lens.data.prompter import Prompter
 from kappa_lens.data.prompts import Prompt, format_record
 from kappa_lens.data.splits import clusters
 from kappa_lens.engine.batches.batch import Batch
+from kappa_lens.engine.batches.unpacked import PlainBatch
 from kappa_lens.engine.cache.shards import Values
 from kappa_lens.engine.model import Model
 from kappa_lens.maths.options import padded_ids
@@ -74,6 +75,9 @@ def read_option_tokens(batch: Batch, layers: Sequence[int]) -> Values:
 
 def read_after_answer(batch: Batch, layers: Sequence[int]) -> Values:
     """Append each label in turn, and read the right one's residuals less the others' mean."""
+    if batch.model.user_points:  # a hook on the last token must now act on the label alone
+        rows = range(len(batch.prompts))
+        batch = PlainBatch(batch.model, batch.prompts, rows, batch.option_ids.shape[1])
     answered = batch.extend(batch.option_ids.clamp(min=0), layers)
     contrasts = []
     for prompt, residuals, count in zip(batch.prompts, answered, batch.n_options, strict=True):

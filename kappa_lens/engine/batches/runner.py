@@ -1,7 +1,7 @@
 """Run prompts in batches, skipping those whose results are cached."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
 from kappa_lens.data.prompts import Prompt
@@ -13,6 +13,7 @@ from kappa_lens.engine.batches.sizes import sizes_for
 from kappa_lens.engine.cache.results import Results, distinct_keys
 from kappa_lens.engine.cache.shards import Values
 from kappa_lens.engine.model import Model
+from kappa_lens.engine.user_hooks.views import NeedsPlainPass
 from kappa_lens.utils import processes
 from kappa_lens.utils.adapters import require_hooks
 from kappa_lens.utils.devices import is_out_of_memory
@@ -108,11 +109,11 @@ class Runner:
                 planner.try_rows()
             self._planner = planner
 
-        def read_batch(batch_rows: list[int]) -> list[Values]:
+        def read_batch(batch_rows: list[int], lay_out: Callable[..., Batch]) -> list[Values]:
             batch = self._kept.pop(tuple(batch_rows), None)
             is_reused = batch is not None and bool(edits) and batch.serves(edits)
             if batch is None or not is_reused:
-                batch = planner.batch(batch_rows)
+                batch = lay_out(batch_rows)
                 batch.run(planner.names, stop_at_layer)
             share = self._loop.tokens / self._loop.planned_tokens  # less once memory has run out
             batch.replayed_tokens = int(share * self._sizes.replay)
@@ -133,7 +134,10 @@ class Runner:
             attempts = self._loop.attempts(remaining, planner.plan, store, description, self._free)
             for attempt in stack.enter_context(closing(attempts)):  # Ctrl-C ends its progress bar
                 with attempt:
-                    attempt.result = read_batch(attempt.rows)
+                    with suppress(NeedsPlainPass):
+                        attempt.result = read_batch(attempt.rows, planner.batch)
+                    if attempt.result is None:
+                        attempt.result = read_batch(attempt.rows, planner.plain_batch)
 
     def forget(self, rows: Sequence[int]) -> None:
         """Free the kept batches that hold any of `rows`."""

@@ -1,0 +1,1 @@
+"""Keep the fast paths exact under a user's own hooks."""
