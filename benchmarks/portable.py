@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kappa_lens as kl
 from kappa_lens.edits.option_lists.wording import says_cannot_tell
+from kappa_lens.engine.kernels import fast_linear_layers
 from kappa_lens.maths.intervals import paired_interval
 
 app = cyclopts.App()
@@ -125,7 +126,8 @@ def everyday(model: str, *sets: str, own: str | None = None, count: int = 500) -
     labels = [asker.encode(f" {label}")[0] for label in "ABCDE"]
     for source in sets:
         questions = _sample(kl.load_questions(source), count)
-        logits = asker.last_logits(list(map(_as_mmlu, questions)), edits)
+        with fast_linear_layers():
+            logits = asker.last_logits(list(map(_as_mmlu, questions)), edits)
         right = {
             name: torch.tensor(
                 [
@@ -177,7 +179,8 @@ def demo() -> None:
         texts, answers = zip(
             *(_prompt(asker, questions, q, rng, **shape) for q in test), strict=True
         )
-        logits = asker.last_logits(texts, {"edited": study.edit})
+        with fast_linear_layers():
+            logits = asker.last_logits(texts, {"edited": study.edit})
         labels = shape.get("labels", "ABCDE")[: shape.get("count", 3)]
         spelt = [[asker.encode(space + label) for space in ("", " ")] for label in labels]
         ids = torch.tensor([[row[0] for row in rows if len(row) == 1] for rows in spelt])
