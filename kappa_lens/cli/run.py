@@ -1,6 +1,7 @@
 """`kappa-lens run`."""
 
 from dataclasses import field, fields, make_dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +14,10 @@ from kappa_lens.utils.errors import KappaLensError
 # The prompt has flags of its own, and a method is Python code.
 _NOT_FLAGS = ("prompt_format", "methods")
 # The settings that are typed with commas between their items, and each one's kind of item.
-_LISTS = {"baselines": str, "extras": str, "first_layers": int, "alphas": float, "betas": float}
+_LISTS = {
+    **dict.fromkeys(("baselines", "skip", "extras"), str),
+    **{"first_layers": int, "alphas": float, "betas": float},
+}
 
 
 def _study_flags() -> type:
@@ -74,7 +78,8 @@ def run(
     from kappa_lens.study.run import check_study, run_study
 
     check_study(questions, config)  # before the model loads
-    result = run_study(loading.load(model), questions, **vars(config))
+    first_results = partial(_write_first_results, out)
+    result = run_study(loading.load(model), questions, first_results=first_results, **vars(config))
     try:  # files first, since a closed pipe stops printing; the table even if writing fails
         result.write_report(out)
     finally:
@@ -82,6 +87,19 @@ def run(
     print(f"\nReport: {out / 'report.html'}")
     if to_use := edit_to_use(result.results):
         print(f"Edit to use: {out / FILES[to_use]}")
+
+
+def _write_first_results(out: Path, study: Any) -> None:
+    from kappa_lens.utils import processes
+    from kappa_lens.utils.text import say
+
+    try:
+        study.write_report(out)
+    except KappaLensError as error:  # the study goes on, since its own write may yet succeed
+        say(f"The first results were not written. {error}")
+        return
+    if processes.rank() == 0:
+        say(f"The first results are in {out / 'report.html'}.")
 
 
 def _config_of(flags: Any) -> StudyConfig:

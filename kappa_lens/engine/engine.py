@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,7 +36,6 @@ from kappa_lens.engine.batches.runner import Readout, Runner
 from kappa_lens.engine.batches.sizes import sizes_for
 from kappa_lens.engine.cache.identity import model_fingerprint, runs_foreign_code
 from kappa_lens.engine.cache.results import Results, distinct_keys
-from kappa_lens.engine.cache.shards import Shards, Values
 from kappa_lens.engine.model import Model
 from kappa_lens.engine.prompt_set import PromptSet
 from kappa_lens.engine.replay.edits import replay_edits
@@ -45,10 +45,12 @@ from kappa_lens.engine.replay.single_prompt import PromptPass
 from kappa_lens.engine.untrained import untrained_twin
 from kappa_lens.maths.options import masked
 from kappa_lens.probing.activations import Activations, hook_name
+from kappa_lens.probing.fit_site import FitSite
 from kappa_lens.utils import processes
 from kappa_lens.utils.adapters import Hook
 from kappa_lens.utils.disk.activation_store import ActivationStore
 from kappa_lens.utils.disk.cache import cache_is_off, model_folder
+from kappa_lens.utils.disk.shards import Shards, Values
 from kappa_lens.utils.errors import KappaLensError
 from kappa_lens.utils.fingerprint import OpaqueError, fingerprint
 from kappa_lens.utils.layers import chosen_layers
@@ -190,7 +192,9 @@ class Engine:
         if len(self._layers) < self.model.n_layers:
             values["_layers"] = self._layers_before(stop)
         warnings = tuple(dict.fromkeys([*prompt_set.blank.warnings, *self.notes]))
-        return replace(prompt_set.blank, warnings=warnings, **values).select(rows)
+        return replace(prompt_set.blank, warnings=warnings, _site=self.fit_site, **values).select(
+            rows
+        )
 
     def steer(
         self,
@@ -215,12 +219,18 @@ class Engine:
         require_within(edits, self.model.n_layers)
         prompt_set, rows = self._set_with(prompts)
         paired = paired and self.model.is_low_precision
-        about = "outcomes", edits, follow_up, paired, prompt_set.n_slots
-        results = self._results(about, {row: prompt_set.runner.keys[row] for row in rows})
+        about = "outcomes", edits, paired, prompt_set.n_slots
+        keys = {row: prompt_set.runner.keys[row] for row in rows}
+        results = self._results((about, follow_up), keys)
         readouts = self._collecting(prompt_set)
         readouts[results] = partial(replay_edits, edits=edits, follow_up=follow_up, paired=paired)
         prompt_set.runner.fill(rows, readouts, description, edits=edits, keep=keep)
         outcomes = Outcome.unstack(results.values)
+        if follow_up:  # so that the same edits without it need no pass either
+            alone = self._results((about, None), keys)
+            with alone.shards:
+                alone.load(rows)
+                alone.add(rows, Outcome.stack(outcomes[: len(edits)]))
         if not paired:
             return outcomes
         collected = self.collect(prompts)
@@ -421,6 +431,11 @@ class Engine:
         """A digest of the model's weights and settings, as they were when it was first needed."""
         return model_fingerprint(self.model)
 
+    @property
+    def fit_site(self) -> FitSite:
+        """Where probes are fitted on this model's activations."""
+        return FitSite(self.model.device, self._cache_folder())
+
     @cached_property
     def locator(self) -> Locator:
         """What an edit needs to find the options in this model's tokens and this format."""
@@ -502,12 +517,16 @@ class Engine:
 
     def _results(self, about: Any, keys: Mapping[int, str]) -> Results:
         """Make results that are cached under `about`, unless caching would be unsafe."""
-        if self._can_cache:
-            name, dtype = self.model.description["model"], self.model.description["dtype"]
+        if folder := self._cache_folder():
             with suppress(OpaqueError):  # such as an edit of the user's own class
-                folder = model_folder(name, dtype, str(self.fingerprint)) / fingerprint(about)
-                return Results(Shards(folder, self.notes), keys, self.budget)
+                return Results(Shards(folder / fingerprint(about), self.notes), keys, self.budget)
         return self._uncached_results(keys)
+
+    def _cache_folder(self) -> Path | None:
+        if not self._can_cache:
+            return None
+        name, dtype = self.model.description["model"], self.model.description["dtype"]
+        return model_folder(name, dtype, str(self.fingerprint))
 
     def _uncached_results(self, keys: Mapping[int, str]) -> Results:
         return Results(Shards(None, self.notes), keys, self.budget)

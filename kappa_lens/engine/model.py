@@ -43,6 +43,7 @@ class Model:
     Attributes:
         user_points: The hook points that carry a user's hooks, or will in every pass.
         is_low_precision: Whether it rounds enough for the layout of a batch to change an answer.
+        n_tokens_run: How many have gone through it so far.
     """
 
     def __init__(self, raw: Any, fwd_hooks: Sequence[Hook] = ()) -> None:
@@ -58,6 +59,7 @@ class Model:
         is_narrow = self.dtype.itemsize < 4 or self._is_quantised
         self.is_low_precision = is_narrow or torch.is_autocast_enabled(self.device.type)
         self.points: dict[str, Any] = dict(raw.hook_dict)
+        self.n_tokens_run = 0
         self.returned_state: Any = None  # a recurrent model's, after its last pass
         self._blocks_give_tuples = False  # as those of Bloom and some others do; seen in a pass
         roots = [raw, raw.original_model] if self.is_bridge else [raw]
@@ -152,6 +154,7 @@ class Model:
         """
         if gradients and self._is_quantised and any(map(_is_repacked, self.raw.parameters())):
             raise RuntimeError("bitsandbytes has repacked its weights for a kernel that has none")
+        self.n_tokens_run += tokens.numel()
         if unembed is None:
             unembed = torch.full((len(tokens), 1), -1)
         if self.is_bridge:

@@ -6,9 +6,8 @@ principal axes, where a diagonal is a good preconditioner, and conjugate gradien
 all sites, targets and penalties in the same matrix products.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from einops import rearrange
@@ -16,10 +15,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from kappa_lens.maths.options import masked
-from kappa_lens.utils.devices import cached_on_device, to_device, where_it_fits
+from kappa_lens.utils.devices import cached_on_device, to_device
 from kappa_lens.utils.layers import place_of
-
-Fitted = TypeVar("Fitted")
 
 PENALTIES = (100.0, 10.0, 1.0, 0.1, 0.01, 1e-3, 1e-4)
 _MAX_STEPS = 500
@@ -71,16 +68,6 @@ class Examples:
 
     def to(self, device: torch.device) -> "Examples":
         return Examples(self.features.to(device), self.targets.to(device), self.valid.to(device))
-
-
-def fit_on(
-    device: torch.device,
-    fit: Callable[[Examples, Examples], Fitted],
-    train: Examples,
-    validation: Examples,
-) -> Fitted:
-    """Run `fit` on this device if it is a GPU with room, and otherwise on the CPU."""
-    return where_it_fits(lambda place: fit(train.to(place), validation.to(place)), device)
 
 
 def fit_softmax(

@@ -15,6 +15,7 @@ from kappa_lens.data.questions import SPLITS
 from kappa_lens.data.splits import SHARES, assign_clusters
 from kappa_lens.maths.options import slot_mask
 from kappa_lens.probing.display import ShowsFrame
+from kappa_lens.probing.fit_site import FitSite
 from kappa_lens.utils.adapters import padding_ids
 from kappa_lens.utils.devices import CPU
 from kappa_lens.utils.disk.activation_store import ActivationStore
@@ -23,7 +24,7 @@ from kappa_lens.utils.layers import chosen_layers, place_of
 
 STREAM_POINTS = ("resid_", "attn_out", "mlp_out")
 _MOST_OPTIONS = 256
-_NOT_BY_PROMPT = ("hook_point", "option_directions", "origin", "warnings", "_layers", "_device")
+_NOT_BY_PROMPT = ("hook_point", "option_directions", "origin", "warnings", "_layers", "_site")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,7 +69,7 @@ class Activations(ShowsFrame):
     warnings: Sequence[str] = ()
     _option_stack: ActivationStore | None = None
     _layers: tuple[int, ...] | None = None  # None for all of the model's
-    _device: torch.device = CPU  # where they were computed, and so where probes are fitted
+    _site: FitSite = field(default_factory=FitSite)
 
     def __len__(self) -> int:
         return len(self.answers)
@@ -213,7 +214,7 @@ class Activations(ShowsFrame):
             clusters=clusters,
             hook_point=hook_point,
             _layers=numbers,
-            _device=device,
+            _site=FitSite(device),
         )
 
     @classmethod

@@ -1,7 +1,6 @@
 """Fit a probe's weights at every layer, with its L2 penalty chosen on validation."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import torch
 from einops import rearrange
@@ -14,7 +13,6 @@ from kappa_lens.maths.softmax import (
     PENALTIES,
     Examples,
     LinearProbe,
-    fit_on,
     fit_shared,
     fit_softmax,
 )
@@ -41,13 +39,12 @@ def fit_layers(
     A target is "knowledge" for the right option, "choice" for the model's, or "distribution" for
     the model's probabilities. The probes are indexed [layer, *head, target].
     """
-    fit = partial(fit_softmax, penalties=penalties)
     fits = [
-        fit_on(train._device, fit, *examples)
+        train._site.fit(fit_softmax, *examples, penalties=penalties)
         for examples in _chunks(train, validation, targets, progress)
     ]
-    probes, losses, chosen = zip(*fits, strict=True)
-    return _joined(probes, train), _on_cpu(losses), _on_cpu(chosen)
+    weight, bias, losses, chosen = map(torch.cat, zip(*fits, strict=True))
+    return _by_layer(weight, bias, train), losses, chosen
 
 
 def for_target(probes: LinearProbe, target: int) -> LinearProbe:
@@ -58,13 +55,12 @@ def for_target(probes: LinearProbe, target: int) -> LinearProbe:
 
 def fit_mlp_layers(train: Activations, validation: Activations, progress: bool = False) -> MlpProbe:
     """Fit a knowledge probe with a hidden layer at each site, indexed [layer, *head]."""
-    probes = [
-        fit_on(train._device, fit_mlp, *examples)[0]
+    fits = [
+        train._site.fit(fit_mlp, *examples)
         for examples in _chunks(train, validation, ["knowledge"], progress)
     ]
-    hidden = _joined([probe.hidden for probe in probes], train)
-    output = _joined([probe.output for probe in probes], train)
-    return MlpProbe(hidden, output)
+    hidden_weight, hidden_bias, weight, bias, _ = map(torch.cat, zip(*fits, strict=True))
+    return MlpProbe(_by_layer(hidden_weight, hidden_bias, train), _by_layer(weight, bias, train))
 
 
 def fit_option_layers(
@@ -75,10 +71,10 @@ def fit_option_layers(
     for layer in progress_bar(train.layers, "Fitting the option probe", disable=not progress):
         fitted = option_examples(train.option_layer(layer), train)
         tuned = option_examples(validation.option_layer(layer), validation)
-        vector, _, penalty = fit_on(train._device, fit_shared, fitted, tuned)
+        vector, _, penalty = train._site.fit(fit_shared, fitted, tuned)
         vectors.append(vector)
         penalties.append(penalty)
-    return _on_cpu(vectors), _on_cpu(penalties)
+    return torch.cat(vectors), torch.cat(penalties)
 
 
 def option_examples(by_option: Float[Tensor, "prompt option d"], rows: Activations) -> Examples:
@@ -122,12 +118,6 @@ def _targets(rows: Activations, names: Sequence[str]) -> tuple[Tensor, Tensor]:
     return torch.stack(targets), slot_mask(torch.stack(counts), logits.shape[1])
 
 
-def _joined(chunks: Sequence[LinearProbe], rows: Activations) -> LinearProbe:
+def _by_layer(weight: Tensor, bias: Tensor, rows: Activations) -> LinearProbe:
     sites = rows.shape[1:-1]
-    weight = _on_cpu([chunk.weight for chunk in chunks]).unflatten(0, sites)
-    bias = _on_cpu([chunk.bias for chunk in chunks]).unflatten(0, sites)
-    return LinearProbe(weight, bias, rows._layers)
-
-
-def _on_cpu(parts: Sequence[Tensor]) -> Tensor:
-    return torch.cat([part.cpu() for part in parts])
+    return LinearProbe(weight.unflatten(0, sites), bias.unflatten(0, sites), rows._layers)

@@ -70,6 +70,8 @@ def check_writable(folder: Path, names: Iterable[str] = NAMES) -> None:
 def write_files(folder: Path, contents: Mapping[str, str | bytes]) -> Path | None:
     """Replace the run in `folder`. If that was a different one, keep it and return where.
 
+    A study's first results give way to its finished ones, and never take their place.
+
     Name the report first: should this be killed, that file says that the folder is incomplete.
     """
     if processes.rank() > 0:
@@ -82,6 +84,8 @@ def write_files(folder: Path, contents: Mapping[str, str | bytes]) -> Path | Non
     with _output_folder(folder), _locked(folder):
         _require_replaceable(folder, list(new))
         earlier = [folder / name for name in _EVERY_NAME if _is_ours(folder / name)]
+        if earlier and _is_pending(new) and _is_same_run(earlier, new):
+            return None
         if not earlier or _is_same_run(earlier, new):
             _replace_run(folder, earlier, new)
             return None
@@ -223,9 +227,17 @@ def _is_same_run(earlier: list[Path], new: Mapping[str, bytes]) -> bool:
     report, *others = earlier
     if report.stat().st_mtime > max(path.stat().st_mtime for path in others) + _EDITED_AFTER:
         return False
+    results = next((path for path in others if path.name == "results.json"), None)
+    if results and (_is_pending(new) or _is_pending({results.name: results.read_bytes()})):
+        others.remove(results)  # the edits and the predictions are final from the first
     return all(
         _comparable(path, path.read_bytes()) == _comparable(path, new[path.name]) for path in others
     )
+
+
+def _is_pending(files: Mapping[str, bytes]) -> bool:
+    """Say whether these are a study's first results, from before its controls ran."""
+    return bool(_results_in(files.get("results.json", b"")).get("pending"))
 
 
 def _comparable(path: Path, content: bytes) -> Any:

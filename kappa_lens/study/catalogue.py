@@ -1,9 +1,9 @@
 """Every built-in method and control by name, and which of them a study runs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from kappa_lens.report.captions import Caption, Captions, capitalised
-from kappa_lens.study.config import StudyConfig
+from kappa_lens.study.config import BANDS, HARM, StudyConfig
 from kappa_lens.study.controls.base import Control
 from kappa_lens.study.controls.probes import LABEL_CURVE
 from kappa_lens.study.controls.run import CONTROL_INFOS, CONTROLS
@@ -74,10 +74,26 @@ def methods_for(config: StudyConfig, data: StudyData) -> list[StudyMethod]:
 
 def controls_for(config: StudyConfig, data: StudyData) -> list[type[Control]]:
     """List the controls that a study runs. All of them need the answer key."""
-    if not (config.controls and data.has_labels):
+    _check_skipped(config.skip)
+    if not data.has_labels:
         return []
     extras = extras_for(config, data)
-    return [control for control in CONTROLS if not control.is_extra or control.name in extras]
+    wanted = [control for control in CONTROLS if not control.is_extra or control.name in extras]
+    return [control for control in wanted if config.runs(control.name)]
+
+
+def _check_skipped(names: Sequence[str]) -> None:
+    usual = [control for control in CONTROLS if not control.is_extra]
+    known = [*(control.name for control in usual), HARM, BANDS]
+    for name in names:
+        if name not in known:
+            raise KappaLensError(f"Unknown control {name!r} in skip; use {', '.join(known)}.")
+    blind = [control.name for control in usual if control.is_blind]
+    if set(blind) <= set(names):
+        raise KappaLensError(
+            f"The other controls build on one of {', '.join(blind)}; keep one, or leave out all "
+            "the controls with --no-controls (controls=False)."
+        )
 
 
 def extras_for(config: StudyConfig, data: StudyData) -> list[str]:

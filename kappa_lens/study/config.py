@@ -11,6 +11,7 @@ from kappa_lens.utils.errors import KappaLensError
 from kappa_lens.utils.memory import DEFAULT_MEMORY, Budget
 
 PAPER_PROTOCOL, AUTHORS_PROTOCOL = "paper", "paper:authors"
+HARM, BANDS = "harm", "bands"  # what `skip` takes besides the controls' names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,8 @@ class StudyConfig:
         methods: Your own, by name. Each is given a `kl.Training`, and returns a list of `kl.Edit`
             or `kl.Rescoring`.
         controls: Run the controls and the geometry's bands, and check the edits for harm.
+        skip: Controls to leave out, by name, such as untrained_model and cloze. "harm" stands for
+            the checks for harm, and "bands" for the geometry's.
         extras: "all", or any of few_shot, true_false, label_curve, held_out_categories and loreft,
             which are slower.
         folds: Test every question, by cross-validation with this many folds.
@@ -54,6 +57,7 @@ class StudyConfig:
     baselines: Sequence[str] | None = None
     methods: Mapping[str, Any] | None = None
     controls: bool = True
+    skip: Sequence[str] = ()
     extras: Sequence[str] = ()
     folds: int | None = None
     seeds: int | Sequence[int] | None = None
@@ -75,6 +79,7 @@ class StudyConfig:
         further_seeds = _further_seeds(self.seeds, seed)
         plain = {
             "extras": [self.extras] if isinstance(self.extras, str) else list(self.extras),
+            "skip": [self.skip] if isinstance(self.skip, str) else list(self.skip),
             "seed": seed,
             "seeds": int(self.seeds) if isinstance(self.seeds, Integral) else further_seeds,
             "first_layers": _whole_numbers("first_layers", self.first_layers),
@@ -88,6 +93,10 @@ class StudyConfig:
     def recipe_name(self) -> str:
         """The recipe that was named, or else the one that goes with the protocol."""
         return self.recipe or ("paper" if self.protocol else "default")
+
+    def runs(self, control: str) -> bool:
+        """Say whether that control is switched on, and not skipped."""
+        return self.controls and control not in self.skip
 
     @property
     def further_seeds(self) -> list[int]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kappa_lens import __version__
@@ -26,14 +26,20 @@ from kappa_lens.study.verdict.decomposition import GapDecomposition
 
 @dataclass(frozen=True)
 class Findings:
-    """What the stages returned. `notes` are the controls' and the repeats' warnings."""
+    """What the stages returned.
+
+    Attributes:
+        notes: The controls' and the repeats' warnings.
+        is_pending: Whether those stages are still to come.
+    """
 
     folds: Sequence[Fold]
     layers: list[Row]
-    label_curve: list[Row]
-    robustness: Robustness
-    repeats: SeedResults
-    notes: Sequence[str]
+    label_curve: list[Row] = field(default_factory=list)
+    robustness: Robustness = field(default_factory=Robustness)
+    repeats: SeedResults = field(default_factory=SeedResults)
+    notes: Sequence[str] = ()
+    is_pending: bool = False
 
 
 def summarise(runner: StudyRunner, found: Findings) -> Study:
@@ -42,7 +48,11 @@ def summarise(runner: StudyRunner, found: Findings) -> Study:
     with runner.timer.stage("measures"):
         scores, doubt = joined(folds), joined_doubt(folds)
     edit, names = study_edit(runner.config).name, scores.among(first.tested)
-    case = _case(folds, scores, edit)
+    case = replace(
+        _case(folds, scores, edit),
+        skipped=runner.config.skip,
+        is_pending=found.is_pending and runner.config.controls,
+    )
     parts = _decomposition(folds, scores, case.probe)
     trained = []
     if LOREFT.name in names:
@@ -50,6 +60,7 @@ def summarise(runner: StudyRunner, found: Findings) -> Study:
 
     results = {
         **_what_was_run(runner, folds),
+        "pending": found.is_pending,
         "warnings": _warnings(runner, found, scores, case),
         "verdict": verdict(scores, case, robustness, parts),
         "knew": parts.record() if parts else None,

@@ -200,12 +200,17 @@ def _indices(values: Sequence[int | None]) -> pd.Series:
     return pd.Series(values, dtype=object if None in values else "int64")
 
 
-def measure_layers(engine: Engine, folds: Sequence[Fold], seed: int, bands: bool) -> list[Row]:
-    """Measure the gap over all the folds' test rows, and the mean of their geometry."""
+def measure_layers(
+    engine: Engine | None, folds: Sequence[Fold], seed: int, bands: bool
+) -> list[Row]:
+    """Measure the gap over all the folds' test rows, and the mean of their geometry.
+
+    Without an engine, that leaves out the Jacobian.
+    """
     n_tested, weighted = sum(len(fold.scores.rows) for fold in folds), []
     for fold in folds:
         jacobian = None
-        if fold.activations.has_options:  # it shows where the portable edit would write
+        if engine and fold.activations.has_options:  # it shows where the portable edit would write
             jacobian = mean_jacobian(engine, questions_of(fold.activations.split("train").prompts))
         geometry = geometry_by_layer(
             fold.probes,

@@ -58,7 +58,7 @@ def test_every_current_format_has_a_sample():
 @pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: schema.kind)
 def test_a_schema_stores_every_field_of_its_class(schema):
     left_out = {field.name for field in fields(schema.cls)} - set(schema.attributes.values())
-    assert left_out <= {"_device"}  # which is this machine's
+    assert left_out <= {"_site"}  # which is this machine's
 
 
 def test_probes_can_be_fitted_again_on_a_stored_study(stored):

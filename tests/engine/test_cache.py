@@ -13,7 +13,7 @@ from command import main
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens.engine.cache import shards
+from kappa_lens.utils.disk import shards
 from kappa_lens.utils.disk.cache import cache_limit
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cache_folder")]

@@ -25,7 +25,7 @@ import os, pathlib, signal, sys
 import tiny
 from kappa_lens.cli import main
 from kappa_lens.engine.batches.batch import Batch
-from kappa_lens.engine.cache import shards
+from kappa_lens.utils.disk import shards
 
 log, fatal_shard, *arguments = sys.argv[1:]
 shards._SHARD_SECONDS, written, rename, run = 0, [], pathlib.Path.replace, Batch.run

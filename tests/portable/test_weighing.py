@@ -9,6 +9,7 @@ from sklearn.linear_model import LogisticRegression
 
 import kappa_lens as kl
 from kappa_lens.data.prompter import Prompter
+from kappa_lens.probing.fit_site import FitSite
 from kappa_lens.study.portable.option_reader import OptionTokens, fit_reader
 from kappa_lens.study.portable.weighing import GENERAL, weighed
 from kappa_lens.utils.disk.activation_store import ActivationStore
@@ -44,7 +45,7 @@ def edit(portable):
 
 def test_the_reader_finds_what_was_planted_at_the_next_token():
     train, validation = (planted(*[(USUAL, WORDS, 3, 0)] * 3, seed=seed) for seed in (0, 1))
-    reader = fit_reader([train], [validation], torch.device("cpu"))
+    reader = fit_reader([train], [validation], FitSite())
     assert reader.vectors[1, 0] > 0.8 * reader.vectors.norm()
 
 

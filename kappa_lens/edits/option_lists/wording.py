@@ -201,10 +201,12 @@ def _names_an_option(text: str, options: Sequence[str]) -> bool:
     """Tell whether the text holds an option's whole text, or its longest word."""
     text = text.casefold()
     for option in map(str.casefold, options):
-        if re.search(rf"(?<![^\W{UNSPACED}]){re.escape(option)}(?![^\W{UNSPACED}])", text):
+        # The plain search comes first, since each option's pattern is slow to compile.
+        whole = rf"(?<![^\W{UNSPACED}]){re.escape(option)}(?![^\W{UNSPACED}])"
+        if option in text and re.search(whole, text):
             return True
         word = max(_WORD.findall(option), key=len, default="")
         is_telling = len(word) > 4 and not (_ANSWERING.match(word) or _CHOOSING.match(word))
-        if is_telling and re.search(rf"\b{word}", text):
+        if is_telling and word in text and re.search(rf"\b{word}", text):
             return True
     return False

@@ -178,7 +178,8 @@ class Batch(ABC):
         self._trimmed_for = reuse
         widest = max(reuse.spans.values(), default=1)
         self._hook_calls = [call.abridged(widest) for call in self._hook_calls]
-        return sum(each.nbytes for each in (*kept.values(), *self._hook_calls))
+        for_hooks = sum(call.nbytes for call in self._hook_calls)
+        return sum(tensor.nbytes for tensor in kept.values()) + for_hooks
 
     def serves(self, edits: Sequence[Edit]) -> bool:
         """Tell whether the batch still holds all that a replay of those edits needs."""

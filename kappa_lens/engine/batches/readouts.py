@@ -12,12 +12,12 @@ from kappa_lens.data.prompts import Prompt, format_record
 from kappa_lens.data.splits import clusters
 from kappa_lens.engine.batches.batch import Batch
 from kappa_lens.engine.batches.unpacked import PlainBatch
-from kappa_lens.engine.cache.shards import Values
 from kappa_lens.engine.model import Model
 from kappa_lens.maths.options import padded_ids
 from kappa_lens.probing.activations import STREAM_POINTS, Activations, hook_name
 from kappa_lens.utils.devices import downloaded
 from kappa_lens.utils.disk.activation_store import ActivationStore
+from kappa_lens.utils.disk.shards import Values
 from kappa_lens.utils.errors import KappaLensError
 
 Position = int | Callable[[Prompt], int]
@@ -144,6 +144,5 @@ def blank_activations(
         option_ids=option_ids,
         option_directions=model.lens.directions(widest) if in_stream else None,
         warnings=tuple(prompter.notes(prompts)),
-        _device=model.device,
         origin=origin,
     )

@@ -11,12 +11,12 @@ from kappa_lens.engine.batches.loop import BatchLoop, too_long
 from kappa_lens.engine.batches.planner import BatchPlanner, VerifiedLimits
 from kappa_lens.engine.batches.sizes import sizes_for
 from kappa_lens.engine.cache.results import Results, distinct_keys
-from kappa_lens.engine.cache.shards import Values
 from kappa_lens.engine.model import Model
 from kappa_lens.engine.user_hooks.views import NeedsPlainPass
 from kappa_lens.utils import processes
 from kappa_lens.utils.adapters import require_hooks
 from kappa_lens.utils.devices import is_out_of_memory
+from kappa_lens.utils.disk.shards import Values
 from kappa_lens.utils.errors import KappaLensError
 from kappa_lens.utils.fingerprint import fingerprint
 from kappa_lens.utils.memory import Budget

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from kappa_lens.engine.cache.shards import Shards, Values, take
 from kappa_lens.utils.disk.activation_store import ActivationStore
+from kappa_lens.utils.disk.shards import Shards, Values, take
 from kappa_lens.utils.fingerprint import fingerprint
 from kappa_lens.utils.memory import Budget
 

@@ -16,7 +16,7 @@ from kappa_lens.utils.patches import TemporaryPatches, lock_of, pytorch_hooks
 
 def obstacle_in_hooks(model: Model, prompt: Prompt) -> str | None:
     """Say why the user's hooks need plain passes, or return None if they may not."""
-    functions = [function for _, function in model.fwd_hooks]
+    functions: list[Any] = [function for _, function in model.fwd_hooks]
     for point in model.user_points:
         functions += [getattr(handle, "user_hook", None) for handle in point.fwd_hooks]
     if any(map(_is_edit, functions)):

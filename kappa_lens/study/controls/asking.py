@@ -98,6 +98,7 @@ class Cloze(ByLikelihood):
     name = "cloze"
     title = "scoring each option's text"
     about = "Cloze: what the model says without labels. Validation chose how to normalise it."
+    cost = 0.5
 
     @staticmethod
     def exchanges(question: Question) -> list[tuple[str, str]]:

@@ -59,6 +59,7 @@ class Control:
         is_extra: Whether it runs only when `extras` names it.
         runs_under_hooks: False if it takes another model or another kind of prompt, on which a
             user's hooks may not work.
+        cost: Its time, roughly, as a share of the time to collect all of the study's prompts.
         notes: Its warnings.
     """
 
@@ -69,6 +70,7 @@ class Control:
     is_cheaper_fix: ClassVar[bool] = False
     is_extra: ClassVar[bool] = False
     runs_under_hooks: ClassVar[bool] = True
+    cost: ClassVar[float] = 0
 
     def __init__(self, inputs: ControlInputs) -> None:
         self.inputs = inputs

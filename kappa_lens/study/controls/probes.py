@@ -73,6 +73,7 @@ class ChoicesOnly(OtherActivations):
     title = "{probe} without the question"
     about = "Near {probe}, it means that the options give the answer away."
     is_blind = True
+    cost = 0.5
 
     def __init__(self, inputs: ControlInputs) -> None:
         super().__init__(inputs)
@@ -90,6 +91,7 @@ class UntrainedModel(OtherActivations):
     title = "{probe} on an untrained model"
     about = "Near {probe}, it means that the labels teach the task."
     runs_under_hooks = False
+    cost = 0.8
 
     def __init__(self, inputs: ControlInputs) -> None:
         super().__init__(inputs)

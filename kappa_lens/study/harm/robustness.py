@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
-from kappa_lens.data.prompts import questions_of, with_answer_at
+from kappa_lens.data.prompts import Prompt, questions_of, with_answer_at
 from kappa_lens.data.questions import Question
 from kappa_lens.edits.base import Edit
 from kappa_lens.edits.option_lists.lists import ALPHABETS
@@ -19,6 +19,8 @@ from kappa_lens.study.scores import BASE, Scores
 
 _FEWEST_ASKED = 30  # questions a format
 _ASKED_SHARE = 1 / 12  # of the test's prompts, so that six formats cost half as much as it
+_N_FORMATS = 6
+_HARM_TOKENS = 22_000  # in the four checks, with a usual tokenizer
 
 
 @dataclass(frozen=True)
@@ -69,13 +71,23 @@ def measure_robustness(engine: Engine, config: StudyConfig, fold: Fold) -> Robus
     return Robustness(text_kl, texts, _in_other_formats(engine, fold, with_base), harm)
 
 
+def expected_tokens(test: Sequence[Prompt]) -> float:
+    """Roughly count the tokens that `measure_robustness` runs in a study with these prompts."""
+    n_asked = min(_n_asked(len(test)), len(questions_of(test)))
+    return _HARM_TOKENS + _N_FORMATS * n_asked * fmean(len(prompt.tokens) for prompt in test)
+
+
+def _n_asked(n_test_prompts: int) -> int:
+    return max(_FEWEST_ASKED, int(_ASKED_SHARE * n_test_prompts))
+
+
 def _in_other_formats(
     engine: Engine, fold: Fold, edits: Mapping[str, Edit]
 ) -> list[dict[str, Any]]:
     """Score the edits on some test questions, in each other format that fits the context."""
     train = questions_of(fold.activations.split("train").prompts)
     test = questions_of(fold.scores.rows.prompts)
-    wanted = max(_FEWEST_ASKED, int(_ASKED_SHARE * len(fold.scores.rows)))
+    wanted = _n_asked(len(fold.scores.rows))
     spaced = test[:: max(1, len(test) // wanted)][:wanted]
     # One order each, with the answer in every slot in turn.
     asked = [with_answer_at(question, slot) for slot, question in enumerate(spaced)]

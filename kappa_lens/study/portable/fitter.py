@@ -74,10 +74,10 @@ class PortableFitter:
                 "questions of your own, with a prompt_format that does."
             )
         train, validation = zip(*sets.values(), strict=True)
-        device, progress = self.engine.model.device, self.engine.progress
+        site, progress = self.engine.fit_site, self.engine.progress
 
         def fit() -> PortableKappa:
-            reader = fit_reader(train, list(map(_without_negated, validation)), device, progress)
+            reader = fit_reader(train, list(map(_without_negated, validation)), site, progress)
             edit = self._unweighed(reader, train, validation)
             return weighed(edit, dict(zip(sets, validation, strict=True)), alphas)
 

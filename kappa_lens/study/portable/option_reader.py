@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from einops import rearrange
@@ -13,7 +12,8 @@ from torch.nn.functional import pad
 from kappa_lens.data.prompts import Prompt
 from kappa_lens.edits.portable import PortableKappa
 from kappa_lens.maths.options import Logits, centered, masked, slot_mask
-from kappa_lens.maths.softmax import Examples, fit_on, fit_shared
+from kappa_lens.maths.softmax import Examples, fit_shared
+from kappa_lens.probing.fit_site import FitSite
 from kappa_lens.utils.disk.activation_store import ActivationStore
 from kappa_lens.utils.progress import progress_bar
 
@@ -78,17 +78,16 @@ class OptionReader:
 def fit_reader(
     train: Sequence[OptionTokens],
     validation: Sequence[OptionTokens],
-    device: torch.device,
+    site: FitSite,
     progress: bool = False,
 ) -> OptionReader:
     """Fit one reader for all the sets. Validation loss chooses its layer and penalty."""
     n_slots = max(int(rows.n_options.max()) for rows in (*train, *validation))
-    fit = partial(fit_shared, penalties=_PENALTIES, rotate=False)
     found = []
     for layer in progress_bar(train[0].layers, "Fitting the reader", disable=not progress):
         fitted, tuned = _examples(train, layer, n_slots), _examples(validation, layer, n_slots)
-        vector, loss, _ = fit_on(device, fit, fitted, tuned)
-        found.append((loss.item(), OptionReader(layer, vector[0].cpu().view(2, -1))))
+        vector, loss, _ = site.fit(fit_shared, fitted, tuned, penalties=_PENALTIES, rotate=False)
+        found.append((loss.item(), OptionReader(layer, vector[0].view(2, -1))))
     return min(found, key=lambda pair: pair[0])[1]
 
 

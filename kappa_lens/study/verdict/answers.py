@@ -1,5 +1,6 @@
 """Answer the six questions of the verdict. Every "yes" rests on an interval above zero."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from kappa_lens.probing.kinds import KnowledgeProbe, OptionProbe, Probe
@@ -34,6 +35,8 @@ _QUESTIONS = {
 }
 _BLIND = [info.name for info in CONTROL_INFOS if info.is_blind]
 _CHEAPER_FIXES = [info.name for info in CONTROL_INFOS if info.is_blind or info.is_cheaper_fix]
+_WITNESSES = [info.name for info in CONTROL_INFOS if info.is_witness]
+_PENDING = Answer("pending", "The controls have not finished.")
 _NO_CONTROLS = Answer("not checked", "The controls were not run.")
 # The best of several blind controls passes chance by luck now and then, so it needs a margin.
 _LEAK_MARGIN = 0.05
@@ -64,6 +67,8 @@ def verdict(
         answers = dict.fromkeys(_QUESTIONS, Answer("not checked", "The test has no answers."))
         summary = headline_without_answers(scores, case)
     answers["harm"] = judge_harm(case, robustness)
+    if case.is_pending and case.edit_to_use in case.saved:
+        answers["harm"] = _PENDING
     return {
         "summary": summary,
         "probe": case.probe.name,
@@ -89,16 +94,22 @@ def _answers(scores: Scores, case: Case, parts: GapDecomposition | None) -> dict
     """Answer each question in the light of those before it, so that none contradicts another."""
     edit, gap = case.judged_edit, judge_gap(scores, case.probe)
     has_gap = gap.answer == "yes"
-    needs_question = _needs_question(scores, case.probe)
+    needs_question = _unless_skipped(_needs_question(scores, case.probe), case, _BLIND)
     knew = parts.answer() if parts else _NO_CONTROLS
+    knew = _unless_skipped(knew, case, _BLIND)
+    if knew.answer == "no":  # which a witness could have overturned
+        knew = _unless_skipped(knew, case, _WITNESSES, doubted=["no"])
+    beats_baselines = above_guessing(scores, edit, _beats_baselines(scores, case))
     if needs_question.answer == "no" and knew.answer == "yes":
         knew = Answer("partly", f"{knew.reason} But the options alone give as much.")
     later = {
         "needs_question": needs_question,
         "closed": above_guessing(scores, edit, _closed(scores, case, has_gap)),
-        "beats_baselines": above_guessing(scores, edit, _beats_baselines(scores, case)),
+        "beats_baselines": _unless_skipped(beats_baselines, case, _CHEAPER_FIXES),
         "knew": knew,
     }
+    if case.is_pending:
+        later |= dict.fromkeys(["needs_question", "beats_baselines", "knew"], _PENDING)
     if not has_gap:
         doubt = "But there is no gap." if gap.answer == "no" else "But there is no clear gap."
         later = {key: each.doubted(doubt) for key, each in later.items()}
@@ -106,6 +117,16 @@ def _answers(scores: Scores, case: Case, parts: GapDecomposition | None) -> dict
         why = "On validation the knowledge probe showed no gap, so it is not judged."
         gap = Answer(gap.answer, f"{gap.reason} {why}")
     return {"gap": gap} | later
+
+
+def _unless_skipped(
+    answer: Answer, case: Case, controls: Sequence[str], doubted: Sequence[str] = ("yes", "partly")
+) -> Answer:
+    """Make an answer "unclear" if one of the controls that could have changed it was left out."""
+    skipped = [name for name in controls if name in case.skipped]
+    if not skipped or answer.answer not in doubted:
+        return answer
+    return Answer("unclear", f"{answer.reason} But you left out {', '.join(skipped)}.")
 
 
 def _needs_question(scores: Scores, probe: type[Probe]) -> Answer:

@@ -20,6 +20,8 @@ class Case:
         layer: The probe's, or None where folds have chosen their own.
         n_folds: 1 for a study without folds.
         empty_in_first_fold: Those of `edited` whose saved edit is empty all the same.
+        skipped: The controls that the user left out.
+        is_pending: Whether the controls are still to be run.
     """
 
     probe: type[Probe]
@@ -29,6 +31,8 @@ class Case:
     layer: int | None = None
     n_folds: int = 1
     empty_in_first_fold: Collection[str] = ()
+    skipped: Collection[str] = ()
+    is_pending: bool = False
 
     @property
     def judged_edit(self) -> str:

@@ -20,7 +20,7 @@ def judge_harm(case: Case, robustness: Robustness) -> Answer:
         reason = f"Only the first fold's edit is checked, and there {title_of(edit)} makes none."
         return Answer("not checked", reason)
     if edit not in robustness.text_kl:
-        reason = "That needs the controls, on a model without hooks of your own."
+        reason = "That needs the checks for harm, on a model without hooks of your own."
         return Answer("not checked", reason)
 
     answer, on_checks = _on_checks(edit, robustness)

@@ -10,7 +10,7 @@ NEGLIGIBLE = 0.05  # "no" needs an interval that rules out this much
 
 
 class Answer(NamedTuple):
-    """One verdict: "yes", "partly", "no", "unclear" or "not checked", and its reason."""
+    """One verdict: "yes", "partly", "no", "unclear", "not checked" or "pending", and its reason."""
 
     answer: str
     reason: str

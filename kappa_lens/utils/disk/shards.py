@@ -60,11 +60,12 @@ class Shards:
 
         Every process gets the first one's, so that all work from the very same numbers.
         """
-        local = self._read(rows)
+        local = self.read(rows)
         while found := processes.all_gather(next(local, None))[0]:
             yield found
 
-    def _read(self, rows: Mapping[str, int]) -> Iterator[tuple[list[int], Values]]:
+    def read(self, rows: Mapping[str, int]) -> Iterator[tuple[list[int], Values]]:
+        """Do what `find` does, for this process alone."""
         wanted = dict(rows)
         for path in self._paths():
             if not wanted:
