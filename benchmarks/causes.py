@@ -4,6 +4,7 @@ python benchmarks/causes.py
 """
 
 import warnings
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,9 @@ import kappa_lens as kl
 
 
 @torch.no_grad()
-def by_hand(model: Any, prompts: list[kl.Prompt], layer: int, head: int | None) -> float:
+def by_hand(
+    model: Any, prompts: list[kl.Prompt], layer: int, head: int | None, others: Sequence[Any] = ()
+) -> float:
     """The model's mean margin without that head, in hooked passes over batches of one length."""
 
     def silence(z: Tensor, hook: Any) -> Tensor:
@@ -28,7 +31,7 @@ def by_hand(model: Any, prompts: list[kl.Prompt], layer: int, head: int | None) 
     for length in {len(prompt.tokens) for prompt in prompts}:
         batch = [prompt for prompt in prompts if len(prompt.tokens) == length]
         tokens = torch.tensor([prompt.tokens for prompt in batch], device=model.W_E.device)
-        with model.hooks(fwd_hooks=hooks):
+        with model.hooks(fwd_hooks=[*others, *hooks]):
             logits = model(tokens, attention_mask=torch.ones_like(tokens), logits_to_keep=1)[:, -1]
         for prompt, row in zip(batch, logits, strict=True):
             options = row[list(prompt.option_ids)]

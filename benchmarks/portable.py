@@ -8,13 +8,12 @@ import copy
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from functools import partial
 from statistics import fmean
 from typing import Any
 
 import cyclopts
 import torch
-from measuring import hardware, timed
+from measuring import hardware
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kappa_lens as kl
@@ -169,7 +168,7 @@ def _as_mmlu(question: kl.Question) -> str:
 
 @app.command
 def demo() -> None:
-    """The demo's study, then its edit in twenty other shapes of prompt, and in generation."""
+    """The demo's study, then its edit in twenty other shapes of prompt."""
     questions = kl.load_questions("demo")
     study = kl.run_study(kl.load_model(DEMO_MODEL), questions, progress=False)
     print(hardware(), study, study.edit, study.results["timings"], *study.results["harm"], sep="\n")
@@ -191,8 +190,6 @@ def demo() -> None:
         totals.append(shares)
         print(f"| {name} | {100 * shares[0]:.0f} | {100 * shares[1]:.0f} |", flush=True)
     print("Mean:", *(f"{100 * fmean(column):.1f}" for column in zip(*totals, strict=True)))
-    for context in (100, 4000):
-        _slowdown(asker, study.edit, "The ferry left late.\n" * (context // 6) + texts[0])
 
 
 def _prompt(
@@ -222,26 +219,6 @@ def _prompt(
     if not shape.get("chat", True):
         return f"{turns[0]}\n{prefix}", slot
     return asker.chat(*turns[:-1], system=shape.get("system")) + prefix, slot
-
-
-@torch.no_grad()
-def _slowdown(asker: Asker, edit: kl.Edit, text: str) -> None:
-    tokens = torch.tensor([asker.encode(text)])
-    with edit.applied(asker.model):
-        cache = asker.model(tokens[:, :-1], logits_to_keep=1).past_key_values
-
-    def write() -> float:
-        settings = {"past_key_values": copy.deepcopy(cache), "min_new_tokens": 24}
-        return timed(partial(asker.model.generate, tokens, max_new_tokens=24, **settings))[1]
-
-    unedited, edited = [], []
-    for _ in range(5):
-        unedited.append(write())
-        with edit.applied(asker.model):
-            edited.append(write())
-    print(
-        f"After {tokens.shape[1]} tokens, generation is {min(edited) / min(unedited):.3f}× as long"
-    )
 
 
 if __name__ == "__main__":

@@ -18,10 +18,12 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import cyclopts
+import default_study
+import generating
 import torch
+import under_hooks
 import usual
 from measuring import Row, hardware, print_table, ratio, timed
 from torch import Tensor
@@ -30,7 +32,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import kappa_lens as kl
 from kappa_lens.edits.baselines import caa as fit_caa
 from kappa_lens.edits.baselines import caa_layers
-from kappa_lens.engine import generation, kernels
+from kappa_lens.engine import kernels
 from kappa_lens.engine.batches.sizes import sizes_for
 from kappa_lens.engine.engine import Engine
 from kappa_lens.engine.model import Model
@@ -160,7 +162,7 @@ def best_flops(models: Models, dtype: torch.dtype) -> float:
 
 def study(models: Models, questions: Sequence[kl.Question]) -> Iterator[Row]:
     settings = GRID | {"first_layers": [2 * models.ours.cfg.n_layers // 3], "progress": False}
-    settings |= {"baselines": (), "controls": False, "portable": False}
+    settings |= {"baselines": (), "controls": False, "portable": False, "cache": False}
     found, seconds = timed(lambda: kl.run_study(models.ours, questions, **settings))
     train, validation, test = map(found.activations.split, ("train", "validation", "test"))
 
@@ -193,26 +195,6 @@ def study(models: Models, questions: Sequence[kl.Question]) -> Iterator[Row]:
     notes = f"{len(questions)} questions in {seconds:.0f} s, of which {sweeping:.0%} is the sweep, "
     notes += f"against an estimated {usually / 3600:.1f} hours"
     yield "The whole study", "The usual way", ratio(usually, seconds), notes
-
-    with patch.object(Model, "run", autospec=True, side_effect=Model.run) as run:
-        _, again = timed(lambda: kl.run_study(models.ours, questions, **settings))
-    yield "A second run", "The first", f"{run.call_count} passes", f"{again:.0f} s"
-    yield generating(models, edit, test.prompts)
-
-
-def generating(models: Models, edit: kl.Edit, prompts: Sequence[kl.Prompt]) -> Row:
-    model, openings = Model(models.ours), [prompt.tokens[-8:] for prompt in prompts[:8]]
-
-    def seconds(hooks: Any) -> float:
-        return timed(lambda: generation.continue_greedily(model, openings, 12, hooks))[1]
-
-    with patch.object(generation, "end_tokens", return_value=set()):  # so both write as much
-        rounds = [
-            (seconds(lambda _: []), seconds(lambda at: edit.hooks(start=at))) for _ in range(5)
-        ]
-    plain, edited = map(min, zip(*rounds, strict=True))
-    notes = "three edited layers, 8 rows × 12 tokens, the best of five"
-    return "Generation with the edit", "Without it", f"{edited / plain - 1:+.1%}", notes
 
 
 def caa(models: Models, limit: int) -> Iterator[Row]:
@@ -257,16 +239,6 @@ def caa(models: Models, limit: int) -> Iterator[Row]:
     notes = f"{limit} questions, {len(edits)} settings; vectors agree to {error:.0e}, "
     notes += agreement(outcome.option_logits[chosen], logits)
     yield "CAA: fit, tune, score", "steering-vectors", ratio(theirs, seconds), notes
-
-
-def default_study(models: Models, questions: Sequence[kl.Question]) -> Iterator[Row]:
-    quiet = {"cache": False, "progress": False}
-    _, collecting = timed(lambda: kl.collect(models.ours, questions, options=True, **quiet))
-    found, seconds = timed(lambda: kl.run_study(models.ours, questions, **quiet))
-    stages = {name: spent / collecting for name, spent in found.results["timings"].items()}
-    notes = ", ".join(f"{name} {share:.2f}" for name, share in stages.items() if share >= 0.05)
-    notes = f"{len(questions)} questions in {seconds:.0f} s; {notes}"
-    yield "A default study's time", "Its own collection", ratio(seconds, collecting), notes
 
 
 def exploring(models: Models, questions: Sequence[kl.Question]) -> Iterator[Row]:
@@ -322,10 +294,10 @@ def help_imports() -> Iterator[Row]:
 
 
 def main(
-    model: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     limit: int = 200,
     sample_tokens: int = 2000,
-    only: str = "collection,other_sets,efficiency,study,default,explorer,caa,crowded,help",
+    only: str | None = None,
     cache: Path | None = None,
 ) -> None:
     """Print the table in Markdown.
@@ -334,7 +306,7 @@ def main(
         model: A model of Llama's architecture.
         limit: The questions of the studies. The other rows use 60 or fewer.
         sample_tokens: How many tokens each usual way is timed on.
-        only: The parts to run.
+        only: The parts to run, with commas between them. By default all.
         cache: A new folder in which the study's cache is left.
     """
     warnings.simplefilter("ignore", kl.KappaLensWarning)
@@ -355,7 +327,10 @@ def main(
         ),
         "efficiency": lambda: efficiency(models, sample("bbq-age", 60)[0]),
         "study": lambda: study(models, sample("bbq-age", limit)[0]),
-        "default": lambda: default_study(models, sample("bbq-age", limit)[0]),
+        "hooks": lambda: under_hooks.studies(ours, sample("bbq-age", 60)[0]),
+        "ablation": lambda: under_hooks.ablation(ours, sample("bbq-age", 30)[0]),
+        "default": lambda: default_study.rows(ours, sample("bbq-age", limit)[0]),
+        "generation": lambda: generating.rows(ours, plain, sample("bbq-age", 20)[0]),
         "explorer": lambda: exploring(models, sample("bbq-age", 20)[0]),
         "caa": lambda: caa(models, 50),
         "crowded": crowded,
@@ -366,7 +341,7 @@ def main(
         if cache:
             cache.mkdir(parents=True)
         os.environ |= {"KAPPA_LENS_CACHE": str(cache or scratch), "KAPPA_LENS_NO_CACHE": "0"}
-        print_table(row for name in only.split(",") for row in parts[name]())
+        print_table(row for name in (only.split(",") if only else parts) for row in parts[name]())
 
 
 if __name__ == "__main__":

@@ -59,7 +59,8 @@ def continue_greedily(
     with Watcher.of(model.raw).generating(Generation(length=tokens.shape[1])):
         for step in range(limit):
             inputs = _inputs(model, mask, tokens.shape[1], past)
-            logits, _ = model.run(tokens, prompts=shown, hooks=hooks, **inputs)
+            # The check walks every module, which is slow beside a single token.
+            logits, _ = model.run(tokens, prompts=shown, hooks=hooks, checks_hooks=False, **inputs)
             best, chosen = (part.cpu() for part in logits.max(-1))
             require_finite(best[is_writing], model)
             is_writing &= ~torch.isin(chosen[:, 0], stops)
@@ -71,6 +72,7 @@ def continue_greedily(
                 past = model.returned_state
             # A model that hands back no state reads the whole sequence again.
             tokens = torch.cat([tokens, chosen], dim=1) if past is None else chosen
+    model.require_same_hooks()
     return replies
 
 

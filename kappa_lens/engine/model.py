@@ -137,6 +137,7 @@ class Model:
         repeats: Repeats | None = None,
         route: HookRoute | None = None,
         gradients: bool = False,
+        checks_hooks: bool = True,
         **inputs: Any,
     ) -> tuple[Float[Tensor, "batch kept vocabulary"], dict[str, Tensor]]:
         """Make one forward pass, and return its logits and the activations in `names`.
@@ -150,6 +151,7 @@ class Model:
             fused: Use fused attention, within which no hook point fires.
             repeats: Positions that hold the same values, and are computed once.
             route: Calls the user's hooks, in place of the model.
+            checks_hooks: False leaves it to the caller to `require_same_hooks` after some passes.
             inputs: The model's other arguments.
         """
         if gradients and self._is_quantised and any(map(_is_repacked, self.raw.parameters())):
@@ -163,7 +165,8 @@ class Model:
             inputs |= {"names_filter": list(names), "return_cache_object": False}
         forward = self.raw.run_with_cache if names else self.raw
         with lock_of(self.raw), torch.set_grad_enabled(gradients):
-            self._require_same_hooks()
+            if checks_hooks:
+                self.require_same_hooks()
             patches = TemporaryPatches()
             try:
                 self._set_up(patches, unembed, prompts, names, resume)
@@ -181,10 +184,11 @@ class Model:
                     end_fast_linear_layers(error)
                 raise
             patches.require_alone()
-            self._require_same_hooks()
+            if checks_hooks:
+                self.require_same_hooks()
         return result if names else (result, {})
 
-    def _require_same_hooks(self) -> None:
+    def require_same_hooks(self) -> None:
         if not self.has_same_hooks():
             raise KappaLensError(
                 "The model's hooks changed while kappa_lens was running it, perhaps in another "
