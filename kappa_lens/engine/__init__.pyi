@@ -1,7 +1,6 @@
 from .batches.batch import Batch as Batch
 from .batches.readouts import require_finite as require_finite
 from .cache.identity import model_fingerprint as model_fingerprint
-from .cache.shards import Values as Values
 from .checkpoints import checkpoint_digest as checkpoint_digest
 from .checkpoints import full_name as full_name
 from .collection import collect as collect

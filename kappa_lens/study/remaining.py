@@ -19,15 +19,20 @@ def describe_remaining(runner: StudyRunner, controls: Sequence[type[Control]]) -
     if model.n_tokens_run < _FEWEST_TOKENS or not config.controls:
         return "The rest of the study follows."
 
-    if model.user_points:
-        controls = [control for control in controls if control.runs_under_hooks]
-    tokens = sum(control.cost for control in controls) * _tokens_to_collect(runner.prompts)
-    if config.runs(HARM) and not model.user_points:
-        tokens += robustness.expected_tokens(runner.prompts_in(runner.data.folds[0], "test"))
     running = sum(timings.get(stage, 0) for stage in ("collection", "sweep", "test", "portable"))
-    minutes = tokens * running / model.n_tokens_run / 60
+    minutes = remaining_tokens(runner, controls) * running / model.n_tokens_run / 60
     more = ", and the extras and seeds more" if config.extras or config.seeds else ""
     return f"The controls will take about {_rounded(minutes)}{more}."
+
+
+def remaining_tokens(runner: StudyRunner, controls: Sequence[type[Control]]) -> float:
+    """Roughly count the tokens that the controls and the checks for harm will run."""
+    is_hooked = bool(runner.engine.model.user_points)
+    share = sum(control.cost for control in controls if control.runs_under_hooks or not is_hooked)
+    tokens = share * _tokens_to_collect(runner.prompts)
+    if runner.config.runs(HARM) and not is_hooked:
+        tokens += robustness.expected_tokens(runner.prompts_in(runner.data.folds[0], "test"))
+    return tokens
 
 
 def _tokens_to_collect(prompts: Sequence[Prompt]) -> int:

@@ -4,6 +4,7 @@ import errno
 import functools
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from command import main
 from torch.testing import assert_close
 
 import kappa_lens as kl
+from kappa_lens.maths import softmax
 from kappa_lens.utils.disk import shards
 from kappa_lens.utils.disk.cache import cache_limit
 
@@ -51,6 +53,42 @@ def test_a_second_study_runs_nothing_and_gives_the_same_results(model, ran):
     assert not ran
     assert tiny.findings(second.results) == tiny.findings(first.results)
     assert second.predictions.equals(first.predictions)
+
+
+@pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+def test_a_study_without_controls_runs_nothing_after_a_whole_one(model, ran):
+    run_study(model, portable=False)
+    ran.clear()
+    found = run_study(model, portable=False, controls=False)
+    assert not ran
+    fresh = run_study(model, portable=False, controls=False, cache=False)
+    assert found.methods["accuracy"].equals(fresh.methods["accuracy"])
+    assert found.methods["edit_norm"].tolist() == pytest.approx(
+        fresh.methods["edit_norm"].tolist(), nan_ok=True, rel=1e-4
+    )
+
+
+def test_probes_are_fitted_once_and_again_for_any_other_input(model, monkeypatch):
+    fits, minimise = [], softmax._minimise
+    monkeypatch.setattr(softmax, "_minimise", lambda *given: fits.append(1) or minimise(*given))
+
+    def fitted(rows, **settings):
+        fits.clear()
+        return kl.fit_probes(rows, progress=False, **settings), bool(fits)
+
+    rows = collect(model, options=True)
+    (first, was_fitted), (second, was_fitted_again) = fitted(rows), fitted(rows)
+    assert (was_fitted, was_fitted_again) == (True, False)
+    assert second.knowledge.weight.equal(first.knowledge.weight)
+    assert second.to_frame().equals(first.to_frame())
+
+    answers = rows.answers.clone()
+    answers[rows.rows("train")[0]] = 1 - answers[rows.rows("train")[0]].clamp(max=1)
+    changed, was_fitted = fitted(replace(rows, answers=answers))
+    assert was_fitted
+    assert not changed.knowledge.weight.equal(first.knowledge.weight)
+    assert fitted(rows, recipe="paper")[1]
+    assert fitted(collect(model, options=True, cache=False))[1]
 
 
 def test_ordinary_use_of_the_model_does_not_empty_its_cache(model_folder, ran):

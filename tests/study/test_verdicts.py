@@ -221,3 +221,27 @@ def test_an_edit_that_was_not_made_is_not_set_against_the_cheaper_fixes():
     card = finding(scores, Case(KnowledgeProbe, "kappa", (), ["cyclic"]))[1]["beats_baselines"]
     assert card["answer"] == "no"
     assert "points" not in card["reason"]
+
+
+@pytest.mark.parametrize(
+    ("skipped", "doubted"),
+    [
+        ([], set()),
+        (["untrained_model", "random_edit"], set()),
+        (["cloze"], {"beats_baselines"}),
+        (["choices_only"], {"needs_question", "beats_baselines", "knew"}),
+    ],
+)
+def test_leaving_out_a_control_earns_no_yes(skipped, doubted):
+    case = Case(KnowledgeProbe, "kappa", BOTH, ["cyclic"], skipped=skipped)
+    _, answers, _ = finding(made_up_scores({"cloze": 0.7}), case)
+    for key in ("gap", "needs_question", "closed", "beats_baselines", "knew"):
+        assert answers[key]["answer"] == ("unclear" if key in doubted else "yes")
+        assert ("you left out" in answers[key]["reason"]) == (key in doubted)
+
+
+def test_without_its_witness_the_model_is_not_said_not_to_know():
+    scores = made_up_scores({"untrained_model": 0.9})
+    case = Case(KnowledgeProbe, "kappa", BOTH, ["cyclic"])
+    assert finding(scores, case)[1]["knew"]["answer"] == "no"
+    assert finding(scores, replace(case, skipped=["cloze"]))[1]["knew"]["answer"] == "unclear"

@@ -23,11 +23,12 @@ from kappa_lens.analysis.causal.sweep import (
 from kappa_lens.data.prompts import Prompt, PromptFormat
 from kappa_lens.data.questions import Question, content_key
 from kappa_lens.edits.base import Edit
-from kappa_lens.engine import MODEL, PROBE, Batch, Donors, Intervention, Patcher, Values
+from kappa_lens.engine import MODEL, PROBE, Batch, Donors, Intervention, Patcher
 from kappa_lens.probing.probes import Probes
 from kappa_lens.study.diagnostics import check_option_finding
 from kappa_lens.study.result import Study
 from kappa_lens.utils.adapters import Hook
+from kappa_lens.utils.disk.shards import Values
 from kappa_lens.utils.errors import KappaLensError, require_choice, warn
 from kappa_lens.utils.memory import DEFAULT_MEMORY
 

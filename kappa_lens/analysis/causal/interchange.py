@@ -16,12 +16,13 @@ from kappa_lens.analysis.causal.pairs import RotationPairs
 from kappa_lens.analysis.causal.sweep import CausalSweep
 from kappa_lens.data.prompts import PromptFormat
 from kappa_lens.data.questions import Question
-from kappa_lens.engine import MODEL, Donors, Patcher, Values, adding, mean_jacobian
+from kappa_lens.engine import MODEL, Donors, Patcher, adding, mean_jacobian
 from kappa_lens.maths.subspaces import orthonormal, readout_basis
 from kappa_lens.probing.activations import hook_name
 from kappa_lens.probing.probes import Probes, linear_knowledge
 from kappa_lens.study.result import Study
 from kappa_lens.utils.adapters import Hook
+from kappa_lens.utils.disk.shards import Values
 
 Vectors = Float[Tensor, "prompt d_model"]
 

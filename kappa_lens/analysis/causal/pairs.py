@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from kappa_lens.analysis.causal.sweep import CausalSweep, right_margins
 from kappa_lens.data.checks import describe_questions
 from kappa_lens.data.prompts import Prompt, is_pinned
-from kappa_lens.engine import Batch, Donors, Patcher, Values
+from kappa_lens.engine import Batch, Donors, Patcher
 from kappa_lens.probing.activations import hook_name
+from kappa_lens.utils.disk.shards import Values
 from kappa_lens.utils.errors import KappaLensError, warn
 
 

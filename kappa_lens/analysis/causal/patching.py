@@ -10,10 +10,11 @@ from kappa_lens.analysis.causal.sweep import CausalSweep, Sources, aligned, dona
 from kappa_lens.data.prompter import Roles, shared_length
 from kappa_lens.data.prompts import Prompt, PromptFormat
 from kappa_lens.data.questions import Question
-from kappa_lens.engine import MODEL, PROBE, Donors, Patcher, Values
+from kappa_lens.engine import MODEL, PROBE, Donors, Patcher
 from kappa_lens.probing.probes import Probes
 from kappa_lens.study.result import Study
 from kappa_lens.utils.adapters import Hook
+from kappa_lens.utils.disk.shards import Values
 from kappa_lens.utils.errors import require_choice
 
 ROLES = ("question", "labels", "options", "options_by_text", "ending", "last")
