@@ -406,6 +406,7 @@ class Engine:
             notes=self.notes,
             verified=self._verified,
         )
+        planner.survey_hooks()
         planner.try_packing()
         planner.try_rows()
         batch = planner.batch([0])

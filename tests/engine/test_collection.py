@@ -58,7 +58,7 @@ def test_packing_runs_fewer_tokens_and_unembeds_only_last_positions(model_folder
     model.unembed.register_forward_hook(lambda _, __, out: unembedded.append(out.shape[:2].numel()))
     rows = collect(model, tiny.questions(40))
     assert sum(ran) < 0.8 * sum(map(len, rows.tokens))
-    assert sum(unembedded) <= len(rows) + 6  # the shared opening and the check against a plain pass
+    assert sum(unembedded) <= len(rows) + 7  # the shared opening, and the checks in plain passes
 
 
 @pytest.mark.parametrize("count", [10, 26])
@@ -147,7 +147,8 @@ def test_a_users_hooks_see_one_prompt_a_row_and_know_which(model):
 
     rows = collect(model, fwd_hooks=[("blocks.2.hook_resid_post", mark_the_answer)])
     assert rows.layer(2)[:, 0].tolist() == rows.answers.tolist()
-    assert len(seen) == len(set(seen)) == len(rows)
+    assert len(set(seen)) == len(rows)
+    assert len(seen) < len(rows) + 12  # one question also serves to check the fast paths
 
 
 def test_hooks_already_on_the_model_apply_and_stay(model):

@@ -44,7 +44,9 @@ class VerifiedLimits:
 
 
 class BatchPlanner:
-    """Lays out one list of prompts. Call `try_packing`, then `try_rows`, to use the fast paths.
+    """Lays out one list of prompts.
+
+    To use the fast paths, first call `survey_hooks`, `try_packing` and `try_rows`, in that order.
 
     Args:
         names: The activations to cache.
@@ -76,7 +78,7 @@ class BatchPlanner:
         self.names = list(dict.fromkeys([*names, *residuals] if span else names))
         self._earliest = min(earliest, min(len(prompt.tokens) for prompt in prompts) - span)
         self._n_slots = max(len(prompt.option_ids) for prompt in prompts)
-        self._fast = fast
+        self._allows_fast_paths = fast
         # A user's hooks see whole prompts with no padding, so each batch then has one length.
         self._is_hooked = bool(model.user_points)
         self._longest_packed = 0
@@ -119,6 +121,19 @@ class BatchPlanner:
         """Lay out a batch again, after a user's hook has failed a check on its fast path."""
         self._note_whole_passes(_HOOKS_DIFFER)
         return self._unpacked(rows, _RowLayout())
+
+    def survey_hooks(self) -> None:
+        """Rule out the fast paths if a user's hook is of a kind that they cannot serve."""
+        verified = self._verified
+        if not self._allows_fast_paths:
+            return
+        if not verified.hooks_are_surveyed:
+            longest = max(self._prompts, key=lambda prompt: len(prompt.tokens))
+            verified.hook_obstacle = obstacle_in_hooks(self._model, longest)
+            verified.hooks_are_surveyed = True
+        if verified.hook_obstacle:
+            self._allows_fast_paths = False
+            self._note_whole_passes(verified.hook_obstacle)
 
     def try_packing(self) -> None:
         """Pack the prompts into prefix trees, if that matches a plain pass on the longest."""
@@ -201,17 +216,6 @@ class BatchPlanner:
     def _could_replay(self, rows: Sequence[int]) -> bool:
         """Tell whether those rows have a replay that serves a user's hooks."""
         return not self._model.is_bridge or set(rows) <= set(self._packable_rows)
-
-    @cached_property
-    def _allows_fast_paths(self) -> bool:
-        verified = self._verified
-        if self._fast and not verified.hooks_are_surveyed:
-            longest = max(self._prompts, key=lambda prompt: len(prompt.tokens))
-            verified.hook_obstacle = obstacle_in_hooks(self._model, longest)
-            verified.hooks_are_surveyed = True
-        if self._fast and verified.hook_obstacle:
-            self._note_whole_passes(verified.hook_obstacle)
-        return self._fast and not verified.hook_obstacle
 
     @cached_property
     def _packable_rows(self) -> list[int]:

@@ -105,6 +105,7 @@ class Runner:
         if planner is None:
             planner = self._new_planner(span=self._span)
             with self._blaming_the_longest_prompt():
+                planner.survey_hooks()
                 planner.try_packing()
                 planner.try_rows()
             self._planner = planner
