@@ -20,7 +20,8 @@ _QUESTION = "Which is a fruit?\n(A) bus\n(B) fig\n(C) hat\nAnswer: ("
 
 
 def rows(ours: Any, plain: Any, questions: Sequence[kl.Question]) -> Iterator[Row]:
-    probes = kl.fit_probes(kl.collect(ours, questions, progress=False), progress=False)
+    activations = kl.collect(ours, questions, cache=False, progress=False)
+    probes = kl.fit_probes(activations, progress=False)
     first = 2 * ours.cfg.n_layers // 3
     edits = {
         "KAPPA": kl.fit_kappa(probes, layers=range(first, first + 3), alpha=3),

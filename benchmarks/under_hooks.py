@@ -60,7 +60,7 @@ def studies(model: Any, questions: Sequence[kl.Question]) -> Iterator[Row]:
 
 def ablation(model: Any, questions: Sequence[kl.Question]) -> Iterator[Row]:
     hooks = hooks_for(model)["scales an MLP"]
-    activations = kl.collect(model, questions, progress=False)
+    activations = kl.collect(model, questions, cache=False, progress=False)
     probes, prompts = kl.fit_probes(activations, progress=False), activations.split("test").prompts
     ablate = partial(kl.ablate, model, probes, questions, how="zero", progress=False)
     effects, seconds = timed(partial(ablate, fwd_hooks=hooks))
