@@ -10,7 +10,8 @@ theme:
 
 nav:
   - index.md
-  - Guide: [questions.md, models.md, report.md, portable.md, python.md, compare.md, explorer.md, hooks.md, causes.md, figures.md]
+  - Walk-throughs: [explorer.md, figures.md, hooks.md]
+  - Guide: [questions.md, models.md, report.md, portable.md, python.md, compare.md, causes.md]
   - Research: [method.md, experiments.md, extensions.md]
   - Measurements: [results.md, reproduction.md, speed.md]
   - Reference: [files.md, api.md]
