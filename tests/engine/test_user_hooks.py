@@ -58,6 +58,10 @@ def for_one_question(change):
     return [(LATE, hook_function)]
 
 
+def spread_back_slightly(x, hook):
+    x[:, -9:-2] += 1e-3 * x[:, -1:]
+
+
 def by_rotation(x, prompts):
     return x + torch.tensor([p.rotation for p in prompts])[:, None, None] * VECTOR
 
@@ -95,6 +99,7 @@ SLOW = {
     "spread the last token back": lambda: [
         (LATE, in_place((slice(None), slice(-9, -2)), lambda x: 5 * x[:, -1:]))
     ],
+    "spread it back very slightly": lambda: [(LATE, spread_back_slightly)],
     "change the pattern": lambda: [("blocks.2.attn.hook_pattern", lambda x, hook: x * 0.5)],
     "change the logits": lambda: [("unembed.hook_out", lambda x, hook: x * 0.5)],
     "mix in one question": lambda: for_one_question(lambda x, prompts: x + 0.1 * x.cumsum(1)),
@@ -174,6 +179,17 @@ def test_a_random_hook_draws_anew_for_every_prompt_and_edit(model, edits, name, 
     engine, _, (_, first, second) = steered(model, [(name, add_noise)], [edits[2]] * 2)
     assert any("draw at random" in note for note in engine.notes)
     assert ((first - second)[:, 0].abs() > 1e-5).all()
+
+
+def test_a_hook_that_waits_for_a_threshold_over_the_whole_prompt_is_not_replayed(model, edits):
+    def gated(x, hook):
+        is_on = (x @ VECTOR).mean(1) > 5 * x[:, -1].norm(dim=-1)  # which no real row reaches
+        changed = x * 0.9
+        changed[is_on, -1] += VECTOR
+        return changed
+
+    engine, _, _ = steered(model, [(LATE, gated)], edits)
+    assert any("other positions" in note for note in engine.notes)
 
 
 def test_a_hook_that_drifts_with_its_calls_is_not_replayed(model, edits):

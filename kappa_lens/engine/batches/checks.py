@@ -37,10 +37,7 @@ def take_samples(batch: Batch, names: Sequence[str], span: int) -> list[Sample]:
     if span:
         # Also a late layer, since a block may borrow keys and values from one that a replay skips.
         depth = batch.model.n_layers
-        layers = {(depth - 1) // 2, max(depth - 2, 0)}
-        if batch.model.user_points:  # so that the edit reaches every hook that it can
-            layers.add(0)
-        for layer in sorted(layers):
+        for layer in sorted({(depth - 1) // 2, max(depth - 2, 0)}):
             nudge = Intervention(hook_name("resid_post", layer), span, _nudged)
             (nudged,) = batch.replay([[nudge]])
             effects.append(_centered(nudged.float().cpu() - logits))

@@ -1,7 +1,7 @@
 """Choose the fastest layout that gives a plain pass's results, and divide prompts into batches."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
 
@@ -13,10 +13,9 @@ from kappa_lens.engine.batches.packed import PackedBatch, SharedPrefix
 from kappa_lens.engine.batches.unpacked import CachedBatch, PlainBatch, ResumedBatch
 from kappa_lens.engine.fast_paths import can_fuse
 from kappa_lens.engine.model import Model
-from kappa_lens.engine.user_hooks.survey import obstacle_in_hooks
+from kappa_lens.engine.user_hooks.survey import HOOKS_DIFFER, obstacle_in_hooks
 from kappa_lens.probing.activations import hook_name
 
-_HOOKS_DIFFER = "Your hooks look at other positions, keep state or draw at random"
 _NO_REPLAY = "Under your hooks only packed prompts can be replayed"
 
 
@@ -33,14 +32,13 @@ class _RowLayout:
 class VerifiedLimits:
     """Packed replays of `span` tokens have matched plain ones on a prompt of this `length`.
 
-    Once `hooks_are_surveyed`, `hook_obstacle` says why they need plain passes, if they do.
+    `hook_obstacles` has what the surveys of a user's hooks found, by whether they were for replays.
     """
 
     length: int = 0
     span: int = 0
     fused: bool = False
-    hooks_are_surveyed: bool = False
-    hook_obstacle: str | None = None
+    hook_obstacles: dict[bool, str | None] = field(default_factory=dict)
 
 
 class BatchPlanner:
@@ -119,21 +117,20 @@ class BatchPlanner:
 
     def plain_batch(self, rows: Sequence[int]) -> Batch:
         """Lay out a batch again, after a user's hook has failed a check on its fast path."""
-        self._note_whole_passes(_HOOKS_DIFFER)
+        self._note_whole_passes(HOOKS_DIFFER)
         return self._unpacked(rows, _RowLayout())
 
     def survey_hooks(self) -> None:
         """Rule out the fast paths if a user's hook is of a kind that they cannot serve."""
-        verified = self._verified
         if not self._allows_fast_paths:
             return
-        if not verified.hooks_are_surveyed:
+        obstacles, for_replay = self._verified.hook_obstacles, self._span > 0
+        if for_replay not in obstacles:
             longest = max(self._prompts, key=lambda prompt: len(prompt.tokens))
-            verified.hook_obstacle = obstacle_in_hooks(self._model, longest)
-            verified.hooks_are_surveyed = True
-        if verified.hook_obstacle:
+            obstacles[for_replay] = obstacle_in_hooks(self._model, longest, for_replay)
+        if obstacle := obstacles[for_replay]:
             self._allows_fast_paths = False
-            self._note_whole_passes(verified.hook_obstacle)
+            self._note_whole_passes(obstacle)
 
     def try_packing(self) -> None:
         """Pack the prompts into prefix trees, if that matches a plain pass on the longest."""
@@ -197,7 +194,7 @@ class BatchPlanner:
 
         if self._is_hooked:
             if not self._row_layout.kind.resumes:
-                self._note_whole_passes(_HOOKS_DIFFER if self._could_replay(rows) else _NO_REPLAY)
+                self._note_whole_passes(HOOKS_DIFFER if self._could_replay(rows) else _NO_REPLAY)
         elif self._row_layout.kind is not layouts[0].kind:
             self._note_slower("Replay", problem)
         elif not self._row_layout.shares:

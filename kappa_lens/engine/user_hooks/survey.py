@@ -1,4 +1,4 @@
-"""Watch a user's hooks in one plain pass, to learn whether the fast paths may be tried at all."""
+"""Watch a user's hooks in plain passes, to learn whether the fast paths may be tried at all."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,17 +11,22 @@ from torch.utils._pytree import tree_leaves
 from kappa_lens.data.prompts import Prompt
 from kappa_lens.engine.model import Model
 from kappa_lens.engine.user_hooks.routing import UserHook
+from kappa_lens.engine.user_hooks.views import NeedsPlainPass, Scrambled
 from kappa_lens.utils.patches import TemporaryPatches, lock_of, pytorch_hooks
 
+HOOKS_DIFFER = "Your hooks look at other positions, keep state or draw at random"
 
-def obstacle_in_hooks(model: Model, prompt: Prompt) -> str | None:
-    """Say why the user's hooks need plain passes, or return None if they may not."""
+
+def obstacle_in_hooks(model: Model, prompt: Prompt, for_replay: bool) -> str | None:
+    """Say why the user's hooks need plain passes, or return None if nothing shows that yet."""
     functions: list[Any] = [function for _, function in model.fwd_hooks]
     for point in model.user_points:
         functions += [getattr(handle, "user_hook", None) for handle in point.fwd_hooks]
     if any(map(_is_edit, functions)):
         return "One of your hooks is an edit, which follows the tokens of each pass"
 
+    tokens = torch.tensor([prompt.tokens])
+    run = partial(model.run, tokens, attention_mask=torch.ones_like(tokens, device=model.device))
     survey, patches = _Survey(len(prompt.tokens)), TemporaryPatches()
     with lock_of(model.raw):
         others = pytorch_hooks(model.modules)
@@ -30,12 +35,16 @@ def obstacle_in_hooks(model: Model, prompt: Prompt) -> str | None:
         try:
             for table, key in others:
                 patches.set(table, key, partial(survey.call_pytorch_hook, table[key]))
-            tokens = torch.tensor([prompt.tokens])
-            mask = torch.ones_like(tokens, device=model.device)
-            model.run(tokens, prompts=[prompt], route=survey, attention_mask=mask)
+            run(prompts=[prompt], route=survey)
         finally:
             patches.end()
-    return survey.obstacle
+    if survey.obstacle or not (for_replay and model.user_points):
+        return survey.obstacle
+    try:
+        run(prompts=[prompt] * Scrambled.N_ROWS, route=Scrambled())
+    except NeedsPlainPass:
+        return HOOKS_DIFFER
+    return None
 
 
 class _Survey:

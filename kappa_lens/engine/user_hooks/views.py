@@ -170,6 +170,31 @@ class LastTokens(_CheckedView):
         return result[:, 1:, -span:]
 
 
+class Scrambled(_CheckedView):
+    """The view that tries whether a hook links one prompt's last token with its others.
+
+    Beside the real row, it shows rows in which one of the two parts is far out of its usual range.
+    That also trips a hook that acts on a threshold, which the real rows may never cross.
+    """
+
+    _SCALES = (0, 100, -100)
+    N_ROWS = 1 + 2 * len(_SCALES)
+
+    def call(self, hook: UserHook, activation: Tensor) -> Tensor:
+        # The same at every position, so that it does not cancel in a mean.
+        noise = torch.randn(activation.shape[2:], generator=torch.Generator().manual_seed(0))
+        noise = noise.to(activation.device) * activation.float().square().mean().sqrt()
+        wild = torch.stack([scale * noise for scale in self._SCALES]).to(activation.dtype)
+        rows = torch.cat([activation] * self.N_ROWS)
+        with_wild_rest, with_wild_last = slice(1, None, 2), slice(2, None, 2)
+        rows[with_wild_rest, :-1] = wild[:, None]
+        rows[with_wild_last, -1] = wild
+        result = self._attempt(hook, rows)
+        self._expect_equal(result[with_wild_rest, -1:], result[:1, -1:])
+        self._expect_equal(result[with_wild_last, :-1], result[:1, :-1])
+        return result[:1]
+
+
 def _take(values: Tensor, places: Int[Tensor, "row position"]) -> Tensor:
     return values.flatten(0, 1)[cached_on_device(places, values.device)]
 
