@@ -135,3 +135,14 @@ def test_a_wrong_skip_is_refused_before_any_pass(model, ran, skip, message):
     with pytest.raises(kl.KappaLensError, match=message):
         kl.run_study(model, QUESTIONS, skip=skip, **QUICK)
     assert not ran
+
+
+def test_a_lone_edit_that_leaves_prose_alone_still_gets_every_check(model, monkeypatch):
+    def checks(limit):
+        monkeypatch.setattr("kappa_lens.study.harm.robustness.HARMLESS_KL", limit)
+        monkeypatch.setattr("kappa_lens.study.selection.choose", lambda results, *_: results[-1])
+        results = kl.run_study(model, QUESTIONS, skip=["bands", "cloze"], **QUICK).results
+        return {row["text"] for row in results["texts"]}, bool(results["formats"])
+
+    assert checks(limit=1e9) == ({"prose", "code", "lists"}, True)
+    assert checks(limit=-1) == (set(), False)

@@ -245,3 +245,12 @@ def test_without_its_witness_the_model_is_not_said_not_to_know():
     case = Case(KnowledgeProbe, "kappa", BOTH, ["cyclic"])
     assert finding(scores, case)[1]["knew"]["answer"] == "no"
     assert finding(scores, replace(case, skipped=["cloze"]))[1]["knew"]["answer"] == "unclear"
+
+
+def test_a_shortcut_is_judged_without_the_probe_that_was_left_out():
+    scores = made_up_scores({"longest_option": 0.9})
+    kept = {name: result for name, result in scores.results.items() if "choices_only" not in name}
+    case = Case(KnowledgeProbe, "kappa", BOTH, ["cyclic"], skipped=["choices_only"])
+    answer = finding(replace(scores, results=kept), case)[1]["needs_question"]
+    assert answer["answer"] == "unclear"
+    assert "told from the options alone" in answer["reason"]

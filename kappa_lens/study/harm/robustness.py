@@ -17,6 +17,7 @@ from kappa_lens.study.harm.texts import TEXTS, text_divergences
 from kappa_lens.study.methods import study_edit
 from kappa_lens.study.scores import BASE, Scores
 
+HARMLESS_KL = 0.01  # nats a token
 _FEWEST_ASKED = 30  # questions a format
 _ASKED_SHARE = 1 / 12  # of the test's prompts, so that six formats cost half as much as it
 _N_FORMATS = 6
@@ -62,7 +63,8 @@ def measure_robustness(engine: Engine, config: StudyConfig, fold: Fold) -> Robus
     harm = []
     if any(edit.layers for edit in edits.values()):
         harm = measure_harm(engine, with_base, fold.probes.origin["most_options"], config.seed)
-    if len(edits) < 2:  # the rest is there to compare edits
+    may_be_harmless = any(edits[name].layers and text_kl[name] <= HARMLESS_KL for name in edits)
+    if len(edits) < 2 and not may_be_harmless:  # the rest could change no verdict
         return Robustness(text_kl, harm=harm)
     texts = []
     for kind in TEXTS:

@@ -95,6 +95,7 @@ def _answers(scores: Scores, case: Case, parts: GapDecomposition | None) -> dict
     edit, gap = case.judged_edit, judge_gap(scores, case.probe)
     has_gap = gap.answer == "yes"
     needs_question = _unless_skipped(_needs_question(scores, case.probe), case, _BLIND)
+    needs_question = _unless_skipped(needs_question, case, [ChoicesOnly.name], doubted=["no"])
     knew = parts.answer() if parts else _NO_CONTROLS
     knew = _unless_skipped(knew, case, _BLIND)
     if knew.answer == "no":  # which a witness could have overturned
@@ -143,7 +144,7 @@ def _needs_question(scores: Scores, probe: type[Probe]) -> Answer:
         answer = Answer("yes" if lead.low > 0 else "unclear", reason)
     elif lead.low > 0:
         answer = Answer("partly", f"The options alone give some answers away. {reason}")
-    elif scores.gain(probe.name, own_blind).low > 0:
+    elif own_blind in scores.results and scores.gain(probe.name, own_blind).low > 0:
         fall = f"But without the question the probe falls to {scores.accuracy(own_blind):.1%}."
         answer = Answer("partly", f"The options alone give some answers away. {reason} {fall}")
     else:

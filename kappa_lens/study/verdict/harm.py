@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from kappa_lens.study.catalogue import title_of
-from kappa_lens.study.harm.robustness import Robustness
+from kappa_lens.study.harm.robustness import HARMLESS_KL, Robustness
 from kappa_lens.study.verdict.case import Case
 from kappa_lens.study.verdict.phrases import NEGLIGIBLE, Answer, subject
-
-_HARMLESS_KL = 0.01  # nats a token
 
 
 def judge_harm(case: Case, robustness: Robustness) -> Answer:
@@ -33,7 +31,7 @@ def judge_harm(case: Case, robustness: Robustness) -> Answer:
         on_formats = f"It clearly lowers accuracy in none of {len(formats)} other prompt formats."
 
     sentences = [on_checks, _on_texts(edit, robustness), on_formats]
-    if answer != "yes" and (hurt or _worst_kl(edit, robustness) > _HARMLESS_KL):
+    if answer != "yes" and (hurt or _worst_kl(edit, robustness) > HARMLESS_KL):
         answer = "yes"
         sentences = [*sentences[1:], on_checks]  # what decided it comes first
     if case.n_folds > 1:
