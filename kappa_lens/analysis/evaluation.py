@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -72,23 +73,29 @@ def evaluate(
     reads_options = any(edit.option_scorer for edit in scored.values())
     has_option_probe = study is not None and study.probes.option is not None
 
-    def run(hooks: Sequence[Hook]) -> _Pass:
-        engine = Engine(
-            model,
-            prompt_format,
-            fwd_hooks=hooks,
-            hook_point=hook_point,
-            position=position,
-            options=has_option_probe or reads_options,
-            fast=not fwd_hooks,  # hooks take the plain path, so the run without them must too
-            cache=cache,
-            memory=memory,
-            progress=progress,
-        )
-        return _run(engine, chosen, probes, scored, study)
-
-    rows, logits, masses = run(fwd_hooks)
-    unhooked = run([]).logits if fwd_hooks else logits
+    new_engine = partial(
+        Engine,
+        model,
+        prompt_format,
+        hook_point=hook_point,
+        position=position,
+        options=has_option_probe or reads_options,
+        cache=cache,
+        memory=memory,
+        progress=progress,
+    )
+    engine = new_engine(fwd_hooks=fwd_hooks)
+    if fwd_hooks and engine.model.is_low_precision:
+        # Were one batch to fall back under the hooks alone, its rounding would pass for an effect.
+        engine = new_engine(fwd_hooks=fwd_hooks, fast=False)
+    rows, logits, masses = _run(engine, chosen, probes, scored, study)
+    unhooked = logits
+    if fwd_hooks:
+        # Hooks that change nothing make the model take the same path, and so round alike.
+        idle = [(name, _copied) for name, _ in fwd_hooks]
+        reference_engine = new_engine(fwd_hooks=idle, fast=engine.takes_fast_paths)
+        unhooked = _run(reference_engine, chosen, probes, scored, study).logits
+    warn(*dict.fromkeys(engine.notes))
     every: dict[Any, Logits] = {**logits}
     every |= {(name, "unhooked"): values for name, values in unhooked.items()}
     reference = next(iter(probes), BASE)
@@ -113,6 +120,10 @@ def evaluate(
         }
         for name in logits
     )
+
+
+def _copied(activation: Tensor, hook: Any) -> Tensor:
+    return activation.clone()
 
 
 class _Pass(NamedTuple):

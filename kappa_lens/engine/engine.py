@@ -433,6 +433,11 @@ class Engine:
         return model_fingerprint(self.model)
 
     @property
+    def takes_fast_paths(self) -> bool:
+        """False if they were switched off, or the user's hooks have ruled them out."""
+        return self._fast and not any(self._verified.hook_obstacles.values())
+
+    @property
     def fit_site(self) -> FitSite:
         """Where probes are fitted on this model's activations."""
         return FitSite(self.model.device, self._cache_folder())

@@ -286,3 +286,17 @@ def test_ablation_under_a_hook_equals_whole_passes(model, probes, ran, settings)
     for column in ("model", "knowledge"):
         assert frames[0][column].tolist() == pytest.approx(frames[1][column].tolist(), abs=1e-4)
     assert counts[0] < 0.6 * counts[1]
+
+
+@pytest.mark.filterwarnings("ignore::kappa_lens.KappaLensWarning")
+def test_evaluate_stays_fast_and_finds_exactly_nothing_before_the_hook(model, probes, edits, ran):
+    fitted = {"probe": tiny.best_at(probes, 1)} | {str(n): edit for n, edit in enumerate(edits * 5)}
+    hooks, frames, counts = FAST["scale an MLP"](), [], []
+    for fwd_hooks in (hooks, [*hooks, (LATE, lambda x, hook: None)]):
+        asked = {"split": None, "fwd_hooks": fwd_hooks, "progress": False}
+        frames.append(kl.evaluate(model, fitted, tiny.questions(6), **asked).set_index("name"))
+        counts.append(sum(shape.numel() for shape in ran) - sum(counts))
+    fast, plain = (frame["margin_difference"] for frame in frames)
+    assert counts[0] < 0.3 * counts[1]
+    assert fast.tolist() == pytest.approx(plain.tolist(), abs=1e-4)
+    assert fast["probe"] == plain["probe"] == 0 != fast["base"]
