@@ -101,6 +101,7 @@ def test_the_command_and_python_share_one_set_of_defaults(model_folder, tmp_path
     given = {}
     monkeypatch.setattr("kappa_lens.study.run.run_study", stop)
     main(["run", "--model", str(model_folder), "--out", str(tmp_path)])
+    assert callable(given.pop("first_results"))  # which writes the report, and is no setting
     assert kl.StudyConfig(**given) == kl.StudyConfig(prompt_format=kl.PromptFormat())
 
 
