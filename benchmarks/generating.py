@@ -14,7 +14,7 @@ import kappa_lens as kl
 from kappa_lens.engine import generation
 from kappa_lens.engine.model import Model
 
-_NEW_TOKENS, _ROUNDS = 16, 5
+_NEW_TOKENS, _ROUNDS = 16, 15
 _FILLER = "The ferry left late.\n"
 _QUESTION = "Which is a fruit?\n(A) bus\n(B) fig\n(C) hat\nAnswer: ("
 
