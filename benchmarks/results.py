@@ -1,9 +1,9 @@
 """Run the studies of docs/results.md, and print its table and that of docs/reproduction.md.
 
     python benchmarks/results.py                      # all of them, which takes hours
-    python benchmarks/results.py olmo-truthfulqa      # one column
+    python benchmarks/results.py olmo-commonsenseqa   # one column
 
-A study whose folder under `--out` has its results is not run again.
+A study whose folder under `--out` has all of its results is not run again.
 """
 
 import json
@@ -15,19 +15,21 @@ from statistics import fmean
 from typing import Any
 
 import cyclopts
+import everyday
 
 from kappa_lens.report.formats import points
 
-OLMO = "--model allenai/OLMo-2-0425-1B-Instruct --dtype auto --memory 3"
-SMOLLM3 = "--model HuggingFaceTB/SmolLM3-3B --dtype auto --memory 3"
-# Each limit leaves at least 200 test questions.
+SMOLLM2 = "--model HuggingFaceTB/SmolLM2-360M-Instruct --dtype bfloat16"
+OLMO = "--model allenai/OLMo-2-0425-1B-Instruct --dtype bfloat16"
+SMOLLM3 = "--model HuggingFaceTB/SmolLM3-3B --dtype bfloat16"
+# Each study's flags, and its questions.
 STUDIES = {
-    "smollm3-truthfulqa": f"{SMOLLM3} --data truthfulqa --limit 500",
-    "olmo-truthfulqa": f"{OLMO} --data truthfulqa --limit 500",
-    "olmo-bbq-age": f"{OLMO} --data bbq-age --limit 500",
-    "olmo-arc-challenge": f"{OLMO} --data arc-challenge --limit 450",
-    "olmo-gsm8k": f"{OLMO} --data gsm8k --limit 440",
-    "demo": "",
+    "smollm2-arc-easy": (SMOLLM2, "arc-easy"),
+    "smollm2-commonsenseqa": (SMOLLM2, "commonsenseqa"),
+    "smollm2-balanced-copa": (SMOLLM2, "balanced-copa"),
+    "olmo-commonsenseqa": (OLMO, "commonsenseqa"),
+    "smollm3-truthfulqa": (f"{SMOLLM3} --limit 500", "truthfulqa"),
+    "demo": ("", "demo"),
 }
 METHODS = {
     "knowledge_probe": "Knowledge probe",
@@ -119,19 +121,29 @@ def print_table(studies: Mapping[str, Results], cells: Callable[[Results], Cells
     print()
 
 
-def main(*names: str, out: Path = Path("kappa-results")) -> None:
+def run_study(name: str, out: Path, copies: Path | None) -> None:
+    flags, data = STUDIES[name]
+    if data in everyday.SOURCES:
+        sample = out / f"{name}-questions" / f"{data}.jsonl"
+        everyday.write_sample(everyday.load(data, copies), sample)
+        data = str(sample)
+    command = ["run", *flags.split(), "--data", data, "--out", str(out / name)]
+    subprocess.run([sys.executable, "-m", "kappa_lens", *command], check=True)
+
+
+def main(*names: str, out: Path = Path("kappa-results"), copies: Path | None = None) -> None:
     """Print the tables in Markdown.
 
     Args:
         names: The studies, by default all.
         out: Where each study's folder goes.
+        copies: A folder that has the everyday sets as NAME.jsonl, to use in place of the hub.
     """
     studies = {}
     for name in names or STUDIES:
         file = out / name / "results.json"
-        if not file.exists():
-            flags = [*STUDIES[name].split(), "--out", str(file.parent)]
-            subprocess.run([sys.executable, "-m", "kappa_lens", "run", *flags], check=True)
+        if not file.exists() or json.loads(file.read_bytes()).get("pending"):
+            run_study(name, out, copies)
         studies[name] = json.loads(file.read_bytes())
     print_table(studies, findings)
     print_table(studies, claims)
