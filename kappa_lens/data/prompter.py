@@ -318,7 +318,10 @@ class Prompter:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def _encode_each(self, texts: list[str]) -> list[list[int]]:
-        return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        encoded = self.tokenizer(
+            texts, add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
+        return encoded["input_ids"]
 
     def _encode_with_labels(
         self, text: str, symbols: Sequence[str]

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from kappa_lens.data.prompts import Prompt
@@ -27,6 +27,7 @@ from kappa_lens.maths.softmax import Examples, fit_softmax
 from kappa_lens.probing.activations import Activations, question_rows
 from kappa_lens.utils.devices import cached_on_device
 from kappa_lens.utils.disk.activation_store import ActivationStore
+from kappa_lens.utils.fingerprint import fingerprint
 
 if TYPE_CHECKING:  # a study passes the engine in, so edits/ need not import it
     from kappa_lens.engine import Engine, Lens
@@ -111,25 +112,35 @@ def dola(training: Training, engine: "Engine") -> list[Rescoring]:
     lower = [layer for layer in exits if layer + 1 < depth / 2]
     upper = [layer for layer in exits if layer + 1 >= depth / 2]
     return [
-        Rescoring(partial(_contrast_layers, engine.model.lens, bucket), {"early_layers": bucket})
+        Rescoring(partial(_contrast_layers, engine, bucket), {"early_layers": bucket})
         for bucket in (lower, upper)
         if bucket
     ]
 
 
 def _contrast_layers(
-    lens: "Lens", bucket: Sequence[int], rows: Activations
+    engine: "Engine", bucket: Sequence[int], rows: Activations
 ) -> Float[Tensor, "prompt option"]:
     assert rows.lens_logits is not None
+    # The choice needs the whole vocabulary's logits at every layer, so it is worth caching.
+    about = ("dola", bucket, [fingerprint(rows.layer(layer)) for layer in (*bucket, -1)])
+    furthest = engine.cached(about, partial(_furthest_layers, engine.model.lens, bucket, rows))
+    early = rows.lens_logits[torch.arange(len(rows)), furthest]
+    # The two log-normalisers are the same for every option, so they drop out.
+    return masked(rows.option_logits - early, rows.n_options)
+
+
+def _furthest_layers(
+    lens: "Lens", bucket: Sequence[int], rows: Activations
+) -> Int[Tensor, " prompt"]:
+    """Return, for each prompt, the bucket's layer that diverges most from the last layer."""
     layers, furthest = (*bucket, -1), []
     step = max(1, _LOGITS_AT_ONCE // (len(layers) * len(lens.bias)))
     for some in torch.arange(len(rows)).split(step):
         part = rows.select(some.tolist())
         logits = lens.logits(torch.stack([part.layer(layer) for layer in layers], dim=1))
         furthest += _divergences(logits.softmax(-1)).argmax(-1).tolist()
-    early = rows.lens_logits[torch.arange(len(rows)), torch.tensor(bucket)[furthest]]
-    # The two log-normalisers are the same for every option, so they drop out.
-    return masked(rows.option_logits - early, rows.n_options)
+    return torch.tensor(bucket)[furthest]
 
 
 def _divergences(

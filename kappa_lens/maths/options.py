@@ -43,6 +43,18 @@ def centered(
     return (logits - logits.sum(-1, keepdim=True) / n_options[..., None]) * valid
 
 
+def centered_features(
+    features: Float[Tensor, "row option d"], n_options: Int[Tensor, " row"]
+) -> Float[Tensor, "row option d"]:
+    """Do what `centered` does, where each option has a vector."""
+    empty = ~slot_mask(n_options, features.shape[1])
+    features = features.clone()
+    features[empty] = 0
+    features -= features.sum(1, keepdim=True) / n_options[:, None, None]
+    features[empty] = 0
+    return features
+
+
 def margin_weights(
     slots: Int[Tensor, " row"], n_options: Int[Tensor, " row"], n_slots: int
 ) -> Float[Tensor, "row option"]:

@@ -14,6 +14,7 @@ from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from kappa_lens.maths.axes import leading_axes, principal_axes
 from kappa_lens.maths.options import masked
 from kappa_lens.utils.devices import cached_on_device, to_device
 from kappa_lens.utils.layers import place_of
@@ -80,7 +81,7 @@ def fit_softmax(
     features = train.features
     mean, scale = standardiser(features)
     standard = (features - mean) * scale
-    axes, variances = _principal_axes(standard)
+    axes, variances = principal_axes(standard)
     strengths = features.new_tensor(penalties)
     solution = _minimise(standard @ axes, variances, train, strengths, tolerance)
 
@@ -97,23 +98,24 @@ def fit_shared(
     train: Examples,
     validation: Examples,
     penalties: Sequence[float] = PENALTIES,
-    rotate: bool = True,
+    n_axes: int | None = None,
 ) -> tuple[Float[Tensor, "site d"], Float[Tensor, " site"], Float[Tensor, " site"]]:
     """Fit a conditional logit, in which one vector without a bias scores each option's features.
 
     Features are [site, (option row), d], centred over each row's options and zero in empty slots.
     There is one target. The result is as `fit_softmax`'s. With thousands of rows and of features,
-    finding the principal axes costs more than it saves, and `rotate=False` does without.
+    finding all the principal axes costs more than it saves. `n_axes` takes only so many, which
+    changes the time and not the solution.
     """
     _, scale = standardiser(train.features)
     standard = train.features * scale
     strengths = standard.new_tensor(penalties)
-    if rotate:
-        axes, variances = _principal_axes(standard)
+    if n_axes is None or n_axes >= min(standard.shape[1:]):
+        axes, variances = principal_axes(standard)
         solution = _minimise(standard @ axes, variances, train, strengths, _TOLERANCE)
         weight = _apply(solution[..., :-1], axes.mT)
     else:
-        weight = _minimise(standard, standard.var(1), train, strengths, _TOLERANCE)[..., :-1]
+        weight = _minimise_along_leading_axes(standard, train, strengths, n_axes)
 
     weight = weight * scale[:, None, None]
     logits = _apply(weight, validation.features.mT)
@@ -139,23 +141,6 @@ def cross_entropy(
     """Return the mean cross-entropy of each problem over the rows."""
     log_p = (logits + _floor(rows)).log_softmax(-2)
     return -(log_p * rows.targets.mT[:, None]).sum(-2).mean(-1)
-
-
-def _principal_axes(
-    features: Float[Tensor, "site row d"],
-) -> tuple[Float[Tensor, "site d axis"], Float[Tensor, "site axis"]]:
-    """Return the features' principal axes and their variances, from the smaller Gram matrix.
-
-    The solution lies in the rows' span, so nothing is lost.
-    """
-    rows, width = features.shape[1:]
-    gram = features @ features.mT if rows < width else features.mT @ features
-    squares, vectors = torch.linalg.eigh(gram.cpu().double() if gram.is_mps else gram.double())
-    real = squares > torch.finfo(features.dtype).eps * squares[:, -1:]
-    squares, vectors = (squares * real).to(features), (vectors * real[:, None]).to(features)
-    if rows < width:
-        vectors = features.mT @ (vectors * squares.clamp(min=1e-20).rsqrt()[:, None])
-    return vectors, squares / rows
 
 
 def _apply(left: Float[Tensor, "site t p k a"], right: Float[Tensor, "site a b"]) -> Tensor:
@@ -214,6 +199,25 @@ def _minimise(
         logits += step * change
         old_gradient, old_gain = gradient, gain.clamp(min=tolerance)
     return solution
+
+
+def _minimise_along_leading_axes(
+    features: Float[Tensor, "site row d"],
+    train: Examples,
+    penalties: Float[Tensor, " penalty"],
+    n_axes: int,
+) -> Float[Tensor, "site target penalty option d"]:
+    """Split the features into their leading axes and the rest, and return the weights on them.
+
+    A few axes hold most of the variance, and would otherwise force every step to be short. The
+    two parts are orthogonal, so the penalty is the same as on the features themselves.
+    """
+    axes = leading_axes(features, n_axes)
+    along = features @ axes
+    coordinates = torch.cat([along, features - along @ axes.mT], dim=-1)
+    solution = _minimise(coordinates, coordinates.var(1), train, penalties, _TOLERANCE)
+    on_axes, on_rest, _ = solution.split([axes.shape[-1], features.shape[-1], 1], dim=-1)
+    return on_rest + _apply(on_axes - _apply(on_rest, axes), axes.mT)
 
 
 def _line_search(logits: Tensor, change: Tensor, offset: Tensor, stiffness: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from kappa_lens.maths.mlp import MlpProbe, fit_mlp
-from kappa_lens.maths.options import centered, slot_mask
+from kappa_lens.maths.options import centered_features, slot_mask
 from kappa_lens.maths.softmax import (
     PENALTIES,
     Examples,
@@ -82,8 +82,8 @@ def option_examples(by_option: Float[Tensor, "prompt option d"], rows: Activatio
     require_answers(rows)
     n_slots = rows.option_logits.shape[1]
     # What a prompt's options share cancels in the softmax, and would only swell the scale.
-    differences = centered(by_option.mT, rows.n_options[:, None])
-    features = rearrange(differences, "prompt d option -> 1 (option prompt) d")
+    differences = centered_features(by_option, rows.n_options)
+    features = rearrange(differences, "prompt option d -> 1 (option prompt) d")
     answers = torch.eye(n_slots)[rows.answers]
     return Examples(features, answers[None], slot_mask(rows.n_options, n_slots)[None])
 

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import torch
+from scipy.optimize import minimize
+from scipy.special import logsumexp
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.pipeline import make_pipeline
@@ -8,8 +10,8 @@ from sklearn.preprocessing import StandardScaler
 from torch.testing import assert_close
 
 import kappa_lens as kl
-from kappa_lens.maths.options import slot_mask
-from kappa_lens.maths.softmax import PENALTIES, Examples, fit_softmax
+from kappa_lens.maths.options import centered, centered_features, slot_mask
+from kappa_lens.maths.softmax import PENALTIES, Examples, fit_shared, fit_softmax
 
 
 def sample(rows, width, seed=0, sites=1):
@@ -45,6 +47,34 @@ def test_agrees_with_scikit_learn_at_every_site(rows, width, penalty):
         found = probes[site, 0].logits(torch.tensor(at_site[rows:])).softmax(-1)
         np.testing.assert_allclose(found, expected, atol=0.02)
         assert np.abs(found.numpy() - expected).mean() < 0.003
+
+
+@pytest.mark.parametrize("n_axes", [None, 1, 8, 500])
+@pytest.mark.parametrize(("rows", "rank"), [(150, 30), (150, 4), (6, 30)])
+def test_a_shared_vector_agrees_with_scipy_whatever_axes_it_is_solved_in(rows, rank, n_axes):
+    rng = np.random.default_rng(0)
+    latent = rng.normal(size=(rows, 3, rank))
+    by_option = torch.tensor(latent @ (rng.normal(size=(rank, 30)) + 2))
+    counts = torch.tensor(rng.integers(2, 4, rows))
+    valid = slot_mask(counts, 3).numpy()
+    labels = np.where(valid, latent[..., 0] + rng.normal(size=(rows, 3)), -np.inf).argmax(-1)
+    differences = centered_features(by_option, counts)
+    assert_close(differences, centered(by_option.mT, counts[:, None]).mT)
+
+    flat = differences.transpose(0, 1).flatten(0, 1)
+    train = examples(flat[None], labels, counts)
+    (vector,), _, _ = fit_shared(train, train, [0.03], n_axes)
+
+    scale = flat.numpy().std(0)
+
+    def objective(weight):
+        logits = np.where(valid, differences.numpy() / scale @ weight, -np.inf)
+        losses = logsumexp(logits, -1) - logits[np.arange(rows), labels]
+        return losses.mean() + 0.03 / 2 * weight @ weight
+
+    np.testing.assert_allclose(
+        vector.numpy() * scale, minimize(objective, np.zeros(30)).x, atol=0.01
+    )
 
 
 def test_soft_labels_equal_weighted_copies():

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from kappa_lens.data.prompts import Prompt
 from kappa_lens.edits.portable import PortableKappa
-from kappa_lens.maths.options import Logits, centered, masked, slot_mask
+from kappa_lens.maths.options import Logits, centered_features, masked, slot_mask
 from kappa_lens.maths.softmax import Examples, fit_shared
 from kappa_lens.probing.fit_site import FitSite
 from kappa_lens.utils.disk.activation_store import ActivationStore
@@ -19,6 +19,7 @@ from kappa_lens.utils.progress import progress_bar
 
 _DEPTHS = (0.45, 0.52, 0.6, 0.67, 0.75, 0.83)  # where options are read best, as shares of depth
 _PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01)
+_AXES = 128  # principal axes, with which the solver needs about a sixth of the steps
 _MOST_REPEATS = 4
 
 
@@ -59,7 +60,7 @@ class OptionTokens:
     def features(self, layer: int) -> Float[Tensor, "prompt option both_tokens"]:
         """Return both tokens' residuals, less the options' mean, which cancels in the softmax."""
         both = self.residuals.layer(self.layers.index(layer)).flatten(2)
-        return centered(both.mT, self.n_options[:, None]).mT
+        return centered_features(both, self.n_options)
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def fit_reader(
     found = []
     for layer in progress_bar(train[0].layers, "Fitting the reader", disable=not progress):
         fitted, tuned = _examples(train, layer, n_slots), _examples(validation, layer, n_slots)
-        vector, loss, _ = site.fit(fit_shared, fitted, tuned, penalties=_PENALTIES, rotate=False)
+        vector, loss, _ = site.fit(fit_shared, fitted, tuned, penalties=_PENALTIES, n_axes=_AXES)
         found.append((loss.item(), OptionReader(layer, vector[0].view(2, -1))))
     return min(found, key=lambda pair: pair[0])[1]
 
