@@ -35,7 +35,9 @@ METHODS = {
     "knowledge_probe": "Knowledge probe",
     "kappa": "KAPPA",
     "option_probe": "Option probe",
+    "general_probe": "General reader",
     "kappa-portable": "Portable KAPPA",
+    "cyclic": "`cyclic`",
 }
 CONTROLS = {
     "Cloze / under another question": ("cloze", "cloze_swapped"),
@@ -75,7 +77,7 @@ def findings(results: Results) -> Cells:
     yield "Train/validation/test", "/".join(map(str, results["questions"].values()))
     yield "Model", percents(methods["base"]["accuracy"])
     for name, label in METHODS.items():
-        declined = name in EDITS and not methods[name]["edit_norm"]
+        declined = name in EDITS and not methods[name]["settings"]
         yield label, "no edit" if declined else with_interval(methods[name])
     baseline = results["lead"]["baseline"]
     yield "Best baseline", f"{percents(methods[baseline]['accuracy'])} `{baseline}`"
@@ -89,6 +91,11 @@ def findings(results: Results) -> Cells:
     yield "Other formats: model/KAPPA/portable", percents(*in_other_formats)
     harms = (max(row["kl"] for row in results["texts"] if row["name"] == name) for name in EDITS)
     yield "Worst KL on other text: KAPPA/portable", "/".join(f"{kl:.2f}" for kl in harms)
+    for check in dict.fromkeys(row["check"] for row in results["harm"]):
+        rows = {row["name"]: row for row in results["harm"] if row["check"] == check}
+        unedited = next(iter(rows.values()))["base_score"]
+        scores = (rows[name]["score"] if name in rows else unedited for name in EDITS)
+        yield f"{check.capitalize()}: model/KAPPA/portable", percents(unedited, *scores)
     for answer in results["verdict"]["answers"]:
         yield VERDICTS[answer["key"]], answer["answer"]
     parts = [results["knew"][part] for part in ("said", "activations_only", "taught")]

@@ -32,6 +32,7 @@ from kappa_lens.probing.probes import (
     Probes,
     knowledge_probe,
     probe_tensors,
+    probed_model_depth,
     require_last_residual,
     require_layers,
     stored_probe,
@@ -348,17 +349,34 @@ def fit_kappa(
     alpha: float = 1.0,
     beta: float = 0.0,
 ) -> Kappa:
-    """Make the edit at `layers`, by default the best knowledge layer, in the probes' recipe.
+    """Make the edit at `layers`, in the probes' recipe, with no tuning.
+
+    Without `layers`, the default recipe edits the last layer but one, and the paper's follows the
+    paper's rule for one layer.
 
     The paper's recipe reads the knowledge anew at each edited layer. The default reads it once,
     at the best layer up to the first edited one, before any edit has disturbed it.
     """
     probes = probes_of(probes)
     require_last_residual(probes, "KAPPA")
-    layers = probes.best_layer if layers is None else layers
+    layers = _usual_layer(probes) if layers is None else layers
     chosen = sorted(set(torch.as_tensor(layers).reshape(-1).tolist()))
     require_layers(probes, chosen)
     return RECIPES[probes.recipe].fit(probes, chosen, alpha, beta)
+
+
+def _usual_layer(probes: Probes) -> int:
+    """Choose one layer to edit from the probes alone.
+
+    A write at the knowledge layer often leaves the model's answer as it was, so the default takes
+    the latest probed layer that leaves a block after it, unless the knowledge is read later still.
+    """
+    if probes.recipe == PAPER.name:
+        place, _ = paper_first_layer(probes, 1)
+        return probes.layers[place]
+    depth = probed_model_depth(probes)
+    before_the_last = [layer for layer in probes.layers if layer + 1 != depth]
+    return max([probes.best_layer, *before_the_last])
 
 
 def kappa_candidates(

@@ -101,7 +101,7 @@ class Subject:
         """
         probes = self._fold(DEFAULT.name).probes
         origin = {**probes.origin, "temperature": best_temperature(probes)}
-        reader = replace(fit_kappa(probes), origin=origin)
+        reader = replace(fit_kappa(probes, layers=probes.best_layer), origin=origin)
         return {recipe: self._kappa(recipe) for recipe in RECIPES} | {"knowledge": reader}
 
     def _score(self, logits: Mapping[Any, Logits | None]) -> Scores:

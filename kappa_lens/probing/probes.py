@@ -314,7 +314,7 @@ def require_last_residual(probes: Probes, use: str) -> None:
 
 def require_layers(probes: Probes, layers: Sequence[int]) -> None:
     """Refuse layers that the model lacks, and those that have no probes."""
-    depth = _model_depth(probes)
+    depth = probed_model_depth(probes)
     if depth and not all(layer in range(depth) for layer in layers):
         raise KappaLensError(f"Layers {list(layers)} must lie in 0 to {depth - 1}.")
     for layer in layers:
@@ -339,7 +339,7 @@ def require_match(probes: Probes, activations: Activations) -> None:
 
 def _require_same_sites(probes: Probes, activations: Activations) -> None:
     """Refuse another hook point or shape of model. The two may hold other layers of it."""
-    depths = _model_depth(probes), model_depth(activations)
+    depths = probed_model_depth(probes), model_depth(activations)
     fitted = [depths[0] or len(probes.layers), *probes.knowledge.shape[1:-1]]
     given = [depths[1] or activations.n_layers, *activations.shape[2:]]
     is_as_deep = None in depths or depths[0] == depths[1]
@@ -351,7 +351,8 @@ def _require_same_sites(probes: Probes, activations: Activations) -> None:
         )
 
 
-def _model_depth(probes: Probes) -> int | None:
+def probed_model_depth(probes: Probes) -> int | None:
+    """Return the model's number of layers, or None if only some were probed and it is unknown."""
     return probes.origin.get("n_layers") if probes.prediction.layers else len(probes.layers)
 
 

@@ -210,3 +210,19 @@ def test_an_overlay_places_some_layers_by_the_models_depth(
     assert places(measure(whole_probes, whole)) == [1, 2]
     deeper = pd.DataFrame({"layer": range(8), column: 0.5})
     assert places(deeper) == places(deeper, [frame, frame]) == pytest.approx([1 / 3, 2 / 3])
+
+
+@pytest.mark.parametrize(
+    ("layers", "best", "edited"),
+    [(None, 0, 2), (None, 3, 3), ([0, 1], 0, 1), ([1, 3], 1, 1), ([3], 3, 3)],
+)
+def test_an_untuned_edit_reads_at_the_best_layer_and_writes_late(model, layers, best, edited):
+    probes = tiny.best_at(kl.fit_probes(collect(model, layers=layers), progress=False), best)
+    kappa = kl.fit_kappa(probes)
+    assert (kappa.readers[0].layer, kappa.layers) == (best, [edited])
+
+
+def test_an_untuned_edit_follows_the_papers_rule_in_its_recipe(model):
+    probes = kl.fit_probes(collect(model, layers=LAYERS), recipe="paper", progress=False)
+    table = probes.to_frame().assign(knowledge_accuracy=[0.9, 0.8], prediction_accuracy=[0.5, 0.9])
+    assert kl.fit_kappa(replace(probes, validation=table)).layers == [3]
