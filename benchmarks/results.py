@@ -3,7 +3,7 @@
     python benchmarks/results.py                      # all of them, which takes hours
     python benchmarks/results.py olmo-commonsenseqa   # one column
 
-A study whose folder under `--out` has all of its results is not run again.
+A study whose NAME.json is under `--out` is not run again.
 """
 
 import json
@@ -16,27 +16,27 @@ from typing import Any
 
 import cyclopts
 import everyday
+import no_key
 
+import kappa_lens as kl
 from kappa_lens.report.formats import points
 
-SMOLLM2 = "--model HuggingFaceTB/SmolLM2-360M-Instruct --dtype bfloat16"
-OLMO = "--model allenai/OLMo-2-0425-1B-Instruct --dtype bfloat16"
-SMOLLM3 = "--model HuggingFaceTB/SmolLM3-3B --dtype bfloat16"
-# Each study's flags, and its questions.
+SMOLLM2 = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# Each study's model, precision and questions.
 STUDIES = {
-    "smollm2-arc-easy": (SMOLLM2, "arc-easy"),
-    "smollm2-commonsenseqa": (SMOLLM2, "commonsenseqa"),
-    "smollm2-balanced-copa": (SMOLLM2, "balanced-copa"),
-    "olmo-commonsenseqa": (OLMO, "commonsenseqa"),
-    "smollm3-truthfulqa": (f"{SMOLLM3} --limit 500", "truthfulqa"),
-    "demo": ("", "demo"),
+    "smollm2-arc-easy": (SMOLLM2, "bfloat16", "arc-easy"),
+    "smollm2-commonsenseqa": (SMOLLM2, "bfloat16", "commonsenseqa"),
+    "smollm2-balanced-copa": (SMOLLM2, "bfloat16", "balanced-copa"),
+    "olmo-commonsenseqa": ("allenai/OLMo-2-0425-1B-Instruct", "bfloat16", "commonsenseqa"),
+    "smollm3-truthfulqa": ("HuggingFaceTB/SmolLM3-3B", "bfloat16", "truthfulqa"),
+    "demo": ("HuggingFaceTB/SmolLM2-135M-Instruct", "float32", "demo"),
 }
 METHODS = {
     "knowledge_probe": "Knowledge probe",
     "kappa": "KAPPA",
     "option_probe": "Option probe",
-    "general_probe": "General reader",
     "kappa-portable": "Portable KAPPA",
+    "no-key": "Portable KAPPA with no key",
     "cyclic": "`cyclic`",
 }
 CONTROLS = {
@@ -77,7 +77,7 @@ def findings(results: Results) -> Cells:
     yield "Train/validation/test", "/".join(map(str, results["questions"].values()))
     yield "Model", percents(methods["base"]["accuracy"])
     for name, label in METHODS.items():
-        declined = name in EDITS and not methods[name]["settings"]
+        declined = name in (*EDITS, "no-key") and not methods[name]["settings"]
         yield label, "no edit" if declined else with_interval(methods[name])
     baseline = results["lead"]["baseline"]
     yield "Best baseline", f"{percents(methods[baseline]['accuracy'])} `{baseline}`"
@@ -128,14 +128,25 @@ def print_table(studies: Mapping[str, Results], cells: Callable[[Results], Cells
     print()
 
 
-def run_study(name: str, out: Path, copies: Path | None) -> None:
-    flags, data = STUDIES[name]
+def results_of(name: str, out: Path, copies: Path | None) -> Results:
+    """Run a study unless it has been run, and add the edit with no key to its methods."""
+    model, dtype, data = STUDIES[name]
+    whole = out / f"{name}.json"
+    if whole.exists():
+        return json.loads(whole.read_bytes())
+
     if data in everyday.SOURCES:
         sample = out / f"{name}-questions" / f"{data}.jsonl"
         everyday.write_sample(everyday.load(data, copies), sample)
         data = str(sample)
-    command = ["run", *flags.split(), "--data", data, "--out", str(out / name)]
-    subprocess.run([sys.executable, "-m", "kappa_lens", *command], check=True)
+    flags = ["--model", model, "--dtype", dtype, "--data", data, "--out", str(out / name)]
+    subprocess.run([sys.executable, "-m", "kappa_lens", "run", *flags], check=True)
+
+    results = json.loads((out / name / "results.json").read_bytes())
+    row = no_key.score(kl.load_model(model, dtype=dtype), kl.load_questions(data))
+    results["methods"].append(row)
+    whole.write_text(json.dumps(results))
+    return results
 
 
 def main(*names: str, out: Path = Path("kappa-results"), copies: Path | None = None) -> None:
@@ -146,12 +157,7 @@ def main(*names: str, out: Path = Path("kappa-results"), copies: Path | None = N
         out: Where each study's folder goes.
         copies: A folder that has the everyday sets as NAME.jsonl, to use in place of the hub.
     """
-    studies = {}
-    for name in names or STUDIES:
-        file = out / name / "results.json"
-        if not file.exists() or json.loads(file.read_bytes()).get("pending"):
-            run_study(name, out, copies)
-        studies[name] = json.loads(file.read_bytes())
+    studies = {name: results_of(name, out, copies) for name in names or STUDIES}
     print_table(studies, findings)
     print_table(studies, claims)
 
