@@ -22,14 +22,14 @@ import kappa_lens as kl
 from kappa_lens.report.formats import points
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-360M-Instruct"
-# Each study's model, precision and questions.
+# Each study's model and questions.
 STUDIES = {
-    "smollm2-arc-easy": (SMOLLM2, "bfloat16", "arc-easy"),
-    "smollm2-commonsenseqa": (SMOLLM2, "bfloat16", "commonsenseqa"),
-    "smollm2-balanced-copa": (SMOLLM2, "bfloat16", "balanced-copa"),
-    "olmo-commonsenseqa": ("allenai/OLMo-2-0425-1B-Instruct", "bfloat16", "commonsenseqa"),
-    "smollm3-truthfulqa": ("HuggingFaceTB/SmolLM3-3B", "bfloat16", "truthfulqa"),
-    "demo": ("HuggingFaceTB/SmolLM2-135M-Instruct", "float32", "demo"),
+    "smollm2-arc-easy": (SMOLLM2, "arc-easy"),
+    "smollm2-commonsenseqa": (SMOLLM2, "commonsenseqa"),
+    "smollm2-balanced-copa": (SMOLLM2, "balanced-copa"),
+    "olmo-commonsenseqa": ("allenai/OLMo-2-0425-1B-Instruct", "commonsenseqa"),
+    "smollm3-truthfulqa": ("HuggingFaceTB/SmolLM3-3B", "truthfulqa"),
+    "demo": ("HuggingFaceTB/SmolLM2-135M-Instruct", "demo"),
 }
 METHODS = {
     "knowledge_probe": "Knowledge probe",
@@ -128,9 +128,9 @@ def print_table(studies: Mapping[str, Results], cells: Callable[[Results], Cells
     print()
 
 
-def results_of(name: str, out: Path, copies: Path | None) -> Results:
+def results_of(name: str, out: Path, dtype: str, copies: Path | None) -> Results:
     """Run a study unless it has been run, and add the edit with no key to its methods."""
-    model, dtype, data = STUDIES[name]
+    model, data = STUDIES[name]
     whole = out / f"{name}.json"
     if whole.exists():
         return json.loads(whole.read_bytes())
@@ -149,15 +149,21 @@ def results_of(name: str, out: Path, copies: Path | None) -> Results:
     return results
 
 
-def main(*names: str, out: Path = Path("kappa-results"), copies: Path | None = None) -> None:
+def main(
+    *names: str,
+    out: Path = Path("kappa-results"),
+    dtype: str = "float32",
+    copies: Path | None = None,
+) -> None:
     """Print the tables in Markdown.
 
     Args:
         names: The studies, by default all.
         out: Where each study's folder goes.
+        dtype: The models' precision. bfloat16 is faster only on processors that have it built in.
         copies: A folder that has the everyday sets as NAME.jsonl, to use in place of the hub.
     """
-    studies = {name: results_of(name, out, copies) for name in names or STUDIES}
+    studies = {name: results_of(name, out, dtype, copies) for name in names or STUDIES}
     print_table(studies, findings)
     print_table(studies, claims)
 
