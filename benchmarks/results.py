@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import cyclopts
 import everyday
@@ -21,15 +21,22 @@ import no_key
 import kappa_lens as kl
 from kappa_lens.report.formats import points
 
+
+class Study(NamedTuple):
+    model: str
+    data: str
+    dtype: str = "bfloat16"
+    limit: int | None = None
+
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-360M-Instruct"
-# Each study's model and questions.
 STUDIES = {
-    "smollm2-arc-easy": (SMOLLM2, "arc-easy"),
-    "smollm2-commonsenseqa": (SMOLLM2, "commonsenseqa"),
-    "smollm2-balanced-copa": (SMOLLM2, "balanced-copa"),
-    "olmo-commonsenseqa": ("allenai/OLMo-2-0425-1B-Instruct", "commonsenseqa"),
-    "smollm3-truthfulqa": ("HuggingFaceTB/SmolLM3-3B", "truthfulqa"),
-    "demo": ("HuggingFaceTB/SmolLM2-135M-Instruct", "demo"),
+    "smollm2-arc-easy": Study(SMOLLM2, "arc-easy"),
+    "smollm2-commonsenseqa": Study(SMOLLM2, "commonsenseqa"),
+    "smollm2-balanced-copa": Study(SMOLLM2, "balanced-copa", dtype="float32"),
+    "olmo-commonsenseqa": Study("allenai/OLMo-2-0425-1B-Instruct", "commonsenseqa"),
+    "smollm3-truthfulqa": Study("HuggingFaceTB/SmolLM3-3B", "truthfulqa", limit=500),
+    "demo": Study("HuggingFaceTB/SmolLM2-135M-Instruct", "demo", dtype="float32"),
 }
 METHODS = {
     "knowledge_probe": "Knowledge probe",
@@ -128,9 +135,10 @@ def print_table(studies: Mapping[str, Results], cells: Callable[[Results], Cells
     print()
 
 
-def results_of(name: str, out: Path, dtype: str, copies: Path | None) -> Results:
+def results_of(name: str, out: Path, dtype: str | None, copies: Path | None) -> Results:
     """Run a study unless it has been run, and add the edit with no key to its methods."""
-    model, data = STUDIES[name]
+    model, data, published_dtype, limit = STUDIES[name]
+    dtype = dtype or published_dtype
     whole = out / f"{name}.json"
     if whole.exists():
         return json.loads(whole.read_bytes())
@@ -140,10 +148,12 @@ def results_of(name: str, out: Path, dtype: str, copies: Path | None) -> Results
         everyday.write_sample(everyday.load(data, copies), sample)
         data = str(sample)
     flags = ["--model", model, "--dtype", dtype, "--data", data, "--out", str(out / name)]
+    if limit:
+        flags += ["--limit", str(limit)]
     subprocess.run([sys.executable, "-m", "kappa_lens", "run", *flags], check=True)
 
     results = json.loads((out / name / "results.json").read_bytes())
-    row = no_key.score(kl.load_model(model, dtype=dtype), kl.load_questions(data))
+    row = no_key.score(kl.load_model(model, dtype=dtype), kl.load_questions(data, limit=limit))
     results["methods"].append(row)
     whole.write_text(json.dumps(results))
     return results
@@ -152,7 +162,7 @@ def results_of(name: str, out: Path, dtype: str, copies: Path | None) -> Results
 def main(
     *names: str,
     out: Path = Path("kappa-results"),
-    dtype: str = "float32",
+    dtype: str | None = None,
     copies: Path | None = None,
 ) -> None:
     """Print the tables in Markdown.
@@ -160,7 +170,8 @@ def main(
     Args:
         names: The studies, by default all.
         out: Where each study's folder goes.
-        dtype: The models' precision. bfloat16 is faster only on processors that have it built in.
+        dtype: The models' precision, in place of the published one. bfloat16 is very slow on
+            processors that do not have it built in.
         copies: A folder that has the everyday sets as NAME.jsonl, to use in place of the hub.
     """
     studies = {name: results_of(name, out, dtype, copies) for name in names or STUDIES}
