@@ -1,6 +1,6 @@
 """Print the figures of docs/portable.md. The edits are applied to plain Hugging Face models.
 
-python benchmarks/portable.py everyday MODEL SET... [--own SET]
+python benchmarks/portable.py everyday MODEL SET... [--own SET] [--dtype bfloat16]
 python benchmarks/portable.py demo
 """
 
@@ -53,9 +53,9 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 class Asker:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, dtype: str = "float32") -> None:
         # OLMo's configuration turns off the cache that `last_logits` relies on.
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=True)
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_cache=True)
         self.tokenizer = AutoTokenizer.from_pretrained(name)
 
     def encode(self, text: str) -> list[int]:
@@ -96,7 +96,8 @@ class Asker:
                     logits = self.model(tokens[:, -1:], past_key_values=cache).logits[:, -1]
                 found[name] |= zip(batch, logits, strict=True)
         plain = self.model(torch.tensor(rows[:1]), logits_to_keep=1).logits[0, -1]
-        torch.testing.assert_close(found["base"][0], plain, atol=1e-2, rtol=0)
+        rounding = 0.01 if plain.dtype == torch.float32 else 0.5
+        torch.testing.assert_close(found["base"][0], plain, atol=rounding, rtol=0)
         return {name: [by_row[n] for n in range(len(rows))] for name, by_row in found.items()}
 
     def _under(self, *edits: kl.Edit) -> ExitStack:
@@ -113,15 +114,17 @@ def _batches_of_one_length(rows: Sequence[Sequence[int]]) -> Iterator[list[int]]
 
 
 @app.command
-def everyday(model: str, *sets: str, own: str | None = None, count: int = 500) -> None:
+def everyday(
+    model: str, *sets: str, own: str | None = None, count: int = 500, dtype: str = "float32"
+) -> None:
     """The edit with no key, and with `own` also one fitted on that set, in MMLU's prompt."""
-    loaded = kl.load_model(model)
+    loaded = kl.load_model(model, dtype=dtype)
     edits = {"no key": kl.fit_portable(loaded, memory=6)}
     if own:
         edits[own] = kl.fit_portable(loaded, kl.load_questions(own), memory=6)
     del loaded
     print(hardware(), *edits.values(), sep="\n", flush=True)
-    asker = Asker(model)
+    asker = Asker(model, dtype)
     labels = [asker.encode(f" {label}")[0] for label in "ABCDE"]
     for source in sets:
         questions = _sample(kl.load_questions(source), count)
