@@ -62,8 +62,9 @@ def test_every_experiment_gets_a_table_and_a_figure(whole):
 def test_there_is_one_progress_bar_and_it_fills(command, tmp_path, capsys):
     assert command(tmp_path, "--experiments", "gap,transfer,formats", "--no-cache") == 0
     shown = capsys.readouterr().err
-    assert set(re.findall(r"\| \d+/(\d+) \[", shown)) == {"7"}  # two sets are fitted first
-    assert "| 7/7 [" in shown
+    # Each of the two sets has a fit and three experiments.
+    assert set(re.findall(r"\| \d+/(\d+) \[", shown)) == {"8"}
+    assert "| 8/8 [" in shown
     assert re.search(r"b\.json: fitting.*Collecting \d+/\d+\]", shown)
 
 
