@@ -32,7 +32,7 @@ class Study(NamedTuple):
 SMOLLM2 = "HuggingFaceTB/SmolLM2-360M-Instruct"
 STUDIES = {
     "smollm2-arc-easy": Study(SMOLLM2, "arc-easy"),
-    "smollm2-commonsenseqa": Study(SMOLLM2, "commonsenseqa"),
+    "smollm2-commonsenseqa": Study(SMOLLM2, "commonsenseqa", dtype="float32"),
     "smollm2-balanced-copa": Study(SMOLLM2, "balanced-copa", dtype="float32"),
     "olmo-commonsenseqa": Study("allenai/OLMo-2-0425-1B-Instruct", "commonsenseqa"),
     "smollm3-truthfulqa": Study("HuggingFaceTB/SmolLM3-3B", "truthfulqa", limit=500),
