@@ -63,6 +63,13 @@ def whole_general_set(small_general_set, monkeypatch):
 
 
 @pytest.fixture
+def general_set_for_harm_alone(monkeypatch):
+    """A random model wins or loses there by luck, and a loss would veto the portable edit."""
+    tested = [question for question in general.general_questions() if question.split == "test"]
+    monkeypatch.setattr(general, "general_questions", lambda: tested)
+
+
+@pytest.fixture
 def cache_folder(tmp_path, monkeypatch):
     """An empty cache that is switched on."""
     monkeypatch.delenv("KAPPA_LENS_NO_CACHE")

@@ -245,7 +245,8 @@ def test_an_unknown_model_and_a_missing_network_are_told_apart(tmp_path, serving
         server.shutdown()
         server.server_close()
     assert done.returncode == 1
-    (line,) = done.stderr.splitlines()
+    # TransformerLens 3 imports bitsandbytes, which logs a line of its own on some processors.
+    (line,) = [line for line in done.stderr.splitlines() if "gemm_4bit" not in line]
     assert message in line
 
 

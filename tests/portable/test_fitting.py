@@ -188,7 +188,7 @@ def test_a_format_that_it_cannot_follow_is_named(model):
     assert study.predictions["kappa-portable"].equals(study.predictions["base"])
 
 
-def test_an_answer_in_the_options_wording_shows_in_its_control(model):
+def test_an_answer_in_the_options_wording_shows_in_its_control(model, general_set_for_harm_alone):
     def marked(question):
         options = [
             f"{o} {'yes' if n == question.answer else 'no'}" for n, o in enumerate(question.options)

@@ -64,7 +64,7 @@ def test_the_verdict_rests_on_the_interval(low, high, changed, expected):
     assert verdict([row | {"gain_low": low, "gain_high": high, "changed": changed}])[0] == expected
 
 
-def test_a_study_reports_each_check_for_each_edit(model, tmp_path):
+def test_a_study_reports_each_check_for_each_edit(model, tmp_path, general_set_for_harm_alone):
     def marked(question):
         options = [
             f"{o} {'yes' if n == question.answer else 'no'}" for n, o in enumerate(question.options)

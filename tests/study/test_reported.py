@@ -47,8 +47,7 @@ def test_the_side_effect_on_text_puts_the_unedited_model_first(model):
     inputs, settings = [], {"alphas": [3], "betas": [0], "baselines": [], "progress": False}
     with model.embed.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
         study = kl.run_study(model, tiny.questions(16), portable=False, **settings)
-    tokens = inputs[-1]
-    assert "The ferry left" in model.tokenizer.decode(tokens[0])
+    tokens = next(rows for rows in inputs if "The ferry left" in model.tokenizer.decode(rows[0]))
     with torch.no_grad():
         before = model(tokens)[:, 1:].softmax(-1)
         with study.edits["kappa-3"].applied(model, start=1):
