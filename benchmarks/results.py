@@ -47,11 +47,13 @@ METHODS = {
     "cyclic": "`cyclic`",
 }
 CONTROLS = {
-    "Cloze / under another question": ("cloze", "cloze_swapped"),
+    "Cloze": ("cloze",),
+    "Cloze, with another question swapped in": ("cloze_swapped",),
     "Both probes without the question": ("choices_only", "choices_only_option"),
-    "On an untrained model": ("untrained_model", "untrained_model_option"),
-    "On shuffled labels": ("shuffled_label", "shuffled_label_option"),
-    "Bag of words / longest option": ("bag_of_words", "longest_option"),
+    "Both probes on an untrained model": ("untrained_model", "untrained_model_option"),
+    "Both probes on shuffled answers": ("shuffled_label", "shuffled_label_option"),
+    "The options' words alone": ("bag_of_words",),
+    "The longest option": ("longest_option",),
     "Model plus shortcut": ("model_plus_shortcut",),
     "Random edit": ("random_edit",),
 }
@@ -62,7 +64,7 @@ VERDICTS = {
     "needs_question": "Does it need the question?",
     "closed": "Does KAPPA close it?",
     "beats_baselines": "Does KAPPA beat the cheaper fixes?",
-    "harm": "Does `study.edit` harm anything else?",
+    "harm": "Does portable KAPPA harm anything else?",
     "knew": "Did the model know?",
 }
 
