@@ -62,8 +62,8 @@ EDITS = ("kappa", "kappa-portable")
 VERDICTS = {
     "gap": "Is there a gap?",
     "needs_question": "Does it need the question?",
-    "closed": "Does KAPPA close it?",
-    "beats_baselines": "Does KAPPA beat the cheaper fixes?",
+    "closed": "Does the edit close it?",
+    "beats_baselines": "Does the edit beat the cheaper fixes?",
     "harm": "Does portable KAPPA harm anything else?",
     "knew": "Did the model know?",
 }
@@ -105,6 +105,8 @@ def findings(results: Results) -> Cells:
         unedited = next(iter(rows.values()))["base_score"]
         scores = (rows[name]["score"] if name in rows else unedited for name in EDITS)
         yield f"{check.capitalize()}: model/KAPPA/portable", percents(unedited, *scores)
+    yield "Probe judged", METHODS[results["verdict"]["probe"]]
+    yield "Edit judged", METHODS[results["verdict"]["edit"]]
     for answer in results["verdict"]["answers"]:
         yield VERDICTS[answer["key"]], answer["answer"]
     parts = [results["knew"][part] for part in ("said", "activations_only", "taught")]
