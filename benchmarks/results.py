@@ -106,7 +106,7 @@ def findings(results: Results) -> Cells:
         scores = (rows[name]["score"] if name in rows else unedited for name in EDITS)
         yield f"{check.capitalize()}: model/KAPPA/portable", percents(unedited, *scores)
     yield "Probe judged", METHODS[results["verdict"]["probe"]]
-    yield "Edit judged", METHODS[results["verdict"]["edit"]]
+    yield "Edit judged", METHODS.get(results["verdict"]["edit"], "none")
     for answer in results["verdict"]["answers"]:
         yield VERDICTS[answer["key"]], answer["answer"]
     parts = [results["knew"][part] for part in ("said", "activations_only", "taught")]
