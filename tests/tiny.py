@@ -186,6 +186,18 @@ def questions(count=24):
     return made
 
 
+def marked_questions(count):
+    """Questions whose right option ends in "yes", and whose others end in "no"."""
+
+    def marked(question):
+        options = [
+            f"{o} {'yes' if n == question.answer else 'no'}" for n, o in enumerate(question.options)
+        ]
+        return replace(question, options=options)
+
+    return list(map(marked, questions(count)))
+
+
 def small_general_set():
     """The whole set would take most of each study's time, and teach a tiny model no more."""
     few = kl.load_questions("general")[::29]

@@ -189,13 +189,7 @@ def test_a_format_that_it_cannot_follow_is_named(model):
 
 
 def test_an_answer_in_the_options_wording_shows_in_its_control(model, general_set_for_harm_alone):
-    def marked(question):
-        options = [
-            f"{o} {'yes' if n == question.answer else 'no'}" for n, o in enumerate(question.options)
-        ]
-        return replace(question, options=options)
-
-    study = kl.run_study(model, list(map(marked, tiny.questions(60))), **BRIEF)
+    study = kl.run_study(model, tiny.marked_questions(60), **BRIEF)
     accuracy = study.methods.set_index("name")["accuracy"]
     assert accuracy["option_probe"] > 0.95
     assert accuracy["kappa-portable"] > accuracy["base"] + 0.25

@@ -65,13 +65,7 @@ def test_the_verdict_rests_on_the_interval(low, high, changed, expected):
 
 
 def test_a_study_reports_each_check_for_each_edit(model, tmp_path, general_set_for_harm_alone):
-    def marked(question):
-        options = [
-            f"{o} {'yes' if n == question.answer else 'no'}" for n, o in enumerate(question.options)
-        ]
-        return replace(question, options=options)
-
-    study = kl.run_study(model, list(map(marked, tiny.questions(60))), baselines=[], progress=False)
+    study = kl.run_study(model, tiny.marked_questions(60), baselines=[], progress=False)
     assert study.edit is study.edits["kappa-portable"]
     assert len({(row["check"], row["name"]) for row in study.results["harm"]}) == 8
     study.write_report(tmp_path)
