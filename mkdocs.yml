@@ -14,7 +14,7 @@ nav:
   - Guide: [questions.md, models.md, report.md, portable.md, python.md, compare.md, causes.md]
   - Research: [method.md, experiments.md, extensions.md]
   - Measurements: [results.md, reproduction.md, speed.md]
-  - Reference: [files.md, api.md]
+  - Reference: [hook-rules.md, files.md, api.md]
 
 validation:
   omitted_files: warn

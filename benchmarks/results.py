@@ -64,7 +64,7 @@ VERDICTS = {
     "needs_question": "Does it need the question?",
     "closed": "Does the edit close it?",
     "beats_baselines": "Does the edit beat the cheaper fixes?",
-    "harm": "Does portable KAPPA harm anything else?",
+    "harm": "Does the edit to use harm anything else?",
     "knew": "Did the model know?",
 }
 
@@ -107,8 +107,10 @@ def findings(results: Results) -> Cells:
         yield f"{check.capitalize()}: model/KAPPA/portable", percents(unedited, *scores)
     yield "Probe judged", METHODS[results["verdict"]["probe"]]
     yield "Edit judged", METHODS.get(results["verdict"]["edit"], "none")
-    for answer in results["verdict"]["answers"]:
-        yield VERDICTS[answer["key"]], answer["answer"]
+    answers = {answer["key"]: answer for answer in results["verdict"]["answers"]}
+    yield "Edit to use", METHODS.get(answers["harm"]["edit"], "none")
+    for key, answer in answers.items():
+        yield VERDICTS[key], answer["answer"]
     parts = [results["knew"][part] for part in ("said", "activations_only", "taught")]
     yield "The gap: said/activations only/taught", "–" if None in parts else percents(*parts)
 
