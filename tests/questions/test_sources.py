@@ -112,6 +112,43 @@ def test_hub_names_reach_datasets_with_their_config(monkeypatch):
         kl.load_questions("hf:org/quiz")
 
 
+def labelled_choices(*rows):
+    """The layout of ARC and CommonsenseQA, from each row's labels and its answer."""
+    return datasets.Dataset.from_list(
+        [
+            {
+                "id": f"row-{n}",
+                "question": f"Which {n}?",
+                "question_concept": "letters",
+                "choices": {"label": list(labels), "text": list("vwxyz"[: len(labels)])},
+                "answerKey": answer,
+            }
+            for n, (labels, answer) in enumerate(rows)
+        ]
+    )
+
+
+def test_arc_is_read_though_its_labels_change_from_row_to_row(monkeypatch):
+    splits = datasets.DatasetDict(
+        train=labelled_choices(("ABCD", "A")),
+        test=labelled_choices(("ABCD", "D"), ("1234", "1"), ("ABC", "B"), ("1234", "3")),
+    )
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, config: splits)
+    questions = kl.load_questions("hf:allenai/ai2_arc:ARC-Easy", table="test")
+    assert [q.options[q.answer] for q in questions] == ["y", "v", "w", "x"]
+
+
+def test_commonsenseqa_is_read_without_its_unanswered_test_split(monkeypatch):
+    splits = datasets.DatasetDict(
+        validation=labelled_choices(("ABCDE", "E"), ("ABCDE", "B")),
+        test=labelled_choices(("ABCDE", "")),
+    )
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, config: splits)
+    with pytest.warns(kl.KappaLensWarning, match="commonsense_qa:test has no answers"):
+        questions = kl.load_questions("hf:tau/commonsense_qa")
+    assert [(q.text, q.answer) for q in questions] == [("Which 0?", 4), ("Which 1?", 1)]
+
+
 def test_questions_pass_through_and_gain_ids():
     questions = kl.load_questions(
         [kl.Question("Why?", ["x", "y"], 1), kl.Question("How?", ["x", "y"])]
