@@ -58,6 +58,7 @@ CONTROLS = {
     "Random edit": ("random_edit",),
 }
 EDITS = ("kappa", "kappa-portable")
+MISSING = "–"  # a study does not check an edit that it did not make
 # A study's own questions name its probe and its edit, so they differ between the columns.
 VERDICTS = {
     "gap": "Is there a gap?",
@@ -72,8 +73,8 @@ Results = Mapping[str, Any]
 Cells = Iterator[tuple[str, str]]  # each row's name, and its cell
 
 
-def percents(*shares: float) -> str:
-    return "/".join(f"{100 * share:.1f}" for share in shares)
+def percents(*shares: float | None) -> str:
+    return "/".join(MISSING if share is None else f"{100 * share:.1f}" for share in shares)
 
 
 def with_interval(method: Mapping[str, Any]) -> str:
@@ -82,6 +83,11 @@ def with_interval(method: Mapping[str, Any]) -> str:
 
 
 def findings(results: Results) -> Cells:
+    for table in (accuracies, controls, harm, verdicts):
+        yield from table(results)
+
+
+def accuracies(results: Results) -> Cells:
     methods = {method["name"]: method for method in results["methods"]}
     yield "Train/validation/test", "/".join(map(str, results["questions"].values()))
     yield "Model", percents(methods["base"]["accuracy"])
@@ -90,29 +96,41 @@ def findings(results: Results) -> Cells:
         yield label, "no edit" if declined else with_interval(methods[name])
     baseline = results["lead"]["baseline"]
     yield "Best baseline", f"{percents(methods[baseline]['accuracy'])} `{baseline}`"
-    for label, names in CONTROLS.items():
-        yield label, percents(*(results["controls"][f"{name}_accuracy"] for name in names))
 
-    in_other_formats = (
-        fmean(row["next_token_accuracy"] for row in results["formats"] if row["name"] == name)
-        for name in ("base", *EDITS)
-    )
-    yield "Other formats: model/KAPPA/portable", percents(*in_other_formats)
-    harms = (max(row["kl"] for row in results["texts"] if row["name"] == name) for name in EDITS)
-    yield "Worst KL on other text: KAPPA/portable", "/".join(f"{kl:.2f}" for kl in harms)
+
+def controls(results: Results) -> Cells:
+    for label, names in CONTROLS.items():
+        yield label, percents(*(results["controls"].get(f"{name}_accuracy") for name in names))
+
+
+def harm(results: Results) -> Cells:
+    def values(table: str, column: str, name: str) -> list[float]:
+        return [row[column] for row in results[table] if row["name"] == name]
+
+    by_format = (values("formats", "next_token_accuracy", name) for name in ("base", *EDITS))
+    means = (fmean(shares) if shares else None for shares in by_format)
+    yield "Other formats: model/KAPPA/portable", percents(*means)
+
+    by_text = (values("texts", "kl", name) for name in EDITS)
+    worst = (f"{max(kls):.2f}" if kls else MISSING for kls in by_text)
+    yield "Worst KL on other text: KAPPA/portable", "/".join(worst)
+
     for check in dict.fromkeys(row["check"] for row in results["harm"]):
-        rows = {row["name"]: row for row in results["harm"] if row["check"] == check}
-        unedited = next(iter(rows.values()))["base_score"]
-        scores = (rows[name]["score"] if name in rows else unedited for name in EDITS)
-        yield f"{check.capitalize()}: model/KAPPA/portable", percents(unedited, *scores)
+        rows = [row for row in results["harm"] if row["check"] == check]
+        scores = {row["name"]: row["score"] for row in rows}
+        cell = percents(rows[0]["base_score"], *map(scores.get, EDITS))
+        yield f"{check.capitalize()}: model/KAPPA/portable", cell
+
+
+def verdicts(results: Results) -> Cells:
     yield "Probe judged", METHODS[results["verdict"]["probe"]]
     yield "Edit judged", METHODS.get(results["verdict"]["edit"], "none")
     answers = {answer["key"]: answer for answer in results["verdict"]["answers"]}
     yield "Edit to use", METHODS.get(answers["harm"]["edit"], "none")
     for key, answer in answers.items():
         yield VERDICTS[key], answer["answer"]
-    parts = [results["knew"][part] for part in ("said", "activations_only", "taught")]
-    yield "The gap: said/activations only/taught", "–" if None in parts else percents(*parts)
+    parts = (results["knew"][part] for part in ("said", "activations_only", "taught"))
+    yield "The gap: said/activations only/taught", percents(*parts)
 
 
 def claims(results: Results) -> Cells:
@@ -136,8 +154,8 @@ def claims(results: Results) -> Cells:
 def print_table(studies: Mapping[str, Results], cells: Callable[[Results], Cells]) -> None:
     columns = [dict(cells(results)) for results in studies.values()]
     print(f"| | {' | '.join(studies)} |\n|---|{'---|' * len(studies)}")
-    for label in columns[0]:
-        print(f"| {label} | {' | '.join(column[label] for column in columns)} |")
+    for label in max(columns, key=len):
+        print(f"| {label} | {' | '.join(column.get(label, MISSING) for column in columns)} |")
     print()
 
 
