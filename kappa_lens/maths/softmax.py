@@ -83,7 +83,7 @@ def fit_softmax(
     standard = (features - mean) * scale
     axes, variances = principal_axes(standard)
     strengths = features.new_tensor(penalties)
-    solution = _minimise(standard @ axes, variances, train, strengths, tolerance)
+    solution = _minimise(_with_bias(standard @ axes), variances, train, strengths, tolerance)
 
     weight, bias = _apply(solution[..., :-1], axes.mT), solution[..., -1]
     logits = _apply(weight, ((validation.features - mean) * scale).mT) + bias[..., None]
@@ -112,7 +112,7 @@ def fit_shared(
     strengths = standard.new_tensor(penalties)
     if n_axes is None or n_axes >= min(standard.shape[1:]):
         axes, variances = principal_axes(standard)
-        solution = _minimise(standard @ axes, variances, train, strengths, _TOLERANCE)
+        solution = _minimise(_with_bias(standard @ axes), variances, train, strengths, _TOLERANCE)
         weight = _apply(solution[..., :-1], axes.mT)
     else:
         weight = _minimise_along_leading_axes(standard, train, strengths, n_axes)
@@ -157,8 +157,15 @@ def _dot(left: Tensor, right: Tensor) -> Tensor:
     return (left * right).sum((-2, -1), keepdim=True)
 
 
+def _with_bias(
+    *coordinates: Float[Tensor, "site row _"],
+) -> Float[Tensor, "site row axis_and_bias"]:
+    """Join blocks of coordinates and a column of ones, in a single copy."""
+    return torch.cat([*coordinates, torch.ones_like(coordinates[0][..., :1])], dim=-1)
+
+
 def _minimise(
-    coordinates: Float[Tensor, "site row axis"],
+    design: Float[Tensor, "site row axis_and_bias"],
     variances: Float[Tensor, "site axis"],
     train: Examples,
     penalties: Float[Tensor, " penalty"],
@@ -168,7 +175,6 @@ def _minimise(
 
     Where each option has coordinates of its own, they share one row of weights.
     """
-    design = torch.nn.functional.pad(coordinates, (0, 1), value=1)
     variances = rearrange(torch.nn.functional.pad(variances, (0, 1), value=1), "s a -> s 1 1 1 a")
     sites, points, width = design.shape
     _, rows, n_slots = train.targets.shape
@@ -211,11 +217,13 @@ def _minimise_along_leading_axes(
 
     A few axes hold most of the variance, and would otherwise force every step to be short. The
     two parts are orthogonal, so the penalty is the same as on the features themselves.
+    `features` is overwritten with the rest, since a copy would raise a study's peak memory.
     """
     axes = leading_axes(features, n_axes)
     along = features @ axes
-    coordinates = torch.cat([along, features - along @ axes.mT], dim=-1)
-    solution = _minimise(coordinates, coordinates.var(1), train, penalties, _TOLERANCE)
+    features -= along @ axes.mT
+    design = _with_bias(along, features)
+    solution = _minimise(design, design[..., :-1].var(1), train, penalties, _TOLERANCE)
     on_axes, on_rest, _ = solution.split([axes.shape[-1], features.shape[-1], 1], dim=-1)
     return on_rest + _apply(on_axes - _apply(on_rest, axes), axes.mT)
 

@@ -6,6 +6,7 @@ import re
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -16,6 +17,8 @@ import kappa_lens as kl
 from kappa_lens.engine import load
 from kappa_lens.engine.batches.batch import Reuse
 from kappa_lens.engine.model import Model
+from kappa_lens.probing.fit_site import FitSite
+from kappa_lens.study.portable.option_reader import OptionTokens, fit_reader
 from kappa_lens.utils.disk import storage
 from kappa_lens.utils.disk.activation_store import ActivationStore
 from kappa_lens.utils.disk.files import write_file
@@ -47,14 +50,30 @@ def test_a_stack_on_disk_reads_like_a_tensor(shape):
     assert stack.whole().equal(values)
 
 
+def peak_mib():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def reset_peak():
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_mib()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_readers_fit_holds_about_three_copies_of_one_layer():
+    layer_mib, shape = 128, (4096, 2, 4, 2, 1024)  # prompt, layer, option, token, d
+    residuals = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    prompts = [SimpleNamespace(option_ids=range(4), answer=n % 4) for n in range(4096)]
+    rows = OptionTokens(prompts, [0, 1], ActivationStore.of(residuals), torch.zeros(4096, 4))
+    before = reset_peak()
+    fit_reader([rows], [rows.select(range(8))], FitSite())
+    assert peak_mib() - before < 4 * layer_mib
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_store_on_disk_is_read_and_saved_without_becoming_resident(tmp_path):
-    def peak_mib():
-        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
     store = ActivationStore.zeros((1024, 32, 2048), Budget(0))  # 256 MiB
-    Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
-    before = peak_mib()
+    before = reset_peak()
     for rows in torch.arange(1024).split(16):
         store[rows.tolist()] = torch.ones(16, 32, 2048)
     assert all(store.layer(layer).eq(1).all() for layer in range(32))

@@ -89,6 +89,7 @@ def fit_reader(
         fitted, tuned = _examples(train, layer, n_slots), _examples(validation, layer, n_slots)
         vector, loss, _ = site.fit(fit_shared, fitted, tuned, penalties=_PENALTIES, n_axes=_AXES)
         found.append((loss.item(), OptionReader(layer, vector[0].view(2, -1))))
+        del fitted, tuned  # or two layers' features would be in memory at once
     return min(found, key=lambda pair: pair[0])[1]
 
 
@@ -101,14 +102,16 @@ def repeats_of(sizes: Sequence[int]) -> list[int]:
 
 
 def _examples(sets: Sequence[OptionTokens], layer: int, n_slots: int) -> Examples:
-    parts = []
+    features, answers, n_options = [], [], []
     for rows, repeats in zip(sets, repeats_of(list(map(len, sets))), strict=True):
-        features = rows.features(layer)[:, :n_slots]
-        features = pad(features, (0, 0, 0, n_slots - features.shape[1]))
-        parts += [(features, rows.answers, rows.n_options)] * repeats
-    features, answers, n_options = map(torch.cat, zip(*parts, strict=True))
+        own = rows.features(layer)[:, :n_slots]
+        own = pad(own, (0, 0, 0, n_slots - own.shape[1]))
+        # Turned before they are joined, which saves a copy of them all.
+        features += [rearrange(own, "prompt option d -> option prompt d")] * repeats
+        answers += [rows.answers] * repeats
+        n_options += [rows.n_options] * repeats
     return Examples(
-        rearrange(features, "prompt option d -> 1 (option prompt) d"),
-        torch.eye(n_slots)[answers][None],
-        slot_mask(n_options, n_slots)[None],
+        rearrange(torch.cat(features, dim=1), "option prompt d -> 1 (option prompt) d"),
+        torch.eye(n_slots)[torch.cat(answers)][None],
+        slot_mask(torch.cat(n_options), n_slots)[None],
     )
