@@ -19,7 +19,8 @@ import everyday
 import no_key
 
 import kappa_lens as kl
-from kappa_lens.report.formats import points
+from kappa_lens.report.formats import UNKNOWN, number, points
+from kappa_lens.report.saved_edits import edit_to_use
 
 
 class Study(NamedTuple):
@@ -58,7 +59,6 @@ CONTROLS = {
     "Random edit": ("random_edit",),
 }
 EDITS = ("kappa", "kappa-portable")
-MISSING = "–"  # a study does not check an edit that it did not make
 # A study's own questions name its probe and its edit, so they differ between the columns.
 VERDICTS = {
     "gap": "Is there a gap?",
@@ -74,7 +74,7 @@ Cells = Iterator[tuple[str, str]]  # each row's name, and its cell
 
 
 def percents(*shares: float | None) -> str:
-    return "/".join(MISSING if share is None else f"{100 * share:.1f}" for share in shares)
+    return "/".join(UNKNOWN if share is None else f"{100 * share:.1f}" for share in shares)
 
 
 def with_interval(method: Mapping[str, Any]) -> str:
@@ -104,6 +104,8 @@ def controls(results: Results) -> Cells:
 
 
 def harm(results: Results) -> Cells:
+    """A study has no rows for an edit that it did not make."""
+
     def values(table: str, column: str, name: str) -> list[float]:
         return [row[column] for row in results[table] if row["name"] == name]
 
@@ -112,7 +114,7 @@ def harm(results: Results) -> Cells:
     yield "Other formats: model/KAPPA/portable", percents(*means)
 
     by_text = (values("texts", "kl", name) for name in EDITS)
-    worst = (f"{max(kls):.2f}" if kls else MISSING for kls in by_text)
+    worst = (number(max(kls, default=None)) for kls in by_text)
     yield "Worst KL on other text: KAPPA/portable", "/".join(worst)
 
     for check in dict.fromkeys(row["check"] for row in results["harm"]):
@@ -125,10 +127,9 @@ def harm(results: Results) -> Cells:
 def verdicts(results: Results) -> Cells:
     yield "Probe judged", METHODS[results["verdict"]["probe"]]
     yield "Edit judged", METHODS.get(results["verdict"]["edit"], "none")
-    answers = {answer["key"]: answer for answer in results["verdict"]["answers"]}
-    yield "Edit to use", METHODS.get(answers["harm"]["edit"], "none")
-    for key, answer in answers.items():
-        yield VERDICTS[key], answer["answer"]
+    yield "Edit to use", METHODS.get(edit_to_use(results), "none")
+    for answer in results["verdict"]["answers"]:
+        yield VERDICTS[answer["key"]], answer["answer"]
     parts = (results["knew"][part] for part in ("said", "activations_only", "taught"))
     yield "The gap: said/activations only/taught", percents(*parts)
 
@@ -155,7 +156,7 @@ def print_table(studies: Mapping[str, Results], cells: Callable[[Results], Cells
     columns = [dict(cells(results)) for results in studies.values()]
     print(f"| | {' | '.join(studies)} |\n|---|{'---|' * len(studies)}")
     for label in max(columns, key=len):
-        print(f"| {label} | {' | '.join(column.get(label, MISSING) for column in columns)} |")
+        print(f"| {label} | {' | '.join(column.get(label, UNKNOWN) for column in columns)} |")
     print()
 
 
